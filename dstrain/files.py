@@ -1,0 +1,99 @@
+"""Reading text as editors save it, and writing files that a crash cannot tear."""
+
+import codecs
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from dstrain.errors import UserError
+
+MAX_CONFIG_BYTES = 1_000_000
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a text file that starts with these bytes."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) >= 2 and head[:2].count(0) == 1:
+        return "utf-16-le" if head[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def read_config_text(path: Path) -> str:
+    """The text of a small hand-edited file, whatever its encoding and line ends."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}\nCheck the path.") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is over 1 MB, too large for a config\nCheck the path.")
+    try:
+        text = content.decode(encoding_of(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text\nSave the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(text, encoding="utf-8")
+    flush_to_disk(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def sampled_checksum(path: Path, samples: int) -> str:
+    """Tells one large file from another by its size and evenly spaced blocks of 64 KB."""
+    size = path.stat().st_size
+    digest = xxhash.xxh3_64(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, max(2**16, size // samples)):
+            file.seek(start)
+            digest.update(file.read(2**16))
+    return digest.hexdigest()
+
+
+def fingerprint(content: Any) -> str:
+    """A short hash of JSON content, whatever the order of its keys."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def cache_folder() -> Path:
+    """Where tokenised data and compiled kernels are kept. It is safe to delete between runs."""
+    if folder := os.environ.get("DSTRAIN_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dstrain"
+
+
+def share_like_other_files(path: Path) -> None:
+    """safetensors makes files that only their owner can read; open them as far as their folder."""
+    with contextlib.suppress(OSError):  # some network file systems have no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)
