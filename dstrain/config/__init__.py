@@ -1,0 +1,1 @@
+"""Options and DeepSpeed configs: reading, checking and reconciling them. No torch here."""

@@ -1,0 +1,87 @@
+"""Options that would be ignored, given the others, are refused instead."""
+
+from collections.abc import Iterator
+
+from dstrain.config.optimizers import OPTIMIZERS
+from dstrain.config.options import RunConfig
+from dstrain.config.schedules import PLATEAU, SCHEDULES
+from dstrain.errors import UserError, suggest
+
+_ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
+_ABOUT_EVALUATION = ("eval_steps", "eval_strategy", "eval_on_start", "per_device_eval_batch_size")
+
+
+def check_consistency(options: RunConfig) -> None:
+    problems = [*_optimizer_problems(options), *_schedule_problems(options)]
+    problems += [*_data_problems(options), *_output_problems(options)]
+    if problems:
+        raise UserError.listing("some options do not fit together", problems)
+
+
+def tracks_best(options: RunConfig) -> bool:
+    return any(getattr(options, name) for name in _ABOUT_THE_BEST)
+
+
+def _optimizer_problems(options: RunConfig) -> Iterator[str]:
+    kind = OPTIMIZERS[options.optim]
+    taken = {"adam_beta1": kind.betas, "adam_beta2": kind.betas, "adam_epsilon": kind.eps}
+    for name, default in taken.items():
+        if default is None and getattr(options, name) is not None:
+            yield f"{kind.title} has no use for --{name}; leave it out"
+    if options.weight_decay and not kind.decays:
+        yield f"{kind.title} has no weight decay; leave --weight_decay out"
+    for name in options.optim_args.keys() - kind.arguments:
+        yield f"--optim_args: {kind.title} takes no {name}; {suggest(name, kind.arguments)}"
+
+
+def _schedule_problems(options: RunConfig) -> Iterator[str]:
+    schedule = options.lr_scheduler_type
+    kind = SCHEDULES[schedule]
+    if options.warmup_steps and options.warmup_ratio:
+        yield "--warmup_steps and --warmup_ratio are both given; keep one"
+    if (options.warmup_steps or options.warmup_ratio) and kind.warmup_key is None:
+        yield f"the {schedule} schedule has no warm-up; drop it, or use constant_with_warmup"
+    for name in options.lr_scheduler_kwargs.keys() - kind.arguments:
+        yield f"--lr_scheduler_kwargs: {schedule} takes no {name}; {suggest(name, kind.arguments)}"
+    if schedule == PLATEAU and not (options.eval_steps or options.eval_strategy):
+        yield f"{PLATEAU} follows evaluations; give --eval_dataset and --eval_steps"
+
+
+def _data_problems(options: RunConfig) -> Iterator[str]:
+    sources = len(options.dataset) if type(options.dataset) in (list, dict) else 1
+    if options.dataset_weights and (weights := len(options.dataset_weights)) != sources:
+        yield f"--dataset_weights has {weights} weight(s) for {sources} source(s); give one each"
+    pair = options.prompt_column or options.completion_column
+    if sum(map(bool, (options.text_column, options.messages_column, pair))) > 1 and sources == 1:
+        yield "the column options name more than one shape of row; keep those of one"
+    if options.streaming and not options.max_steps:
+        yield "the length of a stream is not known beforehand; give --max_steps"
+    if options.streaming and options.validation_split:
+        yield "--validation_split cannot be drawn from a stream; give --eval_dataset"
+    if options.is_given("shuffle_window") and not (options.streaming and options.shuffle):
+        yield "--shuffle_window is for a shuffled stream; add --streaming, or leave it out"
+    if options.streaming and len(options.dataset_weights) > 1:
+        for action in ("eval", "save"):
+            if getattr(options, f"{action}_strategy") == "epoch":
+                yield f"a weighted mix of streams has no epochs; use --{action}_steps"
+
+
+def _output_problems(options: RunConfig) -> Iterator[str]:
+    if options.eval_dataset is None and not options.validation_split:
+        for name in (*_ABOUT_EVALUATION, *_ABOUT_THE_BEST):
+            if getattr(options, name):
+                yield f"--{name} needs --eval_dataset or --validation_split"
+    for action in ("eval", "save"):
+        strategy, steps = (getattr(options, f"{action}_{word}") for word in ("strategy", "steps"))
+        if strategy == "steps" and not steps:
+            yield f"--{action}_strategy steps needs --{action}_steps"
+        if strategy not in (None, "steps") and steps:
+            yield f"--{action}_steps has no effect with --{action}_strategy {strategy}; keep one"
+    if options.save_strategy == "no" and options.save_interval:
+        yield "--save_interval has no effect with --save_strategy no; keep one"
+    if options.greater_is_better is not None and not tracks_best(options):
+        yield "--greater_is_better needs --metric_for_best_model"
+    if options.early_stopping_patience and not (options.eval_steps or options.eval_strategy):
+        yield "--early_stopping_patience counts evaluations; give --eval_steps"
+    if options.load_weights_from and options.resume_from_checkpoint:
+        yield "--load_weights_from starts at step 0 and --resume_from_checkpoint goes on; keep one"

@@ -1,0 +1,227 @@
+"""RunConfig: every option of a run, declared once. Flags and reference docs are made from it."""
+
+import json
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from dstrain.config import values as v
+from dstrain.config.optimizers import optimizer_named
+from dstrain.config.schedules import schedule_named
+from dstrain.config.spellings import describe_invalid, usual_spelling
+from dstrain.errors import UserError
+
+
+class Decides(StrEnum):
+    """What an option has a say in. A resume refuses only a changed result."""
+
+    RESULT = "result"
+    LAYOUT = "layout"
+    OUTPUT = "output"
+
+
+RESULT, LAYOUT, OUTPUT = Decides
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def _group(title: str, usually: Decides) -> Any:
+    def option(default: Any, description: str, decides: Decides = usually) -> Any:
+        extra: dict[str, Any] = {"group": title, "decides": decides}
+        return Field(default, description=description, json_schema_extra=extra)
+
+    return option
+
+
+_model = _group("Model", RESULT)
+_data = _group("Data", RESULT)
+_examples = _group("Examples", RESULT)
+_batch = _group("Batch", LAYOUT)
+_length = _group("Length", RESULT)
+_optimizer = _group("Optimizer", RESULT)
+_layout = _group("Layout", LAYOUT)
+_output = _group("Output", OUTPUT)
+_checkpoints = _group("Checkpoints", OUTPUT)
+
+
+class RunConfig(BaseModel):
+    """The options of a run. An option that is None counts as not given."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    model_name_or_path: v.Location | None = _model(None, "A Hugging Face hub name or a folder.")
+    model_revision: str | None = _model(None, "A branch, tag or commit on the hub.")
+    task: Annotated[Literal["causal_lm"], v.FoldCase] = _model("causal_lm", "What is learnt.")
+    freeze: v.Words = _model((), "Patterns of parameters to leave untrained, such as *embed*.")
+    load_weights_from: v.Location | None = _model(
+        None, "A checkpoint to take the weights from, with a fresh optimizer at step 0."
+    )
+    trust_remote_code: bool = _model(False, "Run the Python code that comes with a model.", LAYOUT)
+
+    dataset: v.Sources = _data(
+        None, "The training rows: a file, folder, glob or hub name; several with commas between."
+    )
+    dataset_weights: Annotated[tuple[v.Positive, ...], v.Commas] = _data(
+        (), "Each source's share of the examples, such as 3,1. Default: its size."
+    )
+    eval_dataset: v.Sources = _data(
+        None, "The evaluation rows; several sets as name=path,name=path.", OUTPUT
+    )
+    validation_split: Annotated[v.Positive, Field(lt=1)] | None = _data(
+        None, "Hold this share of the training examples out, and evaluate on it."
+    )
+    dataset_config: str | None = _data(None, "The configuration of a hub data set.")
+    dataset_train_split: str = _data("train", "The split of a hub data set or folder to train on.")
+    dataset_test_split: str = _data("test", "The split to evaluate on.", OUTPUT)
+    streaming: bool = _data(False, "Read and tokenise as training goes, keeping nothing on disk.")
+    shuffle: bool = _data(True, "Give every epoch its own order, drawn from the seed.")
+    shuffle_window: v.Count = _data(10_000, "Rows that a stream shuffles at a time.")
+    skip_bad_rows: bool = _data(False, "Count a bad row and go on, instead of stopping.", OUTPUT)
+    dataset_num_proc: v.Count | None = _data(
+        None, "Processes that tokenise. Default: one for each core, up to 16.", LAYOUT
+    )
+
+    text_column: str | None = _examples(None, "The column of plain text.")
+    messages_column: str | None = _examples(None, "The column of conversations.")
+    prompt_column: str | None = _examples(None, "The column of prompts: strings or messages.")
+    completion_column: str | None = _examples(None, "The column of completions.")
+    wrap_in_chat_template: bool = _examples(
+        False, "Train a prompt and a completion that are strings as a user and an assistant turn."
+    )
+    train_on: Annotated[Literal["assistant", "last_turn", "all"], v.FoldCase] = _examples(
+        "assistant", "The assistant's turns or the completion; the last turn only; or prompts too."
+    )
+    chat_template_path: v.Location | None = _examples(
+        None, "Another chat template: a Jinja file, a model to take it from, or chatml."
+    )
+    added_tokens: v.Words = _examples(
+        (), "Tokens to add to the vocabulary, such as <think>,</think>."
+    )
+    max_length: Annotated[v.Count, Field(ge=2)] | None = _examples(
+        None, "Most tokens in an example. Default: the model's limit, at most 4096."
+    )
+    truncation_mode: Annotated[Literal["keep_start", "keep_end", "drop"], v.FoldCase] = _examples(
+        "keep_start", "What becomes of a longer row. Plain text is cut into blocks instead."
+    )
+    packing: bool = _examples(True, "Lay examples end to end instead of padding them.", LAYOUT)
+
+    global_batch_size: v.Count | None = _batch(
+        None, "Examples in a step. Default: the next two times the ranks, else 32.", RESULT
+    )
+    per_device_train_batch_size: v.Count | None = _batch(
+        None, "A micro-batch holds at most this many of the longest example. Default: what fits."
+    )
+    gradient_accumulation_steps: v.Count | None = _batch(
+        None, "Most micro-batches a rank runs in a step. Default: as many as needed."
+    )
+    per_device_eval_batch_size: v.Count | None = _batch(
+        None, "The micro-batch size in evaluation. Default: as in training."
+    )
+
+    num_train_epochs: v.Positive = _length(1.0, "Passes over the data.")
+    max_steps: v.Count | None = _length(None, "Steps to take, instead of a number of epochs.")
+
+    optim: Annotated[str, AfterValidator(optimizer_named)] = _optimizer(
+        "adamw", "The optimizer, such as adamw, sgd, lion or muon."
+    )
+    optim_args: v.Keywords = _optimizer({}, "Its further arguments, such as momentum=0.9.")
+    learning_rate: v.Amount = _optimizer(2e-5, "The peak learning rate.")
+    weight_decay: v.Amount = _optimizer(0.0, "Never applied to biases and norms.")
+    adam_beta1: v.Beta | None = _optimizer(None, "Default: 0.9.")
+    adam_beta2: v.Beta | None = _optimizer(None, "Default: 0.999; 0.99 for Lion.")
+    adam_epsilon: v.Amount | None = _optimizer(None, "Default: the optimizer's; 1e-8 for Adam.")
+    max_grad_norm: v.Amount = _optimizer(1.0, "Clip the gradient to this norm; 0 turns it off.")
+    max_grad_value: v.Positive | None = _optimizer(None, "Then clip each element to this size.")
+    lr_scheduler_type: Annotated[str, AfterValidator(schedule_named)] = _optimizer(
+        "linear", "The schedule, such as linear, cosine or constant_with_warmup."
+    )
+    lr_scheduler_kwargs: v.Keywords = _optimizer({}, "Its further arguments, such as min_lr=1e-6.")
+    warmup_steps: v.Whole = _optimizer(0, "Steps over which the learning rate rises.")
+    warmup_ratio: v.Fraction = _optimizer(0.0, "The same, as a share of all steps.")
+    seed: v.Seed = _optimizer(42, "Decides the order of the data, dropout and new weights.")
+
+    ds_config: v.Location | dict[str, Any] | None = _layout(
+        None, "A DeepSpeed config: a path, a shipped name such as zero3, or inline JSON."
+    )
+    backend: Annotated[Literal["auto", "deepspeed", "ddp"], v.FoldCase] = _layout(
+        "auto", "auto is DeepSpeed if there is a ds_config and DeepSpeed is installed."
+    )
+    precision: Annotated[Literal["auto", Precision], v.FoldCase] = _layout(
+        "auto", "auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."
+    )
+    gradient_checkpointing: bool = _layout(False, "Recompute activations to save memory.")
+    torch_optimizer: bool = _layout(False, "Use torch's optimizer, not a DeepSpeed kernel.")
+    deterministic: bool = _layout(
+        False, "Use only deterministic kernels, for exact reruns on GPUs."
+    )
+
+    output_dir: v.Location | None = _output(
+        None, "Default: runs/<model>-<hash of the result options>."
+    )
+    logging_steps: v.Count = _output(1, "Log every this many steps.")
+    eval_steps: v.Count | None = _output(None, "Evaluate every this many steps, and at the last.")
+    eval_strategy: Annotated[Literal["steps", "epoch"], v.FoldCase] | None = _output(
+        None, "epoch evaluates at the end of every epoch."
+    )
+    eval_on_start: bool = _output(False, "Evaluate before the first step too.")
+    report_to: Annotated[tuple[Annotated[Literal["none", "wandb"], v.FoldCase], ...], v.Commas] = (
+        _output((), "Where else to log: wandb, or none.")
+    )
+    run_name: str | None = _output(
+        None, "The run's name in the console and wandb. Default: that of output_dir."
+    )
+
+    save_steps: v.Count | None = _checkpoints(None, "Save every this many steps, and at the last.")
+    save_strategy: Annotated[Literal["steps", "epoch", "no"], v.FoldCase] | None = _checkpoints(
+        None, "epoch saves at the end of every epoch; no saves only when the run ends."
+    )
+    save_interval: v.Seconds | None = _checkpoints(
+        None, "Save this often, such as 30m. Default: 15m, if neither option above is given."
+    )
+    save_total_limit: v.Count = _checkpoints(2, "Checkpoints to keep, besides the best.")
+    max_time: v.Seconds | None = _checkpoints(None, "Save and exit after this long, such as 3h50m.")
+    resume_from_checkpoint: v.Location | None = _checkpoints(
+        None, "The checkpoint to go on from. Default: the newest whole one in output_dir."
+    )
+    allow_changed: v.Words = _checkpoints((), "Result options that may differ from the checkpoint.")
+    metric_for_best_model: str | None = _checkpoints(
+        None, "Keep the checkpoint that is best by this metric. Default: eval_loss, if needed."
+    )
+    greater_is_better: bool | None = _checkpoints(None, "Default: false for a loss, else true.")
+    load_best_model_at_end: bool = _checkpoints(False, "Export the best checkpoint, not the last.")
+    early_stopping_patience: v.Count | None = _checkpoints(
+        None, "Stop after this many evaluations without a new best."
+    )
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**usual_spelling(options))
+        except ValidationError as error:
+            problems = describe_invalid(error, type(self).model_fields)
+            raise UserError.listing(
+                "invalid options", problems, "See `dstrain train --help`."
+            ) from None
+
+    def is_given(self, name: str) -> bool:
+        return name in self.model_fields_set
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """A copy in which these options are given too."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**given | usual_spelling(options))
+
+    def as_json(self) -> dict[str, Any]:
+        """Every option, with a `datasets` object reduced to the name of its class."""
+        options = json.dumps(dict(self), default=lambda value: type(value).__name__)
+        return dict(json.loads(options))
+
+
+def declared(option: str, attribute: Literal["group", "decides"]) -> Any:
+    extra = RunConfig.model_fields[option].json_schema_extra
+    assert isinstance(extra, dict)
+    return extra[attribute]
+
+
+def options_where(attribute: Literal["group", "decides"], value: str) -> list[str]:
+    return [name for name in RunConfig.model_fields if declared(name, attribute) == value]

@@ -1,0 +1,57 @@
+"""Reading options from a YAML or JSON run file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dstrain.config.spellings import usual_spelling
+from dstrain.errors import UserError
+from dstrain.files import read_config_text
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for RunConfig to type: YAML reads `no` as false and `007` as 7."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        return None if node.style is None and text.lower() in ("", "~", "null") else text
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{name} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def read_run_file(path: Path) -> dict[str, Any]:
+    text = read_config_text(path)
+    if _is_json(text):
+        text = text.replace("\t", " ")  # tab indents are all that keeps JSON from being YAML
+    try:
+        options = yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{path}{line}: {error.problem}\nMend the file; it is read as YAML."
+        ) from None
+    except (yaml.YAMLError, RecursionError):
+        options = None
+    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
+        raise UserError(f"{path} is not a run file\nWrite one `option: value` on each line.")
+    if "zero_optimization" in options:
+        raise UserError(f"{path} is a DeepSpeed config, not a run file\nPass it as --ds_config.")
+    return usual_spelling(options)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

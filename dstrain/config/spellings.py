@@ -1,0 +1,99 @@
+"""Other ways to write an option, as transformers and TRL do, and words for a wrong one."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from dstrain.config.optimizers import squash
+from dstrain.config.values import parse_scalar
+from dstrain.errors import UserError, nearest
+
+ALIASES = {
+    "deepspeed": "ds_config",
+    "activation_checkpointing": "gradient_checkpointing",
+    "dataset_name": "dataset",
+    "dataset_text_field": "text_column",
+    "chat_template": "chat_template_path",
+}
+PRECISION_SWITCHES = ("bf16", "fp16")
+MASK_SWITCHES = ("assistant_only_loss", "completion_only_loss")
+
+
+def usual_name(name: str) -> str:
+    folded = name.strip().lower().replace("-", "_")
+    return ALIASES.get(folded, folded)
+
+
+def usual_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options under their usual names, without those that say "not given"."""
+    options: dict[str, Any] = {}
+    for name, value in given.items():
+        if usual_name(name) in options:
+            raise UserError(f"--{usual_name(name)} is given twice, once as {name}\nKeep one.")
+        if value is not None:
+            options[usual_name(name)] = value
+
+    _switches_to_precision(options)
+    _switches_to_mask(options)
+    if str(options.get("precision")).lower() == "auto":
+        del options["precision"]
+    if parse_scalar(options.get("max_steps")) == -1:
+        del options["max_steps"]
+    # Resuming from the newest checkpoint is what happens anyway.
+    if parse_scalar(options.get("resume_from_checkpoint")) is True:
+        del options["resume_from_checkpoint"]
+    warmup = parse_scalar(options.get("warmup_steps"))
+    if isinstance(warmup, float) and 0 < warmup < 1 and "warmup_ratio" not in options:
+        options["warmup_ratio"] = options.pop("warmup_steps")
+    if squash(str(options.get("optim"))).startswith("adamwtorch"):
+        options.setdefault("torch_optimizer", True)
+    return options
+
+
+def _take_switches(options: dict[str, Any], names: Iterable[str]) -> dict[str, bool]:
+    switches = {}
+    for name in options.keys() & names:
+        try:
+            switches[name] = TypeAdapter(bool).validate_python(value := options.pop(name))
+        except ValidationError:
+            raise UserError(f"--{name} is {value!r}\nGive true or false.") from None
+    return switches
+
+
+def _switches_to_mask(options: dict[str, Any]) -> None:
+    if switches := _take_switches(options, MASK_SWITCHES):
+        if "train_on" in options:
+            raise UserError(f"--train_on and --{min(switches)} say the same thing\nKeep one.")
+        options["train_on"] = "assistant" if any(switches.values()) else "all"
+
+
+def _switches_to_precision(options: dict[str, Any]) -> None:
+    switches = _take_switches(options, PRECISION_SWITCHES)
+    if not switches:
+        return
+    stated = {str(options.get("precision", "auto")).lower()} - {"auto"}
+    wanted = stated | {name for name, is_on in switches.items() if is_on}
+    if len(wanted) > 1 or any(switches.get(name) is False for name in wanted):
+        raise UserError("--precision, --bf16 and --fp16 contradict each other\nGive only one.")
+    # Turning fp16 off says nothing against bf16, as in transformers' scripts that pass both.
+    if wanted or "bf16" in switches:
+        options["precision"] = wanted.pop() if wanted else "fp32"
+
+
+def describe_invalid(error: ValidationError, known: Iterable[str]) -> list[str]:
+    """One line for each option that failed validation."""
+    problems: dict[str, str] = {}
+    for detail in error.errors():
+        name = str(detail["loc"][0])
+        if detail["type"] == "extra_forbidden":
+            match = nearest(name, [*known, *ALIASES, *PRECISION_SWITCHES, *MASK_SWITCHES])
+            problem = f"--{name} is not an option" + (f"; did you mean --{match}?" if match else "")
+        else:
+            problem = f"--{name} {detail['input']!r} {reason_of(detail['msg'])}"
+        problems.setdefault(name, problem)
+    return list(problems.values())
+
+
+def reason_of(pydantic_message: str) -> str:
+    return pydantic_message.removeprefix("Value error, ").removeprefix("Input ")

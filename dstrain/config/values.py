@@ -1,0 +1,117 @@
+"""Types for options, lenient about how a shell or an editor spells the value."""
+
+import glob
+import json
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+
+def parse_scalar(value: Any) -> Any:
+    """The number, boolean, null or list that a string spells; anything else as it is."""
+    if isinstance(value, list | tuple):
+        return [parse_scalar(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    for parse in (json.loads, float):
+        try:
+            return parse("null" if word == "none" else word)
+        except (ValueError, RecursionError):
+            continue
+    return value
+
+
+def _number(value: Any) -> Any:
+    number = parse_scalar(value)
+    if isinstance(number, bool):
+        raise ValueError("should be a number")
+    return number
+
+
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _expand_home(text: str) -> str:
+    return os.path.expanduser(text)  # noqa: PTH111 - Path would rewrite "./x" and URLs
+
+
+def _words(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if re.match(r'\s*\[\s*["\d\]]', value):  # a JSON list, unlike the token [PAD]
+        return json.loads(value)
+    return [word.strip() for word in value.split(",") if word.strip()]
+
+
+def _keywords(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    elif isinstance(value, str):
+        pairs = [word.partition("=") for word in re.split(r",(?![^\[]*\])", value) if word.strip()]
+        if not all(equals for _, equals, _ in pairs):
+            raise ValueError("should be JSON or name=value,name=value")
+        value = {name.strip(): text.strip() for name, _, text in pairs}
+    if isinstance(value, dict):
+        return {name: parse_scalar(item) for name, item in value.items()}
+    return value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.lower().replace(" ", "")
+    part = r"(\d+(?:\.\d+)?)(d|h|min|m|s|$)"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError("should be a duration such as 90s, 15m or 3h50m")
+    unit_seconds = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+    return sum(float(amount) * unit_seconds[unit] for amount, unit in re.findall(part, text))
+
+
+def _sources(value: Any) -> Any:
+    """One source, a list of them, or a mapping of them by name."""
+    if isinstance(value, str) and not _names_files(_expand_home(value)):
+        words = _words(value)
+        if words and all(re.match(r"\w+=", word) for word in words):
+            value = dict(word.split("=", 1) for word in words)
+        elif len(words) > 1:
+            value = words
+    if type(value) is dict:
+        return {str(name): _source(source) for name, source in value.items()}
+    return (
+        [_source(source) for source in value] if isinstance(value, list | tuple) else _source(value)
+    )
+
+
+def _names_files(text: str) -> bool:
+    """Commas and equals signs separate sources, unless they are part of a real path."""
+    return os.path.exists(text) or any(glob.iglob(text, recursive=True))  # noqa: PTH110, PTH207
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return _expand_home(os.fspath(value))
+    if type(value).__module__.startswith("datasets."):
+        return value
+    raise ValueError("should be a path, a hub name or a `datasets` object")
+
+
+Sources = Annotated[Any, BeforeValidator(_sources)]
+FoldCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(_path_text), AfterValidator(_expand_home)
+]
+Commas = BeforeValidator(_words)
+Words = Annotated[tuple[str, ...], Commas]
+Keywords = Annotated[dict[str, Any], BeforeValidator(_keywords)]
