@@ -1,0 +1,1 @@
+"""DeepSpeed configs: read, translated, checked, adopted into the options, and filled in."""

@@ -1,0 +1,92 @@
+"""A working copy of a DeepSpeed config that remembers what was done to it."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+AUTO = "auto"
+ZERO = "zero_optimization"
+
+
+@dataclass
+class Document:
+    """Keys are addressed by dotted paths, such as "zero_optimization.stage"."""
+
+    name: str
+    tree: dict[str, Any]
+    origins: dict[str, str] = field(default_factory=dict)  # of the values not as written
+    notices: list[str] = field(default_factory=list)
+
+    def copy(self) -> "Document":
+        return copy.deepcopy(self)
+
+    def get(self, path: str) -> Any:
+        node: Any = self.tree
+        for key in path.split("."):
+            node = node.get(key) if isinstance(node, dict) else None
+        return node
+
+    def literal(self, path: str) -> Any:
+        """The value that the user wrote; None if it is absent or "auto"."""
+        value = self.get(path)
+        return None if value == AUTO else value
+
+    def set(self, path: str, value: Any, origin: str) -> None:
+        *sections, key = path.split(".")
+        node = self.tree
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[key] = value
+        self.origins[path] = origin
+
+    def fill(self, path: str, value: Any, origin: str) -> None:
+        """Set a key that is absent or "auto"."""
+        if self.literal(path) is None:
+            self.set(path, value, origin)
+
+    def rewrite(self, path: str, value: Any, reason: str) -> None:
+        """Give the engine this value, whatever was written."""
+        written = self.literal(path)
+        if written is None:
+            self.set(path, value, reason)
+        elif written != value:
+            self.set(path, value, f"rewritten from {spell(written)}: {reason}")
+
+    def pop(self, path: str) -> Any:
+        section, _, key = path.rpartition(".")
+        node = self.get(section) if section else self.tree
+        return node.pop(key, None) if isinstance(node, dict) else None
+
+    def drop(self, path: str, reason: str) -> None:
+        if self.pop(path) is not None:
+            self.note(f"{path} is left out: {reason}")
+
+    def note(self, text: str) -> None:
+        self.notices.append(f"{self.name}: {text}")
+
+    @property
+    def stage(self) -> int:
+        return int(self.literal(f"{ZERO}.stage") or 0)
+
+    def offload_device(self, what: str) -> str | None:
+        """Where "optimizer" or "param" is offloaded to, if anywhere."""
+        device = self.literal(f"{ZERO}.offload_{what}.device")
+        return None if device == "none" else device
+
+
+def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value that is not a section, with its path."""
+    if not isinstance(node, dict):
+        yield path, node
+        return
+    for key, child in node.items():
+        yield from leaves(child, f"{path}.{key}" if path else key)
+
+
+def spell(value: Any) -> str:
+    """A value as the config would write it, cut short for a message."""
+    text = str(value).lower() if isinstance(value, bool) else repr(value).replace("'", '"')
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,96 @@
+"""DeepSpeed features that dstrain must refuse, or that do nothing under it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dstrain.config.ds.document import AUTO, ZERO, Document, spell
+from dstrain.config.ds.legacy import is_on
+from dstrain.config.values import parse_scalar
+
+
+def _above_one(value: Any) -> bool:
+    return parse_scalar(value) not in (AUTO, 0, 1)
+
+
+def _is_off(value: Any) -> bool:
+    return value is False
+
+
+def _always(_: Any) -> bool:
+    return True
+
+
+_SPLIT = "is not supported: dstrain deals whole examples to whole replicas"
+_ROUNDED = "dstrain keeps master weights and optimizer state in fp32"
+_UNSEEN = "dstrain's checkpoints cannot reach the optimizer state that it holds"
+_CHECKED = "dstrain needs it to log the gradient norm and to skip a non-finite update"
+_REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "tensor_parallel.autotp_size": (_above_one, f"tensor parallelism {_SPLIT}"),
+    "tensor_parallel.tp.tp_size": (_above_one, f"tensor parallelism {_SPLIT}"),
+    "tensor_parallel.tensor_parallel.tp_size": (_above_one, f"tensor parallelism {_SPLIT}"),
+    "pipeline.stages": (_above_one, f"pipeline parallelism {_SPLIT}"),
+    "expert_parallel.enabled": (is_on, f"expert parallelism {_SPLIT}"),
+    "sequence_parallel_size": (_above_one, f"sequence parallelism {_SPLIT}"),
+    "hybrid_engine.enabled": (is_on, "the hybrid engine replaces the model's layers"),
+    "data_efficiency.enabled": (is_on, "it changes which examples and tokens a step holds"),
+    "quantization": (is_on, "quantised training would not give the same updates"),
+    "weight_quantization": (bool, "quantised weights cannot be trained"),
+    "compile.deepcompile": (is_on, "DeepCompile needs a fixed number of micro-batches"),
+    "gradient_allreduce_op": ("sum".__eq__, "the gradient would grow with the number of ranks"),
+    "bf16.bf16_master_weights_and_grads": (is_on, _ROUNDED),
+    "bf16.bf16_optimizer_states": (is_on, _ROUNDED),
+    "fp16.fp16_master_weights_and_grads": (is_on, _ROUNDED),
+    "optimizer.params.fp32_optimizer_states": (_is_off, _ROUNDED),
+    "optimizer.params.bias_correction": (_is_off, "only some of Adam's kernels can leave it out"),
+    "bf16.check_grad_overflow": (_is_off, _CHECKED),
+    f"{ZERO}.compute_grad_norm": (_is_off, _CHECKED),
+    f"{ZERO}.zenflow": (_always, "ZenFlow delays updates, which changes what is learnt"),
+    f"{ZERO}.reflow": (_always, _UNSEEN),
+    f"{ZERO}.offload_optimizer.super_offload": (is_on, _UNSEEN),
+    f"{ZERO}.offload_optimizer.ratio": (lambda ratio: ratio not in (AUTO, 1), _UNSEEN),
+}
+_MUST_BE_WRITTEN = {
+    f"{ZERO}.stage": "0, 1, 2 or 3",
+    f"{ZERO}.offload_optimizer.device": '"none", "cpu" or "nvme"',
+    f"{ZERO}.offload_param.device": '"none", "cpu" or "nvme"',
+}
+_IDLE = {
+    **dict.fromkeys(
+        ("tensorboard", "wandb", "comet", "csv_monitor"),
+        "DeepSpeed would log one rank's share of the loss; see metrics.jsonl or use --report_to",
+    ),
+    **dict.fromkeys(("checkpoint", "datastates"), "dstrain writes checkpoints of its own"),
+    **dict.fromkeys(
+        ("tensor_parallel", "hybrid_engine", "data_efficiency", "quantization"), "it is off"
+    ),
+    "weight_quantization": "it is off",
+    "data_parallel_size": "every rank is a data-parallel rank",
+    "sequence_parallel_size": "it is off",
+    "autotuning": "dstrain does not run DeepSpeed's autotuner",
+    "dataloader_drop_last": "dstrain never drops an example",
+    "activation_checkpointing": (
+        "it does not reach Hugging Face models; use --gradient_checkpointing"
+    ),
+}
+
+
+def screen_features(document: Document) -> list[str]:
+    """Leave out what would do nothing. Return what must not run."""
+    problems = list(_refusals(document))
+    for path, reason in _IDLE.items():
+        document.drop(path, reason)
+    for what, lowest_stage in (("optimizer", 1), ("param", 3)):
+        if document.offload_device(what) and document.stage < lowest_stage:
+            document.drop(f"{ZERO}.offload_{what}", f"it does nothing at stage {document.stage}")
+    return problems
+
+
+def _refusals(document: Document) -> Iterator[str]:
+    for path, (applies, reason) in _REFUSED.items():
+        if (value := document.get(path)) is not None and applies(value):
+            yield f"{path} is {spell(value)}, but {reason}; remove it"
+    for path, choices in _MUST_BE_WRITTEN.items():
+        if document.get(path) == AUTO:
+            yield f'{path} is "auto", which has no rule; set it to {choices}'
+    if document.offload_device("optimizer") == "nvme" and document.stage in (1, 2):
+        yield f'{ZERO}.offload_optimizer.device "nvme" needs stage 3; set that, or use "cpu"'
