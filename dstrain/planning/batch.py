@@ -1,0 +1,96 @@
+"""Batch arithmetic. Only the global batch decides the result; the rest is how it is split."""
+
+import math
+from dataclasses import dataclass
+
+from dstrain.errors import UserError
+from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
+from dstrain.planning.settings import Settings
+
+DEFAULT_GLOBAL_BATCH = 32
+# Beyond this many tokens a micro-batch costs more memory and runs no faster.
+_SATURATING_TOKENS = {"cpu": 4096, "cuda": 16384}
+# A transformer layer keeps about this many vectors of the hidden size for each token.
+_ACTIVATIONS_PER_LAYER = 24
+_SHARE_FOR_ACTIVATIONS = 1 / 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    global_size: int
+    micro_size: int
+    accumulation: int  # at most; packing often needs fewer micro-batches
+    world_size: int
+
+    @property
+    def capacity(self) -> int:
+        return self.micro_size * self.accumulation * self.world_size
+
+    def __str__(self) -> str:
+        split = (
+            f"{self.world_size} rank(s) x {self.accumulation} micro-batch(es) x {self.micro_size}"
+        )
+        if self.capacity == self.global_size:
+            return f"{self.global_size} examples a step = {split}"
+        return f"{self.global_size} examples a step, dealt unevenly into {split}"
+
+
+def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> tuple[int, str]:
+    """The examples in a step, and why. `kept` is the size in the checkpoint being resumed."""
+    options = settings.options
+    stated = options.global_batch_size
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if kept and stated in (None, kept):
+        return kept, "kept from the checkpoint"
+    implied = micro * accumulation * world_size if micro and accumulation else None
+    if (
+        stated
+        and implied
+        and (implied < stated if settings.batch_is_rounded else implied != stated)
+    ):
+        names = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+        raise UserError.listing(
+            f"the batch sizes contradict each other: {micro} x {accumulation} x {world_size} "
+            f"rank(s) is {implied}, not {stated}",
+            [f"{settings.origin(name)} is {getattr(options, name)}" for name in names],
+            'Leave out the accumulation steps, or make them "auto": they follow from the others.',
+        )
+    if stated:
+        return stated, settings.origin("global_batch_size")
+    if implied:
+        return implied, "micro-batch size x accumulation x ranks"
+    return DEFAULT_GLOBAL_BATCH, "the default global batch"
+
+
+def split_batch(
+    global_size: int, settings: Settings, model: ModelShape, data: DataShape, machine: Machine
+) -> Batch:
+    options = settings.options
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    per_rank = math.ceil(global_size / machine.world_size)
+    if not micro and accumulation:
+        micro = math.ceil(per_rank / accumulation)
+    micro = micro or min(
+        per_rank, max(1, _tokens_that_fit(settings, model, machine) // data.longest)
+    )
+    needed = math.ceil(per_rank / micro)
+    # A resume on fewer ranks needs more accumulation than was asked for.
+    return Batch(global_size, micro, max(needed, accumulation or 0), machine.world_size)
+
+
+def _tokens_that_fit(settings: Settings, model: ModelShape, machine: Machine) -> int:
+    vectors = _ACTIVATIONS_PER_LAYER * model.num_layers
+    if settings.options.gradient_checkpointing:
+        vectors = _ACTIVATIONS_PER_LAYER + model.num_layers
+    token_bytes = vectors * model.hidden_size * (4 if settings.precision == "fp32" else 2)
+    fitting = int(machine.memory_per_rank * _SHARE_FOR_ACTIVATIONS / token_bytes)
+    return min(fitting, _SATURATING_TOKENS[machine.device])
+
+
+def steps_for(epochs: float, examples: int, global_size: int, start: Position) -> int:
+    """The step at which `epochs` are done. The last step of an epoch may be short."""
+    per_epoch = math.ceil(examples / global_size)
+    left_in_epoch = math.ceil(max(0, examples - start.offset) / global_size)
+    behind = (start.epoch + 1) * per_epoch - left_in_epoch
+    # Rounded first, because 0.07 x 100 is a hair over 7.
+    return start.step + math.ceil(round(epochs * per_epoch, 9)) - behind

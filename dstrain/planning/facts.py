@@ -1,0 +1,63 @@
+"""What planning needs to know of the machine, the model, the data and the run so far."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+_WIDTH_KEYS = ("hidden_size", "hidden_sizes", "d_model", "n_embd", "n_embed", "dim", "embed_dim")
+_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+
+
+@dataclass(frozen=True)
+class Machine:
+    world_size: int = 1
+    device: str = "cpu"  # or "cuda"
+    native_bf16: bool = False
+    memory_per_rank: int = 8 * 2**30
+    has_deepspeed: bool = True
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    hidden_size: int
+    num_layers: int
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "ModelShape | None":
+        """The largest sizes anywhere in a Hugging Face config; None if it names no width."""
+        width = max(_sizes(config, _WIDTH_KEYS), default=None)
+        return cls(width, max(_sizes(config, _DEPTH_KEYS), default=1)) if width else None
+
+    @classmethod
+    def from_parameters(cls, shapes: Iterable[Sequence[int]]) -> "ModelShape":
+        """The shape of a transformer with as wide a matrix, and as many weights, as a module."""
+        # A matrix's shorter side is the width; the longer may be a vocabulary.
+        matrices = [(shape[0], shape[1]) for shape in shapes if len(shape) >= 2] or [(1, 1)]
+        width = max(map(min, matrices))
+        weights = sum(rows * columns for rows, columns in matrices)
+        return cls(width, max(1, round(weights / (12 * width**2))))
+
+
+@dataclass(frozen=True)
+class DataShape:
+    examples: int  # in an epoch; 0 for a stream, whose runs are measured in steps
+    longest: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come, in terms that hold on any layout."""
+
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0  # examples taken from this epoch
+    streams: Sequence[Any] = ()  # where each stream reads on from
+
+
+def _sizes(config: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[int]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _sizes(value, keys)
+        elif key in keys:
+            sizes = value if isinstance(value, list | tuple) else [value]
+            yield from (size for size in sizes if isinstance(size, int))
