@@ -1,0 +1,157 @@
+"""A run's data, opened and checked: the way in to this package."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.options import RunConfig
+from dstrain.data.cache import CachedExamples, cached_examples
+from dstrain.data.encoding import Encoder
+from dstrain.data.order import Epochs, Examples, Joined, Sampler, hold_out
+from dstrain.data.rows import BadRow
+from dstrain.data.sources import Source, SourceOpener
+from dstrain.data.stream import Stream, Streams
+from dstrain.data.summary import describe_counts, nothing_to_train_on, remarks
+from dstrain.data.turns import folded
+from dstrain.distributed.hardware import core_count
+from dstrain.errors import UserError
+from dstrain.files import fingerprint
+from dstrain.messages import notice, say
+from dstrain.planning.facts import DataShape
+
+_ROWS_CHECKED_BEFORE_STREAMING = 100
+
+
+@dataclass(frozen=True)
+class Corpus:
+    training: Sampler
+    shape: DataShape
+    fingerprint: str  # of what is trained on
+    evaluation: dict[str, Examples]  # by the prefix of their metrics
+    evaluation_fingerprint: str
+    longest_in_evaluation: int
+
+
+def open_corpus(encoder: Encoder) -> Corpus:
+    options = encoder.options
+    sources = training_sources(encoder)
+    test_sources = evaluation_sources(encoder)
+    _check_options_apply(options, sources, list(test_sources.values()))
+    tests = {prefix: tokenised(source, encoder) for prefix, source in test_sources.items()}
+    evaluation: dict[str, Examples] = dict(tests)
+    longest = max((examples.summary.longest for examples in tests.values()), default=0)
+    tested = fingerprint({prefix: test.summary.fingerprint for prefix, test in tests.items()})
+    seed = options.seed if options.shuffle else None
+    if options.streaming:
+        return Corpus(*_streamed(sources, encoder, seed), evaluation, tested, longest)
+
+    cached = [tokenised(source, encoder) for source in sources]
+    parts: list[Examples] = list(cached)
+    if options.validation_split:
+        splits = [hold_out(part, options.validation_split, options.seed) for part in parts]
+        parts = [kept for kept, _ in splits]
+        evaluation["eval_held_out" if tests else "eval"] = Joined([held for _, held in splits])
+        if not all(map(len, parts)):
+            raise UserError(
+                "--validation_split leaves a source with nothing to train on\nLower it."
+            )
+    examples = Joined(parts)
+    shape = DataShape(len(examples), max(part.summary.longest for part in cached))
+    content = fingerprint([part.summary.fingerprint for part in cached])
+    sampler = Epochs(examples, options.dataset_weights, seed)
+    return Corpus(sampler, shape, content, evaluation, tested, max(longest, shape.longest))
+
+
+def training_sources(encoder: Encoder) -> list[Source]:
+    options = encoder.options
+    opener = SourceOpener(options.dataset_config, options.streaming, encoder.recogniser.is_row)
+    sources = [
+        opener.open(one, options.dataset_train_split) for one in _by_name(options.dataset).values()
+    ]
+    _check_named_columns(sources, encoder.recogniser.named_columns)
+    return sources
+
+
+def evaluation_sources(encoder: Encoder) -> dict[str, Source]:
+    options = encoder.options
+    opener = SourceOpener(options.dataset_config, False, encoder.recogniser.is_row)
+    return {
+        f"eval_{name}".removesuffix("_"): opener.open(source, options.dataset_test_split)
+        for name, source in _by_name(options.eval_dataset).items()
+    }
+
+
+def tokenised(source: Source, encoder: Encoder) -> CachedExamples:
+    workers = encoder.options.dataset_num_proc or min(16, core_count())
+    examples = cached_examples(source, encoder, workers)
+    summary = examples.summary
+    if not len(examples):
+        raise nothing_to_train_on(source.name, summary.counts, encoder.max_length)
+    say(f"{source.name}: {describe_counts(summary.counts)}")
+    for remark in remarks(summary.counts, summary.first_skipped, encoder):
+        notice(f"{source.name}: {remark}")
+    return examples
+
+
+def _streamed(
+    sources: list[Source], encoder: Encoder, seed: int | None
+) -> tuple[Sampler, DataShape, str]:
+    options = encoder.options
+    for source in sources:
+        counts = encoder.encode(
+            itertools.islice(source.rows(), _ROWS_CHECKED_BEFORE_STREAMING)
+        ).counts
+        if not counts["rows"]:
+            raise nothing_to_train_on(source.name, counts, encoder.max_length)
+    content = [
+        [shard.fingerprint(thorough=False) or source.name for shard in source.shards]
+        for source in sources
+    ]
+    if len(options.dataset_weights) < 2:
+        shards = [shard for source in sources for shard in source.shards]
+        sources = [Source(", ".join(source.name for source in sources), shards)]
+    streams = Streams(
+        [Stream(source, encoder, seed) for source in sources], options.dataset_weights
+    )
+    return streams, DataShape(0, encoder.max_length), fingerprint([content, encoder.fingerprint()])
+
+
+def _by_name(sources: Any) -> dict[str, Any]:
+    """A single source has no name; one of a list is named after its file."""
+    if type(sources) is dict:
+        return sources
+    if not isinstance(sources, list):
+        return {} if sources is None else {"": sources}
+    stems = [Path(one).name.partition(".")[0] if isinstance(one, str) else "" for one in sources]
+    names = [re.sub(r"\W", "_", stem) for stem in stems]
+    are_distinct = len(set(names)) == len(names) and all(names)
+    return dict(zip(names if are_distinct else map(str, itertools.count(1)), sources, strict=False))
+
+
+def _check_options_apply(options: RunConfig, training: list[Source], tests: list[Source]) -> None:
+    applies = {
+        "dataset_config": any(source.has_configs for source in training + tests),
+        "dataset_train_split": any(source.has_splits for source in training),
+        "dataset_test_split": any(source.has_splits for source in tests),
+    }
+    for name, has_effect in applies.items():
+        if not has_effect and getattr(options, name) != RunConfig.model_fields[name].default:
+            raise UserError(f"--{name} is for a hub data set, and none is given\nLeave it out.")
+
+
+def _check_named_columns(sources: Iterable[Source], named: list[str]) -> None:
+    """Rows without a named column are read by their usual shape, which would hide a misspelling."""
+    found: dict[str, None] = {}
+    for source in sources if named else ():
+        for row in itertools.islice(source.rows(), _ROWS_CHECKED_BEFORE_STREAMING):
+            if not isinstance(row.fields, BadRow):
+                found |= dict.fromkeys(row.fields)
+    missing = [column for column in named if column not in folded(dict.fromkeys(found, ""))]
+    if found and missing:
+        raise UserError(
+            f"the data has no column {missing[0]}; its columns are {', '.join(found)}\n"
+            "Mend --prompt_column, --completion_column, --messages_column or --text_column."
+        )

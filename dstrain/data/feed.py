@@ -1,0 +1,84 @@
+"""Feeds: a step's examples, made into this rank's micro-batches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dstrain.data.dealing import Dealer
+from dstrain.data.order import Draw, Examples, Sampler
+from dstrain.data.rows import Example
+from dstrain.planning.facts import Position
+from dstrain.protocols import Callback, Progress, Step, Task
+
+
+@dataclass(frozen=True)
+class StepMaker:
+    task: Task
+    dealer: Dealer
+    rank: int
+
+    def __call__(
+        self, examples: Sequence[Example], number: int, epoch: float, ends_epoch: bool
+    ) -> Step:
+        lengths = [len(example) for example in examples]
+        hands = [micro_batch[self.rank] for micro_batch in self.dealer.deal(lengths)]
+        batches = [self.task.collate([examples[position] for position in hand]) for hand in hands]
+        # Every rank sees the whole step, so the totals need no collective.
+        totals = self.task.denominators(examples)
+        return Step(number, epoch, batches, totals, sum(lengths), ends_epoch)
+
+
+@dataclass
+class TrainingFeed(Callback):
+    """Makes the next step in a thread while this one trains. Its state is the step in training."""
+
+    sampler: Sampler
+    make_step: StepMaker
+    batch_size: int
+    total_steps: int
+    position: Position
+    _next: Future[tuple[Step, Position] | None] | None = None
+
+    def __iter__(self) -> Iterator[Step]:
+        remaining = max(0, self.total_steps - self.position.step)
+        draws = itertools.islice(self.sampler.draws(self.position, self.batch_size), remaining)
+        prepared = map(self._prepare, draws)
+        with ThreadPoolExecutor(1, "dstrain-feed") as worker:
+            self._next = worker.submit(next, prepared, None)
+            while ready := self._next.result():
+                step, self.position = ready
+                self._next = worker.submit(next, prepared, None)
+                yield step
+
+    def on_step(self, progress: Progress) -> None:
+        # A stream's bad row will end the run at the next step; what is trained need not be lost.
+        if self._next and self._next.exception():
+            progress.save_requested = True
+
+    def _prepare(self, draw: Draw) -> tuple[Step, Position]:
+        step = self.make_step(draw.examples, draw.position.step, draw.epoch, draw.ends_epoch)
+        return step, draw.position
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.position)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = Position(**state)
+
+
+@dataclass(frozen=True)
+class EvaluationFeed:
+    """Every example once, each time that it is iterated."""
+
+    examples: Examples
+    make_step: StepMaker
+
+    def __iter__(self) -> Iterator[Step]:
+        count, dealer = len(self.examples), self.make_step.dealer
+        size = 8 * dealer.micro_size * dealer.world_size  # enough at a time to pack well
+        for number, start in enumerate(range(0, count, size), start=1):
+            end = min(start + size, count)
+            examples = [self.examples[index] for index in range(start, end)]
+            yield self.make_step(examples, number, end / count, end == count)

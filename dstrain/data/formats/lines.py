@@ -1,0 +1,114 @@
+"""The lines of a text file, whatever its compression, encoding and line ends."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow
+
+from dstrain.data.rows import Bookmark, Row, Text
+from dstrain.errors import UserError, first_line
+from dstrain.files import encoding_of
+
+MAX_ROW_CHARACTERS = 2**24
+COMPRESSED = (".gz", ".zst", ".zstd")
+_PIECE_CHARACTERS = 2**21  # of plain text to tokenise at a time
+
+
+class Lines:
+    """Iterates lines that end in "\\n". `bookmark` is where the last one yielded ended."""
+
+    def __init__(self, path: Path, start: Bookmark, longest: int = MAX_ROW_CHARACTERS) -> None:
+        self.bookmark = start
+        self._path, self._longest = path, longest
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            yield from self._read()
+        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            raise UserError(
+                f"cannot read {self._path} beyond line {self.bookmark.line}: {first_line(error)}\n"
+                "Check that the file is whole."
+            ) from None
+
+    def _read(self) -> Iterator[str]:
+        with _open(self._path) as file:
+            encoding = _with_byte_order(file.read(4))
+        with _open(self._path) as file:
+            _skip(file, self.bookmark.byte)
+            text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
+            while line := text.readline(self._longest):
+                try:
+                    size = len(line.encode(encoding))
+                except UnicodeEncodeError:
+                    raise UserError(
+                        f"{self._path}, line {self.bookmark.line + 1}: not UTF-8 text\n"
+                        "Save the file as UTF-8."
+                    ) from None
+                self.bookmark = Bookmark(self.bookmark.line + 1, self.bookmark.byte + size)
+                # Not only on the first line: files that were joined keep their byte order marks.
+                content = line.removeprefix("\ufeff").rstrip("\r\n")
+                yield content + "\n" if line.endswith(("\r", "\n")) else content
+
+
+def row_lines(lines: Lines, path: Path) -> Iterator[str]:
+    """The same lines, refusing one that is too long to be a row before reading the rest of it."""
+    for line in lines:
+        if len(line) >= MAX_ROW_CHARACTERS - 1:
+            raise UserError(
+                f"{path}, line {lines.bookmark.line}: over {MAX_ROW_CHARACTERS:,} characters\n"
+                "Split the row, or put the text in a .txt file."
+            )
+        yield line
+
+
+def text_rows(path: Path, start: Bookmark) -> Iterator[Row]:
+    """A file of plain text is one document, in pieces that end at line ends where there are any."""
+    lines = Lines(path, start, _PIECE_CHARACTERS)
+    piece: list[str] = []
+    size, before, after = 0, start, start
+
+    def row(closes: bool) -> Row:
+        text = Text("".join(piece), opens=before.byte == 0, closes=closes)
+        return Row(f"{path}, line {before.line + 1}", {"text": text}, after)
+
+    for line in lines:
+        if size >= _PIECE_CHARACTERS:
+            yield row(closes=False)
+            piece, size, before = [], 0, after
+        piece.append(line)
+        size, after = size + len(line), lines.bookmark
+    if size:
+        yield row(closes=True)
+
+
+def _open(path: Path) -> IO[bytes]:
+    file: Any
+    match path.suffix.lower():
+        case ".gz":
+            file = gzip.open(path)  # noqa: SIM115 - the caller closes it
+        case ".zst" | ".zstd":
+            file = io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+        case _:
+            file = path.open("rb")
+    return file
+
+
+def _skip(file: IO[bytes], count: int) -> None:
+    if file.seekable():
+        file.seek(count)
+        return
+    while count and (skipped := file.read(min(count, 2**20))):
+        count -= len(skipped)
+
+
+def _with_byte_order(head: bytes) -> str:
+    """The encoding by a name that needs no byte order mark, so that reading can start anywhere."""
+    encoding = encoding_of(head).removesuffix("-sig")
+    if encoding not in ("utf-16", "utf-32"):
+        return encoding
+    return f"{encoding}-le" if head.startswith(codecs.BOM_UTF16_LE) else f"{encoding}-be"

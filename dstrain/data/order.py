@@ -1,0 +1,116 @@
+"""Which examples make each step: a function of the seed and the position, never of the ranks."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dstrain.data.rows import Example
+from dstrain.planning.facts import Position
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Example: ...
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The examples of one step, and where the run stands after it."""
+
+    examples: list[Example]
+    position: Position
+    epoch: float
+    ends_epoch: bool
+
+
+class Sampler(Protocol):
+    def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
+        """The steps after `start`, without end."""
+
+
+def permutation(count: int, seed: int | None, *context: int) -> NDArray[np.int64]:
+    """With no seed, the given order."""
+    if seed is None:
+        return np.arange(count)
+    # RandomState, because NumPy keeps its stream the same across releases, unlike Generator's.
+    return np.random.RandomState([seed, *context]).permutation(count)
+
+
+@dataclass(frozen=True)
+class Subset:
+    examples: Examples
+    indices: Any
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.examples[self.indices[index]]
+
+
+class Joined:
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self.parts = parts
+        self.starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, index: int) -> Example:
+        part = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return self.parts[part][index - self.starts[part]]
+
+
+def hold_out(examples: Examples, share: float, seed: int) -> tuple[Subset, Subset]:
+    """The examples to train on and those to evaluate on, each in the order of the file."""
+    drawn = permutation(len(examples), seed)
+    held = max(1, round(share * len(examples)))
+    return Subset(examples, np.sort(drawn[held:])), Subset(examples, np.sort(drawn[:held]))
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Step k takes the next examples of the epoch's order, or as many as are left."""
+
+    examples: Joined
+    weights: Sequence[float]  # of the parts; none takes every example once
+    seed: int | None
+
+    def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
+        step, offset = start.step, start.offset
+        for epoch in itertools.count(start.epoch):
+            order = self._order(epoch)
+            for first in range(offset, len(order), batch_size):
+                step, end = step + 1, min(first + batch_size, len(order))
+                examples = [self.examples[index] for index in order[first:end]]
+                position = Position(step, epoch, end)
+                yield Draw(examples, position, epoch + end / len(order), end == len(order))
+            offset = 0
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        count = len(self.examples)
+        if len(self.weights) < 2:
+            return permutation(count, self.seed, epoch)
+        # An epoch is as long as without weights. Rounding the running sum keeps it so.
+        quotas = np.diff(np.round(np.cumsum([0, *self.weights]) / sum(self.weights) * count))
+        taken = [self._take(part, int(quota), epoch) for part, quota in enumerate(quotas)]
+        spread = np.concatenate(
+            [(np.arange(len(part)) + 0.5) / max(1, len(part)) for part in taken]
+        )
+        evenly = np.concatenate(taken)[np.argsort(spread, kind="stable")]
+        return evenly[permutation(count, self.seed, epoch)]
+
+    def _take(self, part: int, quota: int, epoch: int) -> NDArray[np.int64]:
+        """A source is used up before any of it repeats, from one epoch into the next."""
+        size = len(self.examples.parts[part])
+        first_pass, skipped = divmod(epoch * quota, size)
+        passes = range(first_pass, first_pass + (skipped + quota) // size + 1)
+        order = np.concatenate(
+            [permutation(size, self.seed, number, part + 1) for number in passes]
+        )
+        return order[skipped : skipped + quota] + self.examples.starts[part]

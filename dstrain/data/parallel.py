@@ -1,0 +1,66 @@
+"""Encoding rows on several cores, in order, with a bounded number in memory."""
+
+import itertools
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+
+from dstrain.data.encoding import Encoded, Encoder
+from dstrain.data.rows import Row
+
+_CHUNK_ROWS = 500
+_CHUNKS_WORTH_A_POOL = 8
+_CHUNK_BYTES = 2**20
+_worker_encoder: Encoder
+
+
+def encode_in_parallel(rows: Iterable[Row], encoder: Encoder, workers: int) -> Iterator[Encoded]:
+    chunks = in_chunks(rows, _CHUNK_ROWS, _CHUNK_BYTES)
+    yield from map(encoder.encode, itertools.islice(chunks, _CHUNKS_WORTH_A_POOL))
+    # Only a fork starts a worker without running the user's script again.
+    if workers == 1 or sys.platform != "linux":
+        yield from map(encoder.encode, chunks)
+        return
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, context, _start_worker, (encoder, os.getpid())) as pool:
+        pending: deque[Future[Encoded]] = deque()
+        for chunk in chunks:
+            pending.append(pool.submit(_encode, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def in_chunks(rows: Iterable[Row], most_rows: int, most_bytes: int) -> Iterator[list[Row]]:
+    """Runs of rows. The byte limit holds for text formats, whose bookmarks count bytes."""
+    chunk: list[Row] = []
+    for row in rows:
+        chunk.append(row)
+        if len(chunk) == most_rows or abs(row.after.byte - chunk[0].after.byte) >= most_bytes:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+
+
+def _start_worker(encoder: Encoder, parent: int) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    """A worker that outlived a killed parent would hold its locks and sockets for ever."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _encode(rows: list[Row]) -> Encoded:
+    return _worker_encoder.encode(rows)

@@ -1,0 +1,116 @@
+"""Streams: corpora that are read and tokenised as training goes.
+
+Every rank reads the same rows in the same order, so the steps are the same on any world size.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dstrain.data.encoding import Encoder
+from dstrain.data.order import Draw, permutation
+from dstrain.data.parallel import in_chunks
+from dstrain.data.rows import Bookmark, Example
+from dstrain.data.sources import Source
+from dstrain.data.summary import nothing_to_train_on
+from dstrain.messages import notice
+from dstrain.planning.facts import Position
+
+_WINDOW_BYTES = 2**24
+
+
+class Cursor(NamedTuple):
+    """The window that holds a stream's next example, and how many of it are behind."""
+
+    epoch: int = 0
+    shard: int = 0  # in this epoch's order
+    line: int = 0
+    byte: int = 0
+    taken: int = 0
+
+
+class Stream:
+    """One source without end: shards in a shuffled order, each in shuffled windows."""
+
+    def __init__(self, source: Source, encoder: Encoder, seed: int | None) -> None:
+        self.source, self._encoder, self._seed = source, encoder, seed
+        self._reported: set[str] = set()
+
+    def examples(self, start: Cursor) -> Iterator[tuple[Cursor, Example]]:
+        """Each example, with the cursor from which it would be the first."""
+        for epoch in itertools.count(start.epoch):
+            counts: Counter[str] = Counter()
+            yield from self._epoch(start, counts)
+            if not counts["examples"] and start == Cursor(epoch):
+                raise nothing_to_train_on(self.source.name, counts, self._encoder.max_length)
+            start = Cursor(epoch + 1)
+
+    def _epoch(self, cursor: Cursor, counts: Counter[str]) -> Iterator[tuple[Cursor, Example]]:
+        shards = permutation(len(self.source.shards), self._seed, cursor.epoch)
+        for shard in shards[cursor.shard :]:
+            rows = self.source.shards[shard].rows(Bookmark(cursor.line, cursor.byte))
+            for window in in_chunks(rows, self._encoder.options.shuffle_window, _WINDOW_BYTES):
+                encoded = self._encoder.encode(window)
+                counts.update(encoded.counts, examples=len(encoded.examples))
+                self._report(encoded.counts, encoded.first_skipped)
+                order = permutation(len(encoded.examples), self._seed, *cursor[:3])
+                for taken in range(cursor.taken, len(order)):
+                    yield cursor._replace(taken=taken), encoded.examples[order[taken]]
+                cursor = Cursor(cursor.epoch, cursor.shard, *window[-1].after)
+            cursor = Cursor(cursor.epoch, cursor.shard + 1)
+
+    def _report(self, counts: Counter[str], first_skipped: str | None) -> None:
+        """A stream has no totals beforehand, so each kind of loss is told when first met."""
+        for kind in ("skipped", "truncated", "dropped"):
+            if counts[kind] and kind not in self._reported:
+                self._reported.add(kind)
+                example = (
+                    f", such as {first_skipped.splitlines()[0]}"
+                    if first_skipped and kind == "skipped"
+                    else ""
+                )
+                notice(
+                    f"{self.source.name}: {counts[kind]} of {counts['rows']} rows in a window were "
+                    f"{kind}{example}"
+                )
+
+
+@dataclass(frozen=True)
+class Streams:
+    """One stream, whose epochs end steps as a file's do; or several, mixed by weight for ever."""
+
+    streams: Sequence[Stream]
+    weights: Sequence[float]
+
+    def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
+        saved = start.streams or [(0, *Cursor())] * len(self.streams)
+        drawn = [entry[0] for entry in saved]
+        readers = [
+            stream.examples(Cursor(*entry[1:]))
+            for stream, entry in zip(self.streams, saved, strict=True)
+        ]
+        # One example is always read ahead: its cursor is where a resume starts.
+        ahead = [next(reader) for reader in readers]
+        is_alone = len(readers) == 1
+        for step in itertools.count(start.step + 1):
+            examples: list[Example] = []
+            ends_epoch = False
+            while len(examples) < batch_size and not ends_epoch:
+                index = self._furthest_behind(drawn)
+                (cursor, example), ahead[index] = ahead[index], next(readers[index])
+                examples.append(example)
+                drawn[index] += 1
+                ends_epoch = is_alone and ahead[index][0].epoch > cursor.epoch
+            cursors = [cursor for cursor, _ in ahead]
+            epoch = min(
+                cursor.epoch + cursor.shard / len(stream.source.shards)
+                for cursor, stream in zip(cursors, self.streams, strict=True)
+            )
+            saved = [(count, *cursor) for count, cursor in zip(drawn, cursors, strict=True)]
+            yield Draw(examples, Position(step, streams=saved), epoch, ends_epoch)
+
+    def _furthest_behind(self, drawn: Sequence[int]) -> int:
+        weights = self.weights or [1.0]
+        return min(range(len(drawn)), key=lambda index: (drawn[index] + 0.5) / weights[index])
