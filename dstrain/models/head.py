@@ -1,0 +1,134 @@
+"""The output head and the cross-entropy in one, a chunk of tokens at a time.
+
+Full logits never exist. Each chunk's gradient is taken while its logits are at hand, so nothing
+is computed twice; the backward pass only scales what the forward pass left.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Logits in a chunk: 64 MB of fp32 on a CPU; a GPU needs more to stay busy.
+_CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its logits after the head."""
+
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitRule":
+        """A guess from the names that families use; the probe finds out whether it is right."""
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
+
+
+def teach_loss(head: nn.Module, rule: LogitRule) -> None:
+    """Make `head(hidden, targets)` return losses; `head(hidden)` still returns logits.
+
+    The loss must run inside one call of the head: ZeRO-3 gathers the weight for each call, and
+    ranks that made different numbers of calls would hang.
+    """
+    if type(head) is not nn.Linear:
+        raise NotImplementedError("its output head is not a plain linear layer")
+    head.forward = partial(_logits_or_losses, head, rule)  # type: ignore[method-assign]
+
+
+def _logits_or_losses(
+    head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor | None = None
+) -> Any:
+    if targets is None:
+        return nn.Linear.forward(head, hidden)
+    device = hidden.device.type
+    dtype = (
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    )
+    with torch.autocast(device, enabled=False):
+        return _ChunkedLoss.apply(
+            hidden.to(dtype), head.weight, head.bias, targets, rule, torch.is_grad_enabled()
+        )
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Returns the summed loss and, without a gradient, each token's."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        is_training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        inputs = (hidden, weight, bias)
+        ctx.gradients = hidden_grad, weight_grad, bias_grad = [
+            torch.zeros_like(x, dtype=torch.float32)
+            if x is not None and needed and is_training
+            else None
+            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        ]
+        weight = weight.to(hidden.dtype)
+        losses = hidden.new_empty(len(targets), dtype=torch.float32)
+        rows = max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+        for start in range(0, len(targets), rows):
+            chunk = slice(start, start + rows)
+            logits = hidden[chunk] @ weight.T
+            if bias is not None:
+                logits += bias
+            losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, is_training)
+            if grad is None:
+                continue
+            if bias_grad is not None:
+                bias_grad += grad.sum(dim=0)
+            grad = grad.to(hidden.dtype)
+            if hidden_grad is not None:
+                hidden_grad[chunk] = grad @ weight
+            if weight_grad is not None and grad.dtype == weight_grad.dtype:
+                weight_grad.addmm_(grad.T, hidden[chunk])
+            elif weight_grad is not None:
+                weight_grad += grad.T @ hidden[chunk]
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # Handed over rather than kept, so that autograd can use the weight's gradient in place.
+        gradients, ctx.gradients = ctx.gradients, None
+        return (
+            *(None if grad is None else grad.mul_(upstream) for grad in gradients),
+            None,
+            None,
+            None,
+        )
+
+
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, rule: LogitRule, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's loss and its gradient by the logits, which are overwritten."""
+    if rule.scale != 1:
+        logits *= rule.scale
+    if rule.soft_cap:
+        slope = 1 - logits.div_(rule.soft_cap).tanh_().square()
+        logits *= rule.soft_cap
+    rows = torch.arange(len(targets), device=targets.device)
+    log_probabilities = torch.log_softmax(logits, dim=1, out=logits)
+    losses = -log_probabilities[rows, targets]
+    if not with_gradient:
+        return losses, None
+    gradient = log_probabilities.exp_()
+    gradient[rows, targets] -= 1
+    if rule.soft_cap:
+        gradient *= slope
+    if rule.scale != 1:
+        gradient *= rule.scale
+    return losses, gradient

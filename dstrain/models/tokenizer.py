@@ -1,0 +1,56 @@
+"""Changes to the tokenizer that the options ask for. The export carries them too."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import transformers
+
+from dstrain.config.options import RunConfig
+from dstrain.errors import UserError, first_line
+from dstrain.files import read_config_text
+
+CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def adapt_tokenizer(tokenizer: Any, options: RunConfig) -> None:
+    if options.chat_template_path:
+        tokenizer.chat_template, markers = _template_from(options.chat_template_path)
+        tokenizer.add_tokens(markers, special_tokens=True)
+    tokenizer.add_tokens(list(options.added_tokens))
+
+
+def _template_from(source: str) -> tuple[Any, list[str]]:
+    """A template, and the special tokens that it writes where those are known."""
+    if Path(source).is_file():
+        return _checked(read_config_text(Path(source)), source), []
+    if source.lower() == "chatml":
+        return CHATML, CHATML_TOKENS
+    if "{%" in source or "{{" in source:
+        return _checked(source, "--chat_template_path"), []
+    try:
+        other = transformers.AutoTokenizer.from_pretrained(source)
+        template = other.get_chat_template()
+    except Exception as error:  # transformers raises many kinds for a name that is no model
+        raise UserError(
+            f"--chat_template_path {source} is neither a file nor a model with a chat template: "
+            f"{first_line(error)}\nName a Jinja file, a chat model, or chatml."
+        ) from None
+    added = [token.content for token in other.added_tokens_decoder.values()]
+    return template, [token for token in added if token.strip() and token in template]
+
+
+def _checked(template: str, name: str) -> str:
+    if "messages" not in template:
+        raise UserError(f"{name} never mentions `messages`\nName a Jinja chat template.")
+    try:
+        list(jinja2.Environment().lex(template))
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(
+            f"{name}, line {error.lineno}: {error.message}\nMend the template."
+        ) from None
+    return template

@@ -1,0 +1,1 @@
+"""What a run learns: each task turns micro-batches into loss sums."""
