@@ -1,0 +1,1 @@
+"""Optimizers by name, their parameter groups, and learning-rate schedules."""
