@@ -1,0 +1,144 @@
+"""The plain engine: every rank holds the whole model, in fp32, and autocast does the rest."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dstrain.checkpoint.stored import materialise
+from dstrain.distributed.ranks import Ranks
+from dstrain.engines.base import (
+    COUNTERS,
+    DTYPES,
+    BaseEngine,
+    Runner,
+    even_share,
+    plain_scalar,
+    torch_scalar,
+)
+from dstrain.engines.loss_scale import LossScale
+from dstrain.optim.optimizers import describe_torch_optimizer, torch_optimizer
+from dstrain.planning.plan import Plan
+from dstrain.protocols import Entry
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DDPBackend:
+    plan: Plan
+    ranks: Ranks
+
+    @property
+    def optimizer_kernel(self) -> str:
+        return describe_torch_optimizer(self.plan.options)
+
+    def load(self, load_model: Callable[[torch.dtype], T]) -> T:
+        with self.ranks.together():
+            return load_model(torch.float32)
+
+    def engine(self, model: nn.Module, loss_scale: LossScale) -> "DDPEngine":
+        return DDPEngine(model.to(self.ranks.device), self.plan, self.ranks, loss_scale)
+
+
+class DDPEngine(BaseEngine):
+    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks, loss_scale: LossScale) -> None:
+        super().__init__(model, ranks, loss_scale)
+        self.optimizer = torch_optimizer(model, plan.options)
+        self._dtype = DTYPES[plan.precision]
+        self._max_norm = plan.options.max_grad_norm
+        self._max_value = plan.options.max_grad_value
+        self._runner: nn.Module = Runner(model)
+        if ranks.size > 1:
+            self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
+        self._shares: list[Tensor] = []
+
+    def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
+        self._set_training(True)
+        hold_gradients = nullcontext if last else getattr(self._runner, "no_sync", nullcontext)
+        with hold_gradients(), self._autocast():
+            output: T = self._runner(compute)
+        return output
+
+    def infer(self, compute: Callable[[nn.Module], T]) -> T:
+        self._set_training(False)
+        with torch.no_grad(), self._autocast():
+            return compute(self.model)
+
+    def backward(self, loss: Tensor) -> None:
+        self._shares.append(loss.detach())
+        # DDP averages over ranks, where shares must add up.
+        (loss * (self.ranks.size * self.loss_scale.value)).backward()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.ranks.device.type, self._dtype)
+
+    def _update(self, again: Callable[[], object]) -> float:
+        norm = self._unscale_and_clip()
+        if math.isfinite(norm) and isinstance(self.optimizer, torch.optim.LBFGS):
+            self.optimizer.step(self._loss_closure(again))
+        elif math.isfinite(norm):
+            self.optimizer.step()
+        self._clear()
+        return norm
+
+    def _unscale_and_clip(self) -> float:
+        parameters = [p for p in self.trained.values() if p.grad is not None]
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if self.loss_scale.value != 1:
+            for gradient in gradients:
+                gradient /= self.loss_scale.value
+        norm = total_norm(gradients)
+        if self._max_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm)
+        if self._max_value:
+            nn.utils.clip_grad_value_(parameters, self._max_value)
+        return float(norm)
+
+    def _loss_closure(self, again: Callable[[], object]) -> Callable[[], float]:
+        def loss_with_gradient() -> float:
+            if not self._shares:  # the first call finds the step's gradient ready
+                self._clear()
+                again()
+                self._unscale_and_clip()
+            (loss,) = self.ranks.sum([torch.stack(self._shares).sum()])
+            self._shares.clear()
+            return loss
+
+        return loss_with_gradient
+
+    def _clear(self) -> None:
+        self.model.zero_grad()
+        self._shares.clear()
+
+    def _trained_state(self) -> Iterator[Entry]:
+        for name, parameter in self.trained.items():
+            yield ("model", "parameters", name), even_share(parameter, self.ranks)
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                is_sliced = isinstance(value, Tensor) and key not in COUNTERS
+                share = even_share(value, self.ranks) if is_sliced else plain_scalar(value)
+                yield ("optimizer", "state", name, key), share
+
+    def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        device = self.ranks.device
+        for name, parameter in self.trained.items():
+            parameter.copy_(weights[name].read_whole())
+            for key, value in materialise(state.get(name, {}), device).items():
+                self.optimizer.state[parameter][key] = torch_scalar(
+                    key, value, self.optimizer, device
+                )
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """On a CPU, fp32 sums a large tensor's squares so roughly that DDP would clip unlike ZeRO."""
+    if gradients[0].device.type != "cpu":
+        return nn.utils.get_total_norm(gradients)
+    norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
+    return torch.stack(norms).norm().float()

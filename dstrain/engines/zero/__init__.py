@@ -1,0 +1,1 @@
+"""The DeepSpeed engine. Nothing outside this package imports DeepSpeed."""

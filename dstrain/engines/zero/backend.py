@@ -1,0 +1,126 @@
+"""Starting DeepSpeed, and loading a model so that ZeRO-3 shards it as it is read."""
+
+import contextlib
+import copy
+import io
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers.integrations import deepspeed as hf_deepspeed
+
+from dstrain.config.ds.document import Document
+from dstrain.distributed.ranks import Ranks
+from dstrain.engines.base import DTYPES, BaseEngine
+from dstrain.engines.loss_scale import LossScale
+from dstrain.errors import UserError, first_line
+from dstrain.planning.plan import Plan
+from dstrain.planning.resolver import quantised_collectives
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _ShardAsLoaded:
+    """What transformers asks of its `HfDeepSpeedConfig`, which itself needs accelerate."""
+
+    config: dict[str, Any]
+
+    def is_zero3(self) -> bool:
+        return True
+
+
+class DeepSpeedBackend:
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        assert plan.document is not None
+        self._plan, self._document, self._ranks = plan, plan.document, ranks
+        with ranks.together():
+            _import_deepspeed(ranks)
+        from dstrain.engines.zero import internals, kernels
+
+        internals.join_process_group()
+        with ranks.together():
+            _check_machine(plan, self._document, ranks)
+        self._kernel = kernels.prepare(plan, ranks)
+
+    @property
+    def optimizer_kernel(self) -> str:
+        return self._kernel.description
+
+    def load(self, load_model: Callable[[torch.dtype], T]) -> T:
+        is_cast = any(self._document.get(f"{name}.enabled") for name in ("bf16", "fp16"))
+        dtype = DTYPES[self._plan.precision] if is_cast else torch.float32
+        if self._document.stage < 3:
+            with self._ranks.together():
+                return load_model(dtype)
+        # transformers keeps only a weak reference, so this name must outlive the load.
+        sharding = _ShardAsLoaded(copy.deepcopy(self._document.tree))
+        hf_deepspeed.set_hf_deepspeed_config(sharding)
+        try:
+            return load_model(dtype)
+        finally:
+            hf_deepspeed.unset_hf_deepspeed_config()
+
+    def engine(self, model: nn.Module, loss_scale: LossScale) -> BaseEngine:
+        from dstrain.engines.zero.engine import ZeroEngine
+
+        return ZeroEngine(model, self._kernel.make(model), self._plan, self._ranks, loss_scale)
+
+
+def _import_deepspeed(ranks: Ranks) -> None:
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    os.environ["LOCAL_RANK"] = str(ranks.seat.local_rank)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            from deepspeed.utils import logger
+    except Exception as error:
+        raise UserError(
+            f"DeepSpeed is installed but fails to import: {first_line(error)}\n"
+            "Reinstall it, or pass --backend ddp to train without it."
+        ) from None
+    logger.setLevel(logging.ERROR)
+    # About the names that DeepSpeed calls; a user can do nothing about them.
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+
+
+def _check_machine(plan: Plan, document: Document, ranks: Ranks) -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    if plan.precision == "fp16" and not get_accelerator().is_fp16_supported():
+        raise UserError(
+            "DeepSpeed cannot run fp16 on this device\n"
+            'Set fp16.enabled to "auto" and leave --precision out, or pass --backend ddp.'
+        )
+    for_gpus = quantised_collectives(document)
+    for_gpus += [path for path in ("deterministic_mode", "aio.use_gds") if document.literal(path)]
+    if for_gpus and ranks.device.type != "cuda":
+        raise UserError(
+            f"{document.name}: DeepSpeed runs {' and '.join(for_gpus)} only on CUDA\n"
+            "Remove that to train on a CPU."
+        )
+    for what in ("optimizer", "param"):
+        if document.offload_device(what) == "nvme":
+            _check_writable(document, f"zero_optimization.offload_{what}.nvme_path")
+
+
+def _check_writable(document: Document, key: str) -> None:
+    folder = Path(document.get(key))
+    if not folder.parent.is_dir() and document.origins.get(key) is None:
+        raise UserError(
+            f"{document.name}: {key} is {folder}, but {folder.parent} does not exist\n"
+            'Name a folder on a fast disk, or write "auto" for one inside --output_dir.'
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"{document.name}: cannot write to {folder}: {error.strerror}\nMend {key}."
+        ) from None

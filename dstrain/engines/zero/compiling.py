@@ -1,0 +1,129 @@
+"""Compiling DeepSpeed's kernels on first use, without surprises and without waiting for ever."""
+
+import ctypes.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from filelock import FileLock
+from torch.utils import cpp_extension
+
+from dstrain.distributed.hardware import cpu_features
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import first_line
+from dstrain.files import cache_folder, fingerprint
+from dstrain.messages import say
+
+LOCK_PATIENCE_SECONDS = 30
+_FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
+
+
+def compile_op(op: str, ranks: Ranks) -> str | None:
+    """Make the op ready on every rank. Return what prevents that on any, if something does."""
+    return next(filter(None, ranks.gather(ranks.one_first(lambda: _load(op)))), None)
+
+
+def _load(op: str) -> str | None:
+    builder = get_accelerator().create_op_builder(f"{op}Builder")
+    try:
+        if deepspeed.git_version_info.installed_ops.get(builder.name):
+            builder.load(verbose=False)
+            return None
+        with _build_environment() as root:
+            return _missing_tool(op) or _build(builder, op, root / builder.name)
+    except Exception as error:  # DeepSpeed's builders raise bare Exceptions among others
+        errors = re.findall(r"error: .*", str(error))
+        return f"its build failed ({errors[0] if errors else first_line(error)})"
+
+
+def _build(builder: Any, op: str, folder: Path) -> str | None:
+    folder.mkdir(parents=True, exist_ok=True)
+    under_way = folder / "dstrain-is-building"
+    built = [folder, folder.with_name("pin_memory")] if op == "AsyncIO" else [folder]
+    # The system releases this lock when its holder dies. torch's is a plain file that stays behind.
+    with FileLock(folder / "dstrain.lock"):
+        for torchs_lock in (one / "lock" for one in built):
+            if under_way.exists():  # left by a build of ours that was killed
+                torchs_lock.unlink(missing_ok=True)
+            if not _is_released(torchs_lock):
+                return f"{torchs_lock} is held; delete it unless another program is building"
+        if not any(folder.glob("*.so")):
+            say(f"Building DeepSpeed's {op} kernel. This happens once and can take minutes.")
+        under_way.touch()
+        try:
+            # A real file, because the builder duplicates stderr's descriptor.
+            with (
+                (folder / "build.log").open("w") as log,
+                redirect_stdout(log),
+                redirect_stderr(log),
+            ):
+                builder.load(verbose=False)
+        finally:
+            under_way.unlink()
+    return None
+
+
+def _is_released(lock: Path) -> bool:
+    deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+    while lock.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return not lock.exists()
+
+
+@contextmanager
+def _build_environment() -> Iterator[Path]:
+    # Kernels are built for the exact processor, and a home folder is often shared by several kinds.
+    setup = [torch.__version__, deepspeed.__file__, deepspeed.__version__, sorted(cpu_features())]
+    root = Path(os.environ.get(_FOLDER_VARIABLE) or cache_folder() / "kernels" / fingerprint(setup))
+    before = {name: os.environ.get(name) for name in ("PATH", _FOLDER_VARIABLE)}
+    # pip puts ninja beside Python. It must be that one whether or not the environment is
+    # activated, because another version of ninja would build everything again.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), before["PATH"] or ""])
+    os.environ[_FOLDER_VARIABLE] = str(root)
+    try:
+        yield root
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})
+
+
+def _missing_tool(op: str) -> str | None:
+    compiler = os.environ.get("CXX", "c++")
+    if _version_of(*compiler.split()) is None:
+        return f"the C++ compiler {compiler} does not run; install g++ or set CXX"
+    if not shutil.which("ninja"):
+        return "ninja is missing; run `pip install ninja`"
+    if op == "AsyncIO" and not ctypes.util.find_library("aio"):
+        return "libaio is missing; install libaio-dev"
+    if op.startswith("Fused") and torch.cuda.is_available() and torch.version.cuda:
+        nvcc = _version_of(str(Path(cpp_extension.CUDA_HOME or "", "bin", "nvcc")))
+        return cuda_mismatch(nvcc, torch.version.cuda)
+    return None
+
+
+def cuda_mismatch(nvcc_banner: str | None, torch_cuda: str) -> str | None:
+    release = re.search(r"release ((\d+)\.\d+)", nvcc_banner or "")
+    if release and release[2] == torch_cuda.partition(".")[0]:
+        return None
+    found = f"nvcc is from CUDA {release[1]}" if release else "nvcc is missing"
+    return f"{found}, and torch needs CUDA {torch_cuda}; point CUDA_HOME at that toolkit"
+
+
+def _version_of(*program: str) -> str | None:
+    try:
+        return subprocess.run(
+            [*program, "--version"], capture_output=True, text=True, check=True
+        ).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,114 @@
+"""ZeRO stages 1 to 3 behind the Engine protocol."""
+
+import contextlib
+import copy
+import io
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dstrain.distributed.ranks import Ranks
+from dstrain.engines.base import COUNTERS, BaseEngine, Runner, plain_scalar, torch_scalar
+from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.zero import internals
+from dstrain.planning.plan import Plan
+from dstrain.protocols import Entry, Slice
+
+T = TypeVar("T")
+
+
+class ZeroEngine(BaseEngine):
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        plan: Plan,
+        ranks: Ranks,
+        loss_scale: LossScale,
+    ) -> None:
+        super().__init__(model, ranks, loss_scale)
+        with contextlib.redirect_stdout(io.StringIO()):
+            self._engine, *_ = deepspeed.initialize(
+                model=Runner(model),
+                optimizer=optimizer,
+                # Displaces the config's scheduler with none: the loop sets the learning rate.
+                lr_scheduler=lambda _: None,
+                config=copy.deepcopy(plan.ds_config),
+                dist_init_required=False,
+            )
+        self._shards = internals.shards_of(self._engine, self.trained)
+        self.optimizer = self._shards.optimizer
+        if plan.options.max_grad_value:
+            internals.clip_values_before_each_step(self.optimizer, plan.options.max_grad_value)
+
+    def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
+        self._set_training(True)
+        output: T = self._engine(compute)
+        return output
+
+    def infer(self, compute: Callable[[nn.Module], T]) -> T:
+        self._set_training(False)
+        try:
+            with torch.no_grad():
+                output: T = self._engine(compute)
+        except Exception:
+            self._shards.recover()
+            raise
+        finally:
+            if not self._engine.global_steps:
+                self._shards.forget_trace()
+        return output
+
+    def backward(self, loss: Tensor) -> None:
+        if self._engine.fp16_enabled():
+            internals.fix_loss_scale(self._engine, self.loss_scale.value)
+        # DeepSpeed averages over ranks, where shares must add up.
+        self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
+
+    def _update(self, again: Callable[[], object]) -> float:
+        self._engine.step()
+        if not self._engine.was_step_applied():
+            return math.nan
+        return float(self._engine.get_global_grad_norm())
+
+    def _whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(parameter, 0)
+        return context
+
+    def _trained_state(self) -> Iterator[Entry]:
+        for flat, pieces in self._shards.partitions(for_writing=False):
+            state = self.optimizer.state.get(flat, {})
+            for piece in pieces:
+                yield ("model", "parameters", piece.name), _cut(flat, piece)
+                for key, value in state.items():
+                    share = plain_scalar(value) if key in COUNTERS else _cut(value, piece)
+                    yield ("optimizer", "state", piece.name, key), share
+
+    def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        for flat, pieces in self._shards.partitions(for_writing=True):
+            for piece in pieces:
+                flat[piece.within].copy_(weights[piece.name].read(piece.start, piece.length))
+                for key, stored in state.get(piece.name, {}).items():
+                    self._load_piece(flat, piece, key, stored)
+        internals.catch_up(self.optimizer)
+
+    def _load_piece(self, flat: Tensor, piece: internals.Piece, key: str, stored: Any) -> None:
+        state = self.optimizer.state[flat]
+        if key in COUNTERS and internals.is_deepspeeds(self.optimizer):
+            state[key] = int(stored)
+        elif key in COUNTERS:
+            state[key] = torch_scalar(key, stored, self.optimizer, flat.device)
+        else:
+            if key not in state:
+                state[key] = torch.zeros_like(flat)
+            state[key][piece.within].copy_(stored.read(piece.start, piece.length))
+
+
+def _cut(flat: Tensor, piece: internals.Piece) -> Slice:
+    return Slice(piece.shape, piece.start, flat.detach()[piece.within])

@@ -1,0 +1,171 @@
+"""All that reaches into DeepSpeed's private attributes. pyproject.toml bounds its version."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dstrain.engines.zero import gloo
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The range of one parameter that lies in one of this rank's flat fp32 partitions."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int  # in the flattened parameter
+    length: int  # 0 if this rank holds none of it
+    offset: int  # in the partition
+
+    @property
+    def within(self) -> slice:
+        return slice(self.offset, self.offset + self.length)
+
+
+Partition = tuple[Tensor, list[Piece]]
+
+
+class ReplicatedShards:
+    """Stages 1 and 2: each group is flattened, and a rank owns one range of the whole."""
+
+    def __init__(self, engine: Any, names: Mapping[nn.Parameter, str]) -> None:
+        self._zero, self._names = engine.optimizer, names
+        self.optimizer: Optimizer = engine.optimizer.optimizer
+
+    def partitions(self, for_writing: bool) -> Iterator[Partition]:
+        zero = self._zero
+        # bf16 with fp32 accumulation on stage 1 has a class of its own, with other names.
+        if hasattr(zero, "bf16_groups"):
+            groups, ranges = zero.bf16_groups, zero.bf16_partitioned_groups
+        else:
+            groups, ranges = zero.bit16_groups, zero.parallel_partitioned_bit16_groups
+        for index, group in enumerate(self.optimizer.param_groups):
+            own = ranges[index][dist.get_rank()]
+            yield group["params"][0], [self._piece(parameter, own) for parameter in groups[index]]
+        if for_writing:
+            zero.update_lp_params()
+
+    def recover(self) -> None:
+        return
+
+    def forget_trace(self) -> None:
+        return
+
+    def _piece(self, parameter: nn.Parameter, own: Tensor) -> Piece:
+        """Both are views of one flat buffer, so their offsets tell how they overlap.
+
+        DeepSpeed's own `_hp_mapping` is wrong under round_robin_gradients.
+        """
+        name, shape = self._names[parameter], tuple(parameter.shape)
+        lead = int(own.storage_offset() - parameter.storage_offset())
+        start, end = max(0, lead), min(parameter.numel(), lead + own.numel())
+        if start >= end:
+            return Piece(name, shape, 0, 0, 0)
+        return Piece(name, shape, start, end - start, start - lead)
+
+
+class PartitionedShards:
+    """Stage 3: every parameter is cut into equal shards, padded at the end."""
+
+    def __init__(self, engine: Any, names: Mapping[nn.Parameter, str]) -> None:
+        self._zero, self._names = engine.optimizer, names
+        self.optimizer: Optimizer = engine.optimizer.optimizer
+
+    def partitions(self, for_writing: bool) -> Iterator[Partition]:
+        """A partition on NVMe is in memory only until the next one is asked for."""
+        zero = self._zero
+        if for_writing:
+            zero.checkpoint_event_prologue()
+        for index, parameters in enumerate(zero.fp16_groups):
+            is_swapped = zero._swappable_optimizer_subgroup(index)
+            if is_swapped:
+                zero._optimizer_states_and_gradient_swap_in(index)
+            yield zero.fp32_partitioned_groups_flat[index], [self._piece(p) for p in parameters]
+            if for_writing:
+                zero._reassign_or_swap_out_partitioned_parameters(index)
+            if is_swapped and for_writing:
+                zero._optimizer_states_and_gradient_swap_out(index)
+            elif is_swapped:
+                zero._release_swap_buffers(index)
+        if for_writing:
+            zero.checkpoint_event_epilogue()
+
+    def recover(self) -> None:
+        """Let go of the parameters that a forward pass had gathered when it raised."""
+        self._zero.checkpoint_event_prologue()
+        self._zero.checkpoint_event_epilogue()
+
+    def forget_trace(self) -> None:
+        """ZeRO-3 prefetches by the order of the first pass it sees, which should be training's."""
+        coordinator = self._zero.parameter_offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+
+    def _piece(self, parameter: Any) -> Piece:
+        _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        start = min(size * dist.get_rank(), parameter.ds_numel)
+        length = min(size, parameter.ds_numel - start)
+        return Piece(self._names[parameter], tuple(parameter.ds_shape), start, length, offset)
+
+
+def shards_of(
+    engine: Any, trained: Mapping[str, nn.Parameter]
+) -> ReplicatedShards | PartitionedShards:
+    kind = PartitionedShards if engine.zero_optimization_stage() == 3 else ReplicatedShards
+    return kind(engine, {parameter: name for name, parameter in trained.items()})
+
+
+def join_process_group() -> None:
+    # On a CPU, DeepSpeed would first compile a shared-memory op that only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    if dist.get_backend() == "gloo":
+        deepspeed.comm.comm.cdb.reduce_scatter_function = gloo.reduce_scatter
+
+
+def fix_loss_scale(engine: Any, value: float) -> None:
+    """Replace DeepSpeed's dynamic scaler, which drops a step on overflow, with a fixed scale."""
+    engine.optimizer.loss_scaler = LossScaler(value)
+
+
+def is_deepspeeds(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("deepspeed.")
+
+
+def clip_values_before_each_step(optimizer: Optimizer, limit: float) -> None:
+    """By then the flat gradients are reduced, unscaled and clipped by norm."""
+
+    def clip(optimizer: Optimizer, _: Any, arguments: dict[str, Any]) -> None:
+        # Stage 3 leaves the scaling to CPUAdam, which applies it as it reads each gradient.
+        bound = limit / (arguments.get("grad_scale") or 1)
+        for group in optimizer.param_groups:
+            for flat in group["params"]:
+                flat.grad.clamp_(-bound, bound)
+
+    optimizer.register_step_pre_hook(clip)
+
+
+def catch_up(optimizer: Optimizer) -> None:
+    """Make the next step of a restored Adam kernel bit-exact.
+
+    On a CPU it keeps beta to the power of the step in C++, as a running product. After a jump it
+    calls pow(), which rounds differently, so the steps are replayed on a single number.
+    """
+    restored = [(flat, state) for flat, state in optimizer.state.items() if "exp_avg_sq" in state]
+    if not is_deepspeeds(optimizer) or not restored or restored[0][0].device.type != "cpu":
+        return
+    scratch = torch.zeros(1)
+    scratch.grad = torch.zeros(1)
+    groups = optimizer.param_groups
+    optimizer.param_groups = [groups[0] | {"params": [scratch]}]
+    for _ in range(restored[0][1]["step"]):
+        optimizer.step()
+    optimizer.param_groups = groups
+    optimizer.state.pop(scratch, None)
