@@ -1,0 +1,1 @@
+"""Writing, publishing, reading and exporting the format of docs/checkpoint-format.md."""

@@ -1,0 +1,55 @@
+"""Frozen weights that a checkpoint leaves out, because a commit on the hub holds them."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from dstrain.checkpoint.stored import StoredSlice, StoredTensor
+from dstrain.errors import UserError, first_line
+
+
+def pin(
+    model: str, commit: str, files: Sequence[Path], names: Iterable[str], base_prefix: str
+) -> dict[str, Any] | None:
+    """Where each named weight is; None unless all are there as they are, with no conversion."""
+    homes: dict[str, str] = {}
+    for path in files:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                homes |= dict.fromkeys(file.keys(), path.name)
+    keys = {name: name if name in homes else name.removeprefix(f"{base_prefix}.") for name in names}
+    if not homes.keys() >= set(keys.values()):
+        return None
+    return {
+        "model": model,
+        "commit": commit,
+        "keys": {name: [homes[key], key] for name, key in keys.items()},
+    }
+
+
+def pinned_tensors(pinned: dict[str, Any] | None) -> dict[str, StoredTensor]:
+    if not pinned:
+        return {}
+    files = {file: _fetch(pinned, file) for file in {file for file, _ in pinned["keys"].values()}}
+    tensors = {}
+    for name, (file, key) in pinned["keys"].items():
+        with safe_open(files[file], "pt") as opened:
+            mapped = opened.get_tensor(key)
+        whole = StoredSlice(files[file], key, 0, mapped.numel())
+        tensors[name] = StoredTensor(tuple(mapped.shape), mapped.dtype, [whole])
+    return tensors
+
+
+def _fetch(pinned: dict[str, Any], file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(pinned["model"], file, revision=pinned["commit"]))
+    except Exception as error:  # the hub's errors have no common base
+        raise UserError(
+            f"the checkpoint's frozen weights are those of {pinned['model']} at "
+            f"{pinned['commit']}, "
+            f"which cannot be fetched: {first_line(error)}\nCheck the connection and your access."
+        ) from None

@@ -1,0 +1,178 @@
+"""Saving while training goes on. The loop waits only for the copy to host memory."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dstrain.checkpoint.manifest import (
+    ASSETS,
+    MANIFEST,
+    MODEL,
+    OPTIMIZER,
+    TENSOR,
+    merge,
+    read_manifest,
+    write_manifest,
+)
+from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.writer import PartWriter
+from dstrain.distributed.hardware import free_host_memory
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+from dstrain.messages import notice
+from dstrain.protocols import Callback, Engine, Entry, Progress, Stateful
+
+_FROZEN = "frozen"
+_SECTIONS = {"model": ("models", MODEL), "optimizer": ("optimizers", OPTIMIZER)}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What goes into every checkpoint of a run."""
+
+    engine: Engine
+    statefuls: Mapping[str, Stateful]
+    run: dict[str, Any]
+    assets: Mapping[str, bytes]
+    frozen: Callable[[], Iterable[Entry]]  # stored in the first checkpoint and linked from there
+
+
+@dataclass
+class Saver(Callback):
+    contents: Contents
+    shelf: Shelf
+    ranks: Ranks
+    limit: int
+    best_step: Callable[[], int | None]
+    previous: Path | None  # the run's last checkpoint
+    seconds_until_killed: float | None  # that the launcher allows after a signal
+    _longest_step: float = 0.0  # with its evaluation; a signal may have to wait that long
+    _step_began: float = 0.0
+    _pending: Future[None] | None = None
+    _thread: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(1, "dstrain-save")
+    )
+
+    def __post_init__(self) -> None:
+        # Made now: a new group needs the launcher's store, which may be gone by the first save.
+        self._writers = self.ranks.for_background
+
+    def __call__(self, progress: Progress) -> None:
+        self.wait()
+        started = time.monotonic()
+        if self.previous and not self.ranks.on_main((self.previous / MANIFEST).exists):
+            self.previous = None  # the user has moved it away
+        is_leaving = progress.stop_requested or progress.interruption
+        room = 0 if is_leaving else free_host_memory() // (2 * self.ranks.seat.local_size)
+        writer = PartWriter(self.shelf.draft(progress.step), self.ranks.rank, room)
+        writer.add(_in_sections(self.contents.engine.state()))
+        writer.add(
+            (("state", name), one.state_dict()) for name, one in self.contents.statefuls.items()
+        )
+        if self.previous is None:
+            writer.add(_in_sections(self.contents.frozen()), _FROZEN)
+        self._pending = self._thread.submit(
+            self._finish, writer, progress.step, self.best_step(), started
+        )
+        if is_leaving:
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the save under way is published. If it failed, raise on every rank."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def on_start(self, progress: Progress) -> None:
+        self._step_began = time.monotonic()
+
+    def on_step(self, progress: Progress) -> None:
+        self._longest_step = max(self._longest_step, time.monotonic() - self._step_began)
+        self._step_began = time.monotonic()
+        # Ranks may see a failure at different steps; asking for a save makes all meet it at once.
+        if self._pending and self._pending.done() and self._pending.exception():
+            progress.save_requested = True
+
+    def on_end(self, progress: Progress) -> None:
+        self._thread.shutdown()  # a run that fails still gets the save that was under way
+
+    def _finish(self, writer: PartWriter, step: int, best: int | None, started: float) -> None:
+        writer.write_held()
+        for name, content in self.contents.assets.items() if self.ranks.is_main else ():
+            writer.add_file(f"{ASSETS}/{name}", content)
+        parts = self._writers.gather([writer.tree, writer.files, writer.failure])
+        self._writers.on_main(lambda: self._publish(parts, step, best))
+        self.previous = self.shelf.path(step)
+        self._warn_if_slow(self._longest_step + time.monotonic() - started)
+
+    def _publish(self, parts: list[Any], step: int, best: int | None) -> None:
+        draft = self.shelf.draft(step)
+        failure = next((failure for _, _, failure in parts if failure), None)
+        if failure is None:
+            try:
+                write_manifest(draft, self._manifest(parts, step))
+                self.shelf.publish(step)
+                self.shelf.point(best)
+                self.shelf.prune(self.limit, best)
+                return
+            except OSError as error:
+                failure = f"{error.filename or draft}: {error.strerror}"
+        shutil.rmtree(draft, ignore_errors=True)
+        raise UserError(
+            f"saving {self.shelf.path(step)} failed: {failure}\nEarlier checkpoints are whole. "
+            "Free some space or mend the folder's permissions, then run the same command."
+        )
+
+    def _manifest(self, parts: list[Any], step: int) -> dict[str, Any]:
+        manifest: dict[str, Any] = {"step": step, "run": self.contents.run, "files": {}}
+        for tree, files, _ in parts:
+            merge(manifest, tree | {"files": files})
+        if self.previous:
+            merge(manifest, _link_frozen(self.previous, self.shelf.draft(step)))
+        for name in manifest["files"]:
+            if not (self.shelf.draft(step) / name).exists():
+                raise UserError(
+                    f"{self.shelf.folder} is not the same folder on every machine\n"
+                    "Put --output_dir on a shared file system."
+                )
+        return manifest
+
+    def _warn_if_slow(self, seconds: float) -> None:
+        if self.seconds_until_killed and seconds > self.seconds_until_killed:
+            notice(
+                f"finishing a step and saving takes up to {seconds:.0f} s, but this launcher kills "
+                f"ranks {self.seconds_until_killed:.0f} s after a signal, so a save on preemption "
+                "would be lost. Use --max_time, or send a rank SIGUSR1 ahead of the limit."
+            )
+            self.seconds_until_killed = None
+
+
+def _in_sections(entries: Iterable[Entry]) -> Iterator[Entry]:
+    return (((*_SECTIONS[path[0]], *path[1:]), value) for path, value in entries)
+
+
+def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
+    """Hard links keep each checkpoint complete in itself, at no cost in space."""
+    manifest = read_manifest(previous)
+    files = {name: facts for name, facts in manifest["files"].items() if name.startswith(_FROZEN)}
+    for name in files:
+        try:
+            os.link(previous / name, draft / name)
+        except OSError:
+            shutil.copyfile(previous / name, draft / name)
+    model = manifest["models"][MODEL]
+    frozen = {
+        "parameters": {
+            name: tensor
+            for name, tensor in model["parameters"].items()
+            if any(file in files for file, *_ in tensor[TENSOR]["slices"])
+        }
+    }
+    if "pinned" in model:
+        frozen["pinned"] = model["pinned"]
+    return {"files": files, "models": {MODEL: frozen}}

@@ -1,0 +1,54 @@
+"""A tensor in a checkpoint, read one range at a time whichever ranks wrote it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+
+
+class StoredSlice(NamedTuple):
+    file: Path
+    key: str
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    slices: Sequence[StoredSlice]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, start: int, length: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A range of the flattened tensor."""
+        values = torch.empty(length, dtype=dtype or self.dtype)
+        for part in self.slices:
+            first, end = max(start, part.start), min(start + length, part.start + part.length)
+            if first < end:
+                # Opened for each read, so that the mapped pages do not pile up in this process.
+                with safe_open(part.file, "pt") as file:
+                    mapped = file.get_tensor(part.key).flatten()
+                values[first - start : end - start] = mapped[first - part.start : end - part.start]
+        return values
+
+    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.read(0, self.numel, dtype).view(self.shape)
+
+
+def materialise(tree: Any, device: torch.device | str = "cpu") -> Any:
+    """The same tree with its tensors read."""
+    if isinstance(tree, StoredTensor):
+        return tree.read_whole().to(device)
+    if isinstance(tree, dict):
+        return {key: materialise(value, device) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [materialise(value, device) for value in tree]
+    return tree

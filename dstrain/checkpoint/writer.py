@@ -1,0 +1,102 @@
+"""One rank's part of a checkpoint: its tensors in files, and a description of them."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from dstrain.checkpoint.manifest import FLOAT, describe_tensor
+from dstrain.files import checksum, flush_to_disk, share_like_other_files
+from dstrain.protocols import Entry, Slice
+
+_FILE_BYTES = 2**29
+
+
+class PartWriter:
+    """Copies state to host memory, to be written later; what exceeds `room` is written at once.
+
+    A failed write is kept in `failure`, not raised, because reading state may involve other ranks.
+    """
+
+    def __init__(self, folder: Path, rank: int, room: int) -> None:
+        self.tree: dict[str, Any] = {}
+        self.files: dict[str, dict[str, Any]] = {}
+        self.failure: str | None = None
+        self._folder, self._rank, self._room = folder, rank, room
+        self._held: dict[str, dict[str, torch.Tensor]] = {}
+        self._held_bytes = self._file_bytes = self._files_begun = 0
+        self._file = ""
+
+    def add(self, entries: Iterable[Entry], file_prefix: str = "rank") -> None:
+        for path, value in entries:
+            # What is not sliced is the same on every rank, and rank 0 stores it.
+            if isinstance(value, Slice) or self._rank == 0:
+                node = self.tree
+                for key in path[:-1]:
+                    node = node.setdefault(key, {})
+                node[path[-1]] = self._describe(value, "/".join(path), file_prefix)
+
+    def add_file(self, name: str, content: bytes) -> None:
+        self._write(name, lambda path: path.write_bytes(content))
+
+    def write_held(self) -> None:
+        while self._held:
+            name, tensors = self._held.popitem()
+            self._write(name, lambda path, tensors=tensors: save_file(tensors, path))
+        self._held_bytes = 0
+
+    def _describe(self, value: Any, key: str, file_prefix: str) -> Any:
+        match value:
+            case torch.Tensor():
+                whole = Slice(tuple(value.shape), 0, value.detach().flatten())
+                return self._describe(whole, key, file_prefix)
+            case Slice(shape, start, values):
+                places = (
+                    [[self._hold(key, values, file_prefix), key, start, len(values)]]
+                    if len(values)
+                    else []
+                )
+                return describe_tensor(shape, values.dtype, places)
+            case dict():
+                return {
+                    name: self._describe(item, f"{key}/{name}", file_prefix)
+                    for name, item in value.items()
+                }
+            case list() | tuple():
+                return [
+                    self._describe(item, f"{key}/{index}", file_prefix)
+                    for index, item in enumerate(value)
+                ]
+            case float() if not math.isfinite(value):
+                return {FLOAT: str(value)}
+        return value
+
+    def _hold(self, key: str, values: torch.Tensor, file_prefix: str) -> str:
+        if self._file_bytes + values.nbytes > _FILE_BYTES or not self._file.startswith(file_prefix):
+            if self._held_bytes + _FILE_BYTES > self._room:
+                self.write_held()
+            self._file = f"{file_prefix}-{self._rank:05}-{self._files_begun:03}.safetensors"
+            self._files_begun, self._file_bytes = self._files_begun + 1, 0
+        self._held.setdefault(self._file, {})[key] = values.to("cpu", copy=True)
+        self._held_bytes += values.nbytes
+        self._file_bytes += values.nbytes
+        return self._file
+
+    def _write(self, name: str, write: Any) -> None:
+        if self.failure:
+            return
+        path = self._folder / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(path)
+            share_like_other_files(path)
+            flush_to_disk(path)
+            self.files[name] = {"bytes": path.stat().st_size, "xxh3_64": checksum(path)}
+        except (OSError, SafetensorError) as error:
+            self.failure = (
+                f"rank {self._rank} cannot write {name}: {getattr(error, 'strerror', error)}"
+            )

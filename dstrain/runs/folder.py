@@ -1,0 +1,174 @@
+"""A run's output folder: held by one live run at a time, and never another run's to overwrite."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from dstrain.checkpoint.shelf import LATEST, Shelf
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+from dstrain.files import write_json
+from dstrain.messages import notice
+from dstrain.planning.plan import Plan
+from dstrain.runs.identity import differences
+from dstrain.runs.resume import Start
+
+RUN_FORMAT_VERSION = 1
+METRICS = "metrics.jsonl"
+_RECORD = "run.json"
+_RESULTS = (
+    *(_RECORD, METRICS, "ds_config.json", "checkpoint-*", "config.json", "*.safetensors"),
+    *("pytorch_model*", "tokenizer*.json", "chat_template.jinja"),
+)
+_LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets")
+_LOCK_WAIT_SECONDS = 3
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot write {error.filename or 'to --output_dir'}: {error.strerror}\n"
+            "Free some space or mend the permissions, or give another --output_dir."
+        ) from None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Apart from `claimed`, its methods are for rank 0."""
+
+    path: Path
+
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.path)
+
+    @contextlib.contextmanager
+    def claimed(self, ranks: Ranks) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            ranks.on_main(lambda: stack.enter_context(self._locked()))
+            yield
+
+    def record(self) -> dict[str, Any]:
+        """run.json; empty if there is none of dstrain's."""
+        try:
+            record = json.loads((self.path / _RECORD).read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return record if isinstance(record, dict) and "dstrain_run_version" in record else {}
+
+    def check_not_anothers(self, identity: Mapping[str, Any], start: Start) -> None:
+        """Covers whatever is here besides the checkpoint that is resumed."""
+        record = self.record()
+        has_metrics = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
+        has_model = (self.path / "config.json").exists()
+        if not record or not (has_metrics or has_model or self.shelf.steps()):
+            return
+        checkpoint = start.checkpoint
+        if checkpoint and checkpoint.folder.resolve().parent == self.path.resolve():
+            return
+        if changes := differences(record["identity"], identity):
+            raise UserError.listing(
+                f"{self.path} holds the results of a run with other options",
+                changes.values(),
+                "Give another --output_dir, or delete that folder.",
+            )
+        if checkpoint or (self.final_step() and record["total_steps"] == identity["total_steps"]):
+            return
+        if has_model or (self.path / LATEST).exists():
+            raise UserError(
+                f"{self.path} holds a run, but no checkpoint to go on from\n"
+                "Restore one, or start again in another --output_dir."
+            )
+        notice(f"the run in {self.path} ended before its first save, so it starts at step 0")
+
+    @_writing()
+    def clear_the_way(self, start: Start, best_step: int | None) -> None:
+        self.shelf.sweep()
+        for step, why in start.displaced.items():
+            notice(f"{self.shelf.path(step)} {why}; moved to {self.shelf.set_aside(step)}")
+        self.shelf.point(best_step)
+
+    @_writing()
+    def describe(self, plan: Plan, identity: Mapping[str, Any], max_length: int) -> None:
+        batch = plan.batch
+        options = plan.options.as_json() | {
+            "backend": plan.backend,
+            "precision": plan.precision,
+            "max_length": max_length,
+            "global_batch_size": batch.global_size,
+            "per_device_train_batch_size": batch.micro_size,
+            "gradient_accumulation_steps": batch.accumulation,
+            "warmup_steps": plan.warmup_steps,
+            "ds_config": plan.document.name if plan.document else None,
+        }
+        record = {
+            "dstrain_run_version": RUN_FORMAT_VERSION,
+            "status": "unfinished",
+            "backend": plan.backend,
+            "world_size": batch.world_size,
+            "total_steps": plan.total_steps,
+            "data_fingerprint": identity["data_fingerprint"],
+            "options": options,
+            "versions": {name: _version(name) for name in _LIBRARIES},
+            "identity": identity,
+        }
+        write_json(self.path / _RECORD, record)
+        if plan.ds_config:
+            write_json(self.path / "ds_config.json", plan.ds_config)
+
+    def final_step(self) -> int | None:
+        """Where the run finished, if it did and its model is still here."""
+        return self.record().get("final_step") if (self.path / "config.json").exists() else None
+
+    @_writing()
+    def mark_finished(self, step: int) -> None:
+        write_json(self.path / _RECORD, self.record() | {"status": "finished", "final_step": step})
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._refuse_foreign_results()
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+        with _writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise UserError(
+                    f"another live run is using {self.path}\n"
+                    "Wait for it to end, or give another --output_dir."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if made and not self.record():  # refused before it began: leave no empty folder
+                with contextlib.suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
+
+    def _refuse_foreign_results(self) -> None:
+        is_ours = self.record() or any(self.path.glob("checkpoint-*/manifest.json"))
+        found = [file.name for pattern in _RESULTS for file in self.path.glob(pattern)]
+        if found and not is_ours:
+            raise UserError(
+                f"{self.path} holds {found[0]}, which no dstrain run wrote\n"
+                "Give another --output_dir."
+            )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
