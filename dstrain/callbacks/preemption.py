@@ -1,0 +1,51 @@
+"""Reasons to save and leave. Any one rank may notice; the loop tells the others."""
+
+import signal
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dstrain.distributed.environment import Launcher
+from dstrain.distributed.supervisor import PREEMPTION_SIGNALS
+from dstrain.protocols import Callback, Progress
+
+STOP_FILE = "STOP"
+
+
+@dataclass
+class Preemption(Callback):
+    stop_file: Path | None  # one rank watches it, to spare the file system
+    deadline: float | None  # on time.monotonic()
+    launcher: Launcher
+    _signal: str | None = None
+    _earlier_handlers: dict[int, Any] = field(default_factory=dict)
+
+    def on_start(self, progress: Progress) -> None:
+        # A handler only sets a flag: saving is a collective, and must wait for the step's end.
+        # A second signal forces nothing, because launchers follow Ctrl-C's with one of their own.
+        def note(number: int, _frame: object) -> None:
+            self._signal = signal.Signals(number).name
+
+        if threading.current_thread() is threading.main_thread():
+            self._earlier_handlers = {
+                number: signal.signal(number, note) for number in PREEMPTION_SIGNALS
+            }
+
+    def on_step(self, progress: Progress) -> None:
+        progress.interruption = progress.interruption or self._reason()
+
+    def on_end(self, progress: Progress) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _reason(self) -> str | None:
+        if self._signal:
+            return self._signal
+        if self.stop_file and self.stop_file.exists():
+            self.stop_file.unlink(missing_ok=True)  # so that the same command resumes
+            return f"the file {self.stop_file}"
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            return "--max_time"
+        return "the death of its launcher" if self.launcher.has_died() else None

@@ -1,0 +1,77 @@
+"""The command line. A command imports torch only when it needs it."""
+
+import importlib
+import io
+import os
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from dstrain.errors import UserError, suggest
+
+EXIT_MISTAKE = 2
+EXIT_UNFINISHED = 75  # EX_TEMPFAIL: saved, and to be run again
+EXIT_CANCELLED = 130
+
+_COMMANDS = {
+    "train": "Train a model, or resume the run in --output_dir",
+    "plan": "Show the resolved DeepSpeed config and the batch arithmetic",
+    "data": "Show what would be trained on",
+    "export": "Turn a checkpoint into a Hugging Face folder",
+}
+_HELP = "\n".join(
+    [
+        "usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]",
+        "",
+        *(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()),
+        "",
+        "`dstrain COMMAND --help` lists a command's options.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in an ASCII locale
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # The deepspeed launcher puts --local_rank=N before everything else.
+    while words and words[0].replace("-", "_").startswith("__local_rank"):
+        words = words[1 if "=" in words[0] else 2 :]
+    if not words or words[0] in ("-h", "--help"):
+        print(_HELP)
+        return 0
+    try:
+        if words[0] not in _COMMANDS:
+            raise UserError(f"{words[0]} is not a command; {suggest(words[0], _COMMANDS)}")
+        status: int = importlib.import_module(f"dstrain.cli.{words[0]}").run(words[1:])
+    except UserError as error:
+        _report(error)
+        return EXIT_MISTAKE
+    except KeyboardInterrupt:
+        return EXIT_CANCELLED
+    except BrokenPipeError:  # as in `dstrain data --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status
+
+
+def _report(error: UserError) -> None:
+    """Print the message once. A rank that left sooner would get the printer killed."""
+    torch = sys.modules.get("torch")
+    if not (torch and torch.distributed.is_initialized()):
+        print(f"error: {error}", file=sys.stderr)
+        return
+    from dstrain.distributed.ranks import join
+
+    try:
+        ranks = join()
+    except UserError:  # joining is what failed, and on every rank alike
+        if torch.distributed.get_rank() == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        time.sleep(2)
+        return
+    if ranks.is_main:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    if not ranks.all_arrive(within=timedelta(seconds=10)) and not ranks.is_main:
+        print(f"error on rank {ranks.rank}: {error}", file=sys.stderr, flush=True)

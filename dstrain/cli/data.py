@@ -1,0 +1,83 @@
+"""Show what would be trained on, and which tokens are learnt. No weights are loaded."""
+
+import contextlib
+import itertools
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from dstrain.config.flags import Parser, positive_integer
+from dstrain.config.options import RunConfig
+from dstrain.errors import UserError
+
+if TYPE_CHECKING:
+    from dstrain.data.encoding import Encoder
+    from dstrain.data.rows import Example
+    from dstrain.data.sources import Source
+
+_EXAMPLES_SHOWN = 3
+_STREAM_EXAMPLES_COUNTED = 1000
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("data", __doc__)
+    parser.add_argument(
+        "--json", action="store_true", help="A line for each example, in file order."
+    )
+    parser.add_argument(
+        "--num_examples",
+        type=positive_integer,
+        metavar="N",
+        help="Examples to show. Default: 3; with --json, all.",
+    )
+    parser.add_run_options()
+    config, own = parser.parse_run(arguments)
+    if config.model_name_or_path is None or config.dataset is None:
+        raise UserError("there is nothing to show\nGive --model_name_or_path and --dataset.")
+    if own.json:
+        _print_json(config, own.num_examples)
+    else:
+        _show(config, own.num_examples or _EXAMPLES_SHOWN)
+    return 0
+
+
+def _print_json(config: RunConfig, limit: int | None) -> None:
+    from dstrain.data.corpus import training_sources
+    from dstrain.inputs import open_model
+
+    stdout = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        _, encoder = open_model(config)
+        sources = [_examples(source, encoder) for source in training_sources(encoder)]
+        for example in itertools.islice(itertools.chain(*sources), limit):
+            line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+            print(json.dumps(line), file=stdout)
+
+
+def _show(config: RunConfig, count: int) -> None:
+    from dstrain.data import preview
+    from dstrain.data.corpus import evaluation_sources, tokenised, training_sources
+    from dstrain.inputs import open_model
+
+    _, encoder = open_model(config)
+    for source in training_sources(encoder):
+        if config.streaming:
+            head = list(itertools.islice(_examples(source, encoder), _STREAM_EXAMPLES_COUNTED))
+            print(f"{source.name}: the first {len(head):,} examples of the stream")
+            preview.show(head[:count], list(map(len, head)), encoder.tokenizer)
+        else:
+            examples = tokenised(source, encoder)
+            first = [examples[index] for index in range(min(count, len(examples)))]
+            preview.show(first, examples.lengths(), encoder.tokenizer)
+    for source in evaluation_sources(encoder).values():
+        tokenised(source, encoder)
+
+
+def _examples(source: "Source", encoder: "Encoder") -> Iterator["Example"]:
+    from dstrain.data.corpus import tokenised
+
+    if encoder.options.streaming:
+        return (example for row in source.rows() for example in encoder.encode([row]).examples)
+    examples = tokenised(source, encoder)
+    return (examples[index] for index in range(len(examples)))

@@ -1,0 +1,33 @@
+"""Turn a checkpoint into a folder that `from_pretrained` loads, in one process."""
+
+import argparse
+import re
+from collections.abc import Sequence
+
+import dstrain
+from dstrain.config.flags import Parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("export", __doc__)
+    parser.add_argument("checkpoint", help="A checkpoint, an output folder, or its `best` pointer.")
+    parser.add_argument("out", help="The folder to write.")
+    parser.add_argument(
+        "--dtype", type=str.lower, metavar="fp32|bf16|fp16", help="Default: as trained."
+    )
+    parser.add_argument(
+        "--max_shard_size", type=_size, default="2GB", metavar="SIZE", help="Default: 2GB."
+    )
+    parsed = parser.parse_args(arguments)
+    dstrain.export(
+        parsed.checkpoint, parsed.out, dtype=parsed.dtype, max_shard_bytes=parsed.max_shard_size
+    )
+    print(f"The model is in {parsed.out}.")
+    return 0
+
+
+def _size(text: str) -> int:
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.lower())
+    if not size:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a size such as 500MB or 2GiB")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
