@@ -1,0 +1,179 @@
+"""The tuned path gives each model's own loss and gradients, or the probe finds that it does not."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from dstrain import UserError
+from dstrain.data.rows import Example
+from dstrain.models import head
+from dstrain.models.attention import Documents
+from dstrain.models.paths import ForwardPath
+from tests.rig import oracle, tiny
+from tests.rig.runs import DDP1, DDP2, ZERO3, assert_same, on, outcome_of
+
+COMMON = {
+    "vocab_size": 101,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.1,
+    "pad_token_id": None,
+}
+ATTENTION = COMMON | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}
+NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+PACKED, PADDED, FULL = "packed, chunked loss", "padded, chunked loss", "padded, full logits"
+FAMILIES = {
+    "gpt2": (COMMON | NO_DROPOUT | {"n_head": 4}, PACKED),
+    "qwen3": (ATTENTION | {"head_dim": 8}, PACKED),
+    "mistral": (ATTENTION | {"sliding_window": 16}, PACKED),
+    "gemma3_text": (
+        ATTENTION
+        | {
+            "head_dim": 8,
+            "sliding_window": 16,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        PACKED,
+    ),
+    "phi": (ATTENTION, PACKED),
+    "cohere": (ATTENTION, PACKED),
+    "granite": (ATTENTION | {"logits_scaling": 4.0}, PACKED),
+    "mixtral": (ATTENTION | {"num_local_experts": 3}, PACKED),
+    "gemma2": (ATTENTION | {"head_dim": 8, "final_logit_softcapping": 2.0}, PADDED),
+    "bloom": (COMMON | {"n_head": 4}, PADDED),
+    "mamba": (COMMON | {"state_size": 4}, PADDED),
+    "lfm2": (ATTENTION | {"layer_types": ["conv", "full_attention"]}, PADDED),
+    "hyperclovax": (ATTENTION | {"logits_scaling": 4.0}, FULL),
+}
+
+
+def family_job(job, tmp_path, family):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family][0])
+    # SGD shows every gradient as it is, where Adam would magnify the noise in those that are 0.
+    changes = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 2, "weight_decay": 0.0}
+    return job | changes | {"model_name_or_path": tiny.save_model(tmp_path / family, config)}
+
+
+def check_family(train, job, layout, path):
+    run = train(layout, job)
+    assert f"Forward    {path}" in train.output
+    assert train.output.count("takes a slower path") == (path != PACKED)
+    assert_same(outcome_of(run.output_dir), oracle.train(**job, make_optimizer=torch.optim.SGD))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_the_oracle_on_the_path_that_it_announces(train, job, tmp_path, family):
+    check_family(train, family_job(job, tmp_path, family), DDP1, FAMILIES[family][1])
+
+
+@on(ZERO3)
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "gemma2", "hyperclovax"])
+def test_zero3_goes_on_after_a_path_has_failed(train, job, tmp_path, layout, family):
+    check_family(train, family_job(job, tmp_path, family), layout, FAMILIES[family][1])
+
+
+@on(DDP1, ZERO3)
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_a_shared_prefix_gives_the_same_gradients(train, job, tmp_path, layout, family):
+    """The prefix runs into the completions, so some of its tokens are targets of every row."""
+    rows = [
+        {"prompt": "w1 w2 w3 w4 w5", "completion": " w6 w7" + row["completion"]}
+        for row in tiny.pairs(23)
+    ]
+    job = job | {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    check_family(train, family_job(job, tmp_path, family), layout, PACKED)
+
+
+@on(DDP2, ZERO3)
+def test_a_multimodal_model_trains_its_text_model_and_exports_whole(train, job, tmp_path, layout):
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    config = transformers.Gemma3Config(
+        text_config=FAMILIES["gemma3_text"][0],
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    job = job | {"model_name_or_path": tiny.save_model(tmp_path / "m", config), "max_steps": 2}
+    actual = outcome_of(train(layout, job, optim="sgd").output_dir)
+    assert_same(actual, oracle.train(**job, make_optimizer=torch.optim.SGD))
+
+
+def test_a_shared_prefix_is_laid_out_once():
+    path = ForwardPath(packed=True, chunked_head=True, own_attention="sdpa")
+    batch = path.collate([example(1, 2, 3, 4, 5), example(1, 2, 3, 4, 6, 7)], torch.device("cpu"))
+    assert batch.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 7]]
+    assert batch.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 4, 5]]
+    assert batch.predictors.tolist() == [0, 1, 2, 3, 0, 1, 2, 3, 5]
+
+
+@contextlib.contextmanager
+def one_mask_for_the_whole_pack():
+    collate = ForwardPath.collate
+
+    def leaky(self, examples, device):
+        batch = collate(self, examples, device)
+        if self.packed:
+            batch.inputs["documents"] = Documents([sum(batch.inputs["documents"].lengths)], 0)
+        return batch
+
+    with mock.patch.object(ForwardPath, "collate", leaky):
+        yield
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_probe_catches_attention_that_leaks(train, job, precision):
+    train(DDP1, job, [one_mask_for_the_whole_pack], precision=precision, max_steps=1)
+    assert f"slower path ({PADDED}): packed examples would see each other" in train.output
+
+
+def test_a_model_that_sees_the_future_is_refused(train, job, tmp_path):
+    config = transformers.BertConfig(**COMMON, num_attention_heads=4, intermediate_size=48)
+    with pytest.raises(UserError, match="not a causal language model"):
+        train(DDP1, job, model_name_or_path=tiny.save_model(tmp_path / "bert", config))
+
+
+def example(*tokens):
+    return Example(np.array(tokens, np.int32), np.array(tokens, np.int32))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_packed_example_has_the_losses_that_it_has_alone(attention):
+    model = transformers.AutoModelForCausalLM.from_config(
+        tiny.llama_config(), attn_implementation=attention
+    )
+    second = example(5, 6, 7, 8)
+    logits = model(torch.tensor([[5, 6, 7, 8]])).logits[0, :-1]
+    alone = torch.nn.functional.cross_entropy(logits, torch.tensor([6, 7, 8]), reduction="none")
+    path = ForwardPath(packed=True, chunked_head=True, own_attention=attention)
+    path.install(model)
+    for first in (example(1, 2, 3), example(9, 9, 9)):
+        batch = path.collate([first, second], torch.device("cpu"))
+        assert batch.predictors.tolist() == [0, 1, 3, 4, 5]  # the first never predicts the second
+        torch.testing.assert_close(path.losses(model, batch)[1][2:], alone)
+
+
+@pytest.mark.parametrize("rule", [head.LogitRule(), head.LogitRule(0.5, 2.0)], ids=str)
+@pytest.mark.parametrize("targets", [0, 1, 11])
+def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
+    monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 4 * 13)
+    torch.manual_seed(0)
+    linear, hidden = torch.nn.Linear(6, 13), torch.randn(targets, 6, requires_grad=True)
+    labels, inputs = torch.randint(13, (targets,)), (hidden, linear.weight, linear.bias)
+    head.teach_loss(linear, rule)
+    logits = linear(hidden) * rule.scale
+    capped = rule.soft_cap * torch.tanh(logits / rule.soft_cap) if rule.soft_cap else logits
+    expected = torch.nn.functional.cross_entropy(capped, labels, reduction="sum")
+    actual, _ = linear(hidden, labels)
+    torch.testing.assert_close(actual, expected)
+    # A factor applied after the forward pass, as every loss scale is, must reach the weight too.
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss * 0.37, inputs) for loss in (actual, expected))
+    )

@@ -1,0 +1,51 @@
+"""The configs of twenty public projects."""
+
+import pytest
+
+from dstrain import UserError
+from tests.rig.plans import parse_with_deepspeed, plan
+from tests.rig.runs import DDP2, SHARED, fp16_allowed, metrics
+
+pytestmark = [pytest.mark.shared, pytest.mark.deepspeed]
+
+REFUSED = {
+    "deepspeedai__DeepSpeed__deepspeed_bsz24_fp16_eigenvalue_quantize_config": (
+        "eigenvalue is switched on"
+    ),
+    "hiyouga__LLaMA-Factory__ds_z2_autotp_config": "tensor_parallel.autotp_size is 2",
+    "microsoft__DeepSpeedExamples__ds_config_TEMPLATE": (
+        "train_micro_batch_size_per_gpu is .BATCH_SIZE"
+    ),
+    "microsoft__DeepSpeedExamples__ds_zero_stage_infinity_config": (
+        "did you mean zero_optimization.stage3_param_persistence_threshold"
+    ),
+}
+NEED_ANOTHER_MACHINE = {
+    "LLaVA-VL__LLaVA-NeXT__zero3pp": "zero_quantized_weights .* only on CUDA",
+    "microsoft__DeepSpeedExamples__ds_config_nvme": "/mnt/nvme0 does not exist",
+}
+FILES = {file.stem: file for file in sorted(SHARED.glob("ds_configs/*.json"))}
+
+
+def test_sixteen_are_left():
+    assert len(FILES.keys() - REFUSED.keys()) == 16
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_names_the_key(name):
+    with pytest.raises(UserError, match=REFUSED[name]):
+        plan(FILES[name])
+
+
+@pytest.mark.parametrize("name", sorted(FILES.keys() - REFUSED.keys()))
+def test_the_rest_resolve_and_train(train, pools, job, name):
+    resolved = plan(FILES[name])
+    assert pools[2].call(parse_with_deepspeed, resolved.ds_config) == [resolved.batch.capacity] * 2
+    options = {key: job[key] for key in ("model_name_or_path", "dataset")}
+    options |= {"ds_config": FILES[name], "max_steps": 2}
+    if name in NEED_ANOTHER_MACHINE:
+        with pytest.raises(UserError, match=NEED_ANOTHER_MACHINE[name]):
+            train(DDP2, options, [fp16_allowed])
+    else:
+        lines = metrics(train(DDP2, options, [fp16_allowed]).output_dir)
+        assert [(line["step"], line["grad_norm"] > 0) for line in lines] == [(1, True), (2, True)]

@@ -1,0 +1,34 @@
+"""Resolving without a model or data."""
+
+from dataclasses import replace
+
+from dstrain import RunConfig
+from dstrain.config.ds.reading import read_ds_config
+from dstrain.planning.facts import DataShape, Machine, ModelShape
+from dstrain.planning.resolver import resolve
+from dstrain.planning.settings import settle
+
+CPU = Machine(world_size=2)
+GPU = replace(CPU, device="cuda", native_bf16=True, memory_per_rank=80 * 2**30)
+MODEL, DATA = ModelShape(hidden_size=32, num_layers=2), DataShape(examples=1000, longest=100)
+
+
+def plan(config=None, machine=CPU, **options):
+    document = (
+        None
+        if config is None
+        else read_ds_config(config if isinstance(config, dict) else str(config))
+    )
+    return resolve(settle(RunConfig(**options), document, machine), MODEL, DATA, machine)
+
+
+def parse_with_deepspeed(config):
+    """Runs on each rank of a pool, since DeepSpeed takes the world size from the group."""
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    from dstrain.distributed.ranks import join
+    from dstrain.engines.zero.internals import join_process_group
+
+    join()
+    join_process_group()
+    return DeepSpeedConfig(config).train_batch_size

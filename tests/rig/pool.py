@@ -1,0 +1,85 @@
+"""Ranks that stay alive from test to test, since starting them costs more than most tests do."""
+
+import contextlib
+import gc
+import io
+import multiprocessing
+import os
+import traceback
+from dataclasses import dataclass
+
+from dstrain.distributed.supervisor import free_port
+from dstrain.errors import UserError
+
+TIMEOUT_SECONDS = 800  # the first use of a kernel compiles it
+
+
+@dataclass
+class Reply:
+    value: object = None
+    mistake: str | None = None  # the message of a UserError
+    crash: str | None = None
+    output: str = ""
+
+
+class Pool:
+    def __init__(self, size):
+        self.size = size
+        self.output = ""  # what all ranks printed during the last call
+        self._workers = []
+
+    def call(self, function, *args, **kwargs):
+        """Each rank's result. A UserError must reach every rank alike, and is raised here."""
+        if not self._workers:
+            self._start()
+        for _, pipe in self._workers:
+            pipe.send((function, args, kwargs))
+        replies = []
+        for _, pipe in self._workers:
+            reply = pipe.recv() if pipe.poll(TIMEOUT_SECONDS) else Reply(crash="a rank hangs")
+            if reply.crash:
+                self.close()
+                raise AssertionError(f"{reply.output}\n{reply.crash}")
+            replies.append(reply)
+        self.output = "".join(reply.output for reply in replies)
+        assert len({reply.mistake for reply in replies}) == 1, replies
+        if replies[0].mistake:
+            raise UserError(replies[0].mistake)
+        return [reply.value for reply in replies]
+
+    def close(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers = []
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, port, theirs))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+
+def _serve(rank, size, port, pipe):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    with contextlib.suppress(EOFError):
+        while True:
+            function, args, kwargs = pipe.recv()
+            # DeepSpeed collects garbage many times as it starts; spare it the imported libraries.
+            gc.collect()
+            gc.freeze()
+            reply, output = Reply(), io.StringIO()
+            with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+                try:
+                    reply.value = function(*args, **kwargs)
+                except UserError as error:
+                    reply.mistake = str(error)
+                except Exception:
+                    reply.crash = traceback.format_exc()
+            reply.output = output.getvalue()
+            pipe.send(reply)

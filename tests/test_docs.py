@@ -1,0 +1,22 @@
+import dstrain
+from docs.make_options import page
+from dstrain.config.run_file import read_run_file
+from tests.rig.runs import DDP2, ROOT, metrics
+
+
+def test_the_page_of_options_is_current():
+    assert (ROOT / "docs/options.md").read_text() == page() + "\n", "run `make docs/options.md`"
+
+
+def test_the_example_run_file_trains(train, job, tmp_path):
+    options = read_run_file(ROOT / "examples/gsm8k.yaml")
+    del options["output_dir"], options["dataset_config"]
+    rows = tmp_path / "rows.csv"
+    rows.write_text("question,answer\n" + "w1 w2,w3 w4\n" * 70)
+    local = {"model_name_or_path": job["model_name_or_path"], "dataset": rows, "eval_dataset": rows}
+    assert len(metrics(train(DDP2, options | local).output_dir)) == 3
+
+
+def test_every_public_name_is_there_and_documented():
+    assert dstrain.__all__ == ["RunConfig", "TrainResult", "UserError", "export", "train"]
+    assert all(getattr(dstrain, name).__doc__ for name in dstrain.__all__)

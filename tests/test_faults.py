@@ -1,0 +1,14 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.rig.runs import ROOT
+
+
+@pytest.mark.deepspeed
+def test_a_run_killed_at_random_moments_ends_as_if_it_never_was():
+    command = [sys.executable, "-m", "benchmarks.faults", "--kills", "6"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert "6 kills" in ended.stdout
