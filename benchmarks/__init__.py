@@ -1,0 +1,1 @@
+"""dstrain measured beside its peers. Run each module with `python -m` from the repository root."""

@@ -1,0 +1,54 @@
+"""What the benchmarks share: launching ranks, collecting their figures, naming the machine."""
+
+import importlib.metadata
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANKS = 2
+_FIGURES = "BENCHMARK_FIGURES"
+
+
+def launch(module: str, *arguments: str) -> list[dict[str, Any]]:
+    """Run `module` on every rank and return what each one passed to `report`."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command += [f"--nproc-per-node={RANKS}", "-m", module, *arguments]
+        environment = os.environ | {
+            _FIGURES: folder,
+            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // RANKS)),
+            # The peers find ninja only on PATH.
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        }
+        ranks = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if ranks.returncode:
+            sys.exit(f"{module} failed:\n{ranks.stdout}{ranks.stderr}")
+        return [json.loads(file.read_text()) for file in sorted(Path(folder).iterdir())]
+
+
+def report(**figures: Any) -> None:
+    """Hand this rank's figures, and its peak memory, back to `launch`."""
+    import torch
+
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+    file = Path(os.environ[_FIGURES]) / f"{os.environ['RANK']}.json"
+    file.write_text(json.dumps({**figures, "peak_bytes": peak}))
+
+
+def describe_machine(*packages: str) -> str:
+    import cpuinfo
+    import torch
+
+    if torch.cuda.is_available():
+        device = torch.cuda.get_device_name()
+    else:
+        device = f"{cpuinfo.get_cpu_info()['brand_raw']}, {len(os.sched_getaffinity(0))} cores"
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in packages)
+    return f"{device}; {', '.join(versions)}"
