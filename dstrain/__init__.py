@@ -7,9 +7,10 @@ if TYPE_CHECKING:
     from dstrain.checkpoint.export import export
     from dstrain.config.options import RunConfig
     from dstrain.errors import UserError
+    from dstrain.scoring import evaluate, predict
     from dstrain.trainer import TrainResult, train
 
-__all__ = ["RunConfig", "TrainResult", "UserError", "export", "train"]
+__all__ = ["RunConfig", "TrainResult", "UserError", "evaluate", "export", "predict", "train"]
 
 # Loaded on first use, so that `dstrain --help` does not wait for torch.
 _HOMES = {
@@ -17,6 +18,8 @@ _HOMES = {
     "TrainResult": "dstrain.trainer",
     "UserError": "dstrain.errors",
     "export": "dstrain.checkpoint.export",
+    "evaluate": "dstrain.scoring",
+    "predict": "dstrain.scoring",
     "train": "dstrain.trainer",
 }
 

@@ -1,38 +1,53 @@
 """A run's inputs, opened as far as can be done without weights. Commands and `train` share this."""
 
 import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 import transformers
 
 from dstrain.config.ds.reading import read_ds_config
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, options_where
+from dstrain.config.tasks import DEFAULTS, check_fit_task, task_implied_by
+from dstrain.data.classes import REGRESSION, Classes
 from dstrain.data.corpus import Corpus, open_corpus
-from dstrain.data.encoding import Encoder
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.encoders.labelled import LabelledEncoder
+from dstrain.data.encoders.language import LanguageEncoder
+from dstrain.data.encoders.preference import PreferenceEncoder
+from dstrain.data.encoders.seq2seq import Seq2SeqEncoder
+from dstrain.data.guessing import task_suggested_by_rows
 from dstrain.distributed import hardware
+from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.messages import notice
+from dstrain.models.blueprint import Blueprint
 from dstrain.models.source import ModelSource
 from dstrain.optim.optimizers import try_optimizer
 from dstrain.optim.schedules import make_schedule
-from dstrain.planning.facts import Machine, Position
+from dstrain.planning.facts import DataShape, Machine, Position
 from dstrain.planning.plan import Plan
 from dstrain.planning.resolver import resolve
 from dstrain.planning.settings import Settings, settle
 from dstrain.runs.identity import allowed_changes, default_output_dir
+
+_ENCODERS: dict[str | None, Callable[..., Encoder]] = {
+    "causal_lm": LanguageEncoder,
+    "dpo": PreferenceEncoder,
+    "seq2seq": Seq2SeqEncoder,
+}
 
 
 @dataclass(frozen=True)
 class Inputs:
     settings: Settings
     machine: Machine
-    model: ModelSource
-    max_length: int
+    blueprint: Blueprint
     corpus: Corpus
 
     def plan(self, start: Position, kept_batch_size: int | None) -> Plan:
-        shapes = (self.model.shape(), self.corpus.shape)
+        shapes = (self.blueprint.shape(), self.corpus.shape)
         plan = resolve(self.settings, *shapes, self.machine, start, kept_batch_size)
         make_schedule(plan)  # a bad argument shows now, not after the weights have loaded
         for text in plan.notices:
@@ -64,10 +79,7 @@ def settle_options(options: RunConfig, machine: Machine) -> Settings:
         raise UserError(
             f"{given} is given, but no --{missing}\nGive both, or neither for the demo."
         )
-    source = options.ds_config
-    if source is None and options.backend == "deepspeed":
-        source = "zero2"
-    settings = settle(options, None if source is None else read_ds_config(source), machine)
+    settings = _settle(options, machine)
     allowed_changes(options)
     try_optimizer(settings.options)
     return settings
@@ -77,13 +89,107 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     if not settings.options.output_dir:
         folder = {"output_dir": default_output_dir(settings.options)}
         settings = replace(settings, options=settings.options.with_options(folder))
-    model, encoder = open_model(settings.options)
-    return Inputs(settings, machine, model, encoder.max_length, open_corpus(encoder))
+    blueprint, encoder = open_model(settings.options)
+    task = str(blueprint.options.task)
+    settings = settings.with_defaults(
+        {"task": task, **DEFAULTS.get(task, {})}, f"the default for {task}"
+    )
+    corpus = open_corpus(encoder)
+    blueprint = Blueprint(
+        blueprint.source, settings.options, getattr(corpus.encoder, "classes", None)
+    )
+    if blueprint.replaces_head and blueprint.source.adapter:
+        raise UserError(
+            f"the adapter in {blueprint.source.name} has other classes than the rows\n"
+            "Merge it with `dstrain export --merge`, and start from that model."
+        )
+    return Inputs(settings, machine, blueprint, corpus)
 
 
-def open_model(options: RunConfig) -> tuple[ModelSource, Encoder]:
+def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
+    """The model with its task settled, and the encoder of that task's rows."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = ModelSource.open(options)
-    sizes = (model.max_length(options.max_length), model.vocabulary_size(options))
-    return model, Encoder(model.tokenizer, options, *sizes)
+    source = ModelSource.open(options)
+    options = options.with_options({"task": options.task or _infer_task(options, source)})
+    check_fit_task(options)
+    blueprint = Blueprint(source, options)
+    blueprint.check()
+    common = (
+        source.tokenizer,
+        options,
+        source.max_length(options.max_length),
+        source.vocabulary_size(options),
+    )
+    if options.task != "classification":
+        return blueprint, _ENCODERS[options.task](*common)
+    asked = Classes(options.class_names) if options.class_names else None
+    asked = REGRESSION if options.problem_type == "regression" else asked
+    return blueprint, LabelledEncoder(*common, classes=asked, models_own=source.classes)
+
+
+def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[Blueprint, Encoder]:
+    """The same for a model that is only run, and so must have its head already."""
+    blueprint, encoder = open_model(options)
+    source, encoder = blueprint.source, replace(encoder, is_predicting=is_predicting)
+    if not isinstance(encoder, LabelledEncoder):
+        room = source.room_to_generate(options)[0] if is_predicting else encoder.max_length
+        return blueprint, replace(encoder, max_length=room)
+    if not source.classes:
+        raise UserError(
+            f"{source.name} has no head to classify with\nTrain it first, or set --task."
+        )
+    return replace(blueprint, classes=source.classes), replace(encoder, classes=source.classes)
+
+
+def open_reference(name: str, policy: Blueprint) -> Blueprint:
+    shared = ("task", "packing", "trust_remote_code", "added_tokens", "chat_template_path", "seed")
+    options = RunConfig(
+        model_name_or_path=name, **{key: getattr(policy.options, key) for key in shared}
+    )
+    try:
+        blueprint = Blueprint(ModelSource.open(options), options)
+        blueprint.check()
+    except UserError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"the reference cannot be used: {cause}\nSet --ref_model.") from None
+    if blueprint.source.tokenizer.get_vocab() != policy.source.tokenizer.get_vocab():
+        raise UserError(
+            f"the reference {name} has another vocabulary than {policy.source.name}\n"
+            "Give --ref_model a model with the same tokenizer."
+        )
+    return blueprint
+
+
+def plan_to_score(blueprint: Blueprint, longest: int, ranks: Ranks) -> Plan:
+    machine = this_machine(ranks.size, ranks.seat.local_size)
+    options = blueprint.options
+    read = ("ds_config", "backend", "precision", "deterministic", "task")
+    kept = {
+        name: getattr(options, name)
+        for name in options.model_fields_set & {*read, *options_where("group", "Preferences")}
+    }
+    with ranks.together():
+        settings = _settle(RunConfig(**kept), machine)
+        plan = resolve(settings, blueprint.shape(), DataShape(1, longest), machine)
+    for text in plan.notices:
+        notice(text)
+    size = options.per_device_eval_batch_size or plan.batch.micro_size
+    return replace(plan, batch=replace(plan.batch, micro_size=size))
+
+
+def _settle(options: RunConfig, machine: Machine) -> Settings:
+    source = options.ds_config
+    if source is None and options.backend == "deepspeed":
+        source = "zero2"
+    return settle(options, None if source is None else read_ds_config(source), machine)
+
+
+def _infer_task(options: RunConfig, source: ModelSource) -> str:
+    if implied := task_implied_by(options):
+        return implied
+    if source.classes:
+        return "classification"
+    if source.config.is_encoder_decoder:
+        return "seq2seq"
+    return task_suggested_by_rows(options, source.is_encoder)

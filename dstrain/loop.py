@@ -1,9 +1,8 @@
 """The training loop. It is handed finished parts and knows none of their classes."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,44 +11,9 @@ import torch
 from torch import Tensor
 
 from dstrain.distributed.ranks import Ranks
-from dstrain.protocols import Callback, Engine, Feed, Metrics, Progress, Step, Task, Update
-
-
-@dataclass
-class Meter:
-    """Turns steps into log lines: totals for the run, means since the last line."""
-
-    num_tokens: int = 0
-    skipped_updates: int = 0
-    losses: list[float] = field(default_factory=list)
-    _timed_tokens: int = 0
-    _timed_seconds: float = 0.0
-
-    def add(self, step: Step, loss: float, update: Update, seconds: float) -> None:
-        self.num_tokens += step.num_tokens
-        self.skipped_updates += not update.applied
-        self.losses.append(loss)
-        self._timed_tokens += step.num_tokens
-        self._timed_seconds += seconds
-
-    def take_line(self, update: Update, learning_rate: float) -> Metrics:
-        line = {
-            "loss": sum(self.losses) / len(self.losses),
-            "grad_norm": update.grad_norm,
-            "learning_rate": learning_rate,
-            "num_tokens": self.num_tokens,
-            "tokens_per_second": self._timed_tokens / self._timed_seconds,
-        }
-        if self.skipped_updates:
-            line["skipped_updates"] = self.skipped_updates
-        self.losses, self._timed_tokens, self._timed_seconds = [], 0, 0.0
-        return line
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+from dstrain.distributed.tally import Tally, add_into
+from dstrain.meter import Meter
+from dstrain.protocols import Callback, Engine, Feed, Metrics, Progress, Step, Task
 
 
 @dataclass
@@ -58,7 +22,7 @@ class Loop:
     task: Task
     engine: Engine
     schedule: Callable[[int], Mapping[str, Any]]  # updates so far -> "lr" and the like
-    eval_feeds: Mapping[str, Feed]  # by the prefix of their metrics
+    evaluate: Callable[[], Metrics]
     log_due: Callable[[Step], bool]
     eval_due: Callable[[Step], bool]
     save_due: Callable[[Step], bool]
@@ -80,18 +44,18 @@ class Loop:
             self._tell("on_end", progress)
 
     def _train(self, progress: Progress) -> None:
-        clock = time.perf_counter()
+        clock, tally = time.perf_counter(), Tally(self.ranks)
         for step in self.feed:
             hyperparameters = self.schedule(step.number - 1)
-            share = self._accumulate(step)
+            shares = self._accumulate(step)
             update = self.engine.step(hyperparameters, again=partial(self._accumulate, step))
-            (loss,) = self.ranks.sum([share])
 
-            self.meter.add(step, loss, update, time.perf_counter() - clock)
+            self.meter.add(step, tally(shares), update, time.perf_counter() - clock)
             progress.step, progress.epoch = step.number, step.epoch
             is_last = step.number == progress.total_steps
             if is_last or self.log_due(step):
-                self._tell("on_log", progress, self.meter.take_line(update, hyperparameters["lr"]))
+                line = self.meter.take_line(self.task, update, hyperparameters["lr"])
+                self._tell("on_log", progress, line)
             if is_last or self.eval_due(step):
                 self._evaluate(progress)
 
@@ -106,32 +70,21 @@ class Loop:
             if leaving:
                 return
 
-    def _accumulate(self, step: Step) -> Tensor:
-        """Backpropagate this rank's micro-batches; return its share of the step's loss."""
+    def _accumulate(self, step: Step) -> dict[str, Tensor]:
+        """Backpropagate this rank's micro-batches; return its share of the loss and metrics."""
         self._seed_dropout(step)
-        shares = []
+        shares: dict[str, Tensor] = {}
         for position, batch in enumerate(step.micro_batches, start=1):
-            compute = partial(self.task.loss_sums, batch=batch)
+            compute = partial(self.task.sums, batch=batch)
             sums = self.engine.forward(compute, last=position == len(step.micro_batches))
-            share = torch.stack([sums[name] / total for name, total in step.totals.items()]).sum()
-            self.engine.backward(share)
-            shares.append(share.detach())
-        return torch.stack(shares).sum()
+            parts = [loss / step.totals[name] for name, loss in sums.losses.items()]
+            self.engine.backward(share := torch.stack(parts).sum())
+            add_into(shares, {"loss": share, **sums.metrics})
+        return shares
 
     def _evaluate(self, progress: Progress) -> None:
-        metrics = {f"{name}_loss": self._loss_on(feed) for name, feed in self.eval_feeds.items()}
-        if metrics:
+        if metrics := self.evaluate():
             self._tell("on_evaluate", progress, metrics)
-
-    def _loss_on(self, feed: Feed) -> float:
-        sums: dict[str, Tensor] = {}
-        totals: Counter[str] = Counter()
-        for step in feed:
-            totals.update(step.totals)
-            for batch in step.micro_batches:
-                output = self.engine.infer(partial(self.task.loss_sums, batch=batch))
-                sums = {name: sums.get(name, 0) + output[name].double() for name in output}
-        return self.ranks.sum([sum(sums[name] / total for name, total in totals.items())])[0]
 
     def _agree(self, progress: Progress, is_last: bool) -> None:
         """Make what any one rank asked for true on all, so that none waits for another."""

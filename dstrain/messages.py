@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 _speaking = True
@@ -11,6 +12,17 @@ def mute() -> None:
     """Silence this process, because another rank speaks for the run."""
     global _speaking
     _speaking = False
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work that will be done again, aloud."""
+    global _speaking
+    was_speaking, _speaking = _speaking, False
+    try:
+        yield
+    finally:
+        _speaking = was_speaking
 
 
 def is_speaking() -> bool:
@@ -24,6 +36,11 @@ def say(text: str) -> None:
 def notice(text: str) -> None:
     """Report that the run goes on, but not quite as the user may expect."""
     _write(f"notice: {text}", sys.stderr)
+
+
+def one_line(text: str) -> str:
+    """Users' text, without anything that a terminal would act on."""
+    return " ".join("".join(filter(str.isprintable, word)) for word in text.split())
 
 
 def _write(text: str, stream: TextIO) -> None:

@@ -1,7 +1,7 @@
 """The five parts that the loop drives, and the values that pass between them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
@@ -23,6 +23,14 @@ class Step:
     totals: Mapping[str, float]  # each loss's denominator, over the whole step and all ranks
     num_tokens: int  # over all ranks, without padding
     ends_epoch: bool
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What one micro-batch adds to its step."""
+
+    losses: Mapping[str, Tensor]  # each is divided by the step's total of the same name
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # for `Task.figures`
 
 
 @dataclass(frozen=True)
@@ -76,17 +84,25 @@ class Task(Protocol):
     def collate(self, examples: Sequence[Any]) -> Any:
         """A micro-batch. Given no examples, a filler whose losses are zero."""
 
-    def loss_sums(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]: ...
+    def sums(self, model: nn.Module, batch: Any) -> Sums: ...
+
+    def figures(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
+        """What is logged of the metrics' totals. By default each is a sum and its count."""
+        return {name: total / count for name, (total, count) in metrics.items() if count}
 
 
-class Engine(Protocol):
+class Inference(Protocol):
+    """A model spread over the ranks. Under ZeRO-3 all must run it equally often."""
+
+    def infer(self, compute: Callable[[nn.Module], T]) -> T:
+        """Run `compute(model)` in evaluation mode, without gradients."""
+
+
+class Engine(Inference, Protocol):
     """A model and its optimizer, spread over the ranks. Every method is a collective."""
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
         """Run `compute(model)` for training; `last` marks a step's final micro-batch."""
-
-    def infer(self, compute: Callable[[nn.Module], T]) -> T:
-        """Run `compute(model)` in evaluation mode, without gradients."""
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this share of the step's loss. Shares are summed over ranks."""

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dstrain import demo
-from dstrain.build import Job, build_best, build_loop
+from dstrain.build.finetuning import build_finetuning
+from dstrain.build.job import Job
+from dstrain.build.loop import build_best, build_loop
+from dstrain.build.tasks import metric_names
 from dstrain.callbacks.best import Best
 from dstrain.callbacks.metrics_file import read_metrics
 from dstrain.checkpoint.export import open_verified, write_model
@@ -53,9 +56,9 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     inputs = ranks.one_first(lambda: open_inputs(settings, machine))
     folder = RunFolder(Path(str(inputs.settings.options.output_dir)))
     with folder.claimed(ranks):
-        result = _run(_prepare(inputs, folder, ranks, began))
+        result = _run(_prepare(inputs, folder, ranks, began), inputs)
     if is_demo and not result.interruption:
-        ranks.on_main(lambda: demo.show_replies(inputs.model.name, folder.path))
+        ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
     return result
 
 
@@ -69,10 +72,13 @@ def _prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> J
     start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
     with ranks.together():
         plan = inputs.plan(start.position, start.batch_size)
-    weight_files = ranks.one_first(inputs.model.fetch_weights)
-    model_fingerprint = ranks.on_main(lambda: inputs.model.fingerprint(weight_files))
-    identity = identify(plan, model_fingerprint, inputs.corpus.fingerprint)
-    if len(set(ranks.gather(inputs.corpus.fingerprint))) > 1:
+    source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
+    weight_files = ranks.one_first(source.fetch_weights)
+    model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))
+    identity = identify(
+        plan, model_fingerprint, corpus.fingerprint, classes.names if classes else ()
+    )
+    if len(set(ranks.gather(corpus.fingerprint))) > 1:
         raise UserError(
             "the data differs from one machine to another\nGive them all the same files."
         )
@@ -81,10 +87,14 @@ def _prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> J
             notice(change)
     ranks.on_main(lambda: folder.check_not_anothers(identity, start))
     deadline = began + options.max_time if options.max_time else None
-    return Job(inputs, plan, identity, weight_files, folder, start, ranks, deadline)
+    names = metric_names(inputs.blueprint)
+    metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
+    return Job(
+        plan, identity, folder, start, ranks, deadline, metrics, corpus.evaluation_fingerprint
+    )
 
 
-def _run(job: Job) -> TrainResult:
+def _run(job: Job, inputs: Inputs) -> TrainResult:
     folder, ranks = job.folder, job.ranks
     final_step = ranks.on_main(folder.final_step)
     progress = Progress(job.plan.total_steps, job.start.position.step)
@@ -99,10 +109,10 @@ def _run(job: Job) -> TrainResult:
         )
         return _result(job, progress)
 
-    _announce(job)
-    loop = build_loop(job, best) if has_steps_left else None
+    _announce(job, inputs.blueprint.source.name)
+    loop = build_loop(job, build_finetuning(job, inputs), best) if has_steps_left else None
     ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
-    ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.inputs.max_length))
+    ranks.on_main(lambda: folder.describe(job.plan, job.identity, inputs.corpus.encoder.max_length))
     if loop:
         loop.run(progress)
     if progress.interruption:
@@ -115,9 +125,9 @@ def _run(job: Job) -> TrainResult:
     return _result(job, progress)
 
 
-def _announce(job: Job) -> None:
+def _announce(job: Job, model: str) -> None:
     plan = job.plan
-    say(f"Run        {plan.options.run_name or job.folder.path}: {job.inputs.model.name}")
+    say(f"Run        {plan.options.run_name or job.folder.path}: {model}")
     say(
         f"Layout     {plan.layout}, {job.ranks.size} rank(s) on {job.ranks.device.type}, "
         f"{plan.precision}"

@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
+import dstrain
 from dstrain.files import cache_folder
 from dstrain.inputs import is_installed
-from tests.rig import tiny
+from tests.rig import oracle, tiny
 from tests.rig.pool import Pool
 from tests.rig.runs import SHARED, train_with
 
@@ -75,7 +76,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def job(model, tmp_path_factory):
+def job(language_job):
+    return language_job
+
+
+@pytest.fixture(scope="session")
+def language_job(model, tmp_path_factory):
     """Five steps over 23 rows: they cross an epoch's end, where a step has three examples."""
     rows = tiny.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", tiny.pairs(23))
     return {
@@ -88,6 +94,37 @@ def job(model, tmp_path_factory):
         "learning_rate": 1e-3,
         "weight_decay": 0.1,
     }
+
+
+@pytest.fixture(scope="session")
+def sgd_job(language_job):
+    """SGD shows every gradient as it is, where Adam would magnify the noise in those that are 0."""
+    return language_job | {
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "max_steps": 4,
+        "weight_decay": 0.0,
+    }
+
+
+@pytest.fixture
+def evaluate(pools):
+    def run(layout, **options):
+        first, *others = pools[layout.ranks].call(dstrain.evaluate, **options | layout.options)
+        assert all(other == first for other in others)
+        return first
+
+    return run
+
+
+@pytest.fixture
+def predict(pools, tmp_path):
+    def run(layout, **options):
+        output = tmp_path / "predictions.jsonl"
+        pools[layout.ranks].call(dstrain.predict, output=output, **options | layout.options)
+        return oracle.read_rows(output)
+
+    return run
 
 
 @pytest.fixture

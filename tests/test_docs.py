@@ -18,5 +18,13 @@ def test_the_example_run_file_trains(train, job, tmp_path):
 
 
 def test_every_public_name_is_there_and_documented():
-    assert dstrain.__all__ == ["RunConfig", "TrainResult", "UserError", "export", "train"]
+    assert dstrain.__all__ == [
+        "RunConfig",
+        "TrainResult",
+        "UserError",
+        "evaluate",
+        "export",
+        "predict",
+        "train",
+    ]
     assert all(getattr(dstrain, name).__doc__ for name in dstrain.__all__)

@@ -17,13 +17,7 @@ class MetricsFile(Callback):
     path: Path
 
     def on_start(self, progress: Progress) -> None:
-        # Steps beyond the checkpoint are about to be taken again.
-        kept = [
-            line
-            for line in read_metrics(self.path)
-            if progress.step and line["step"] <= progress.step
-        ]
-        write_atomically(self.path, "".join(json.dumps(line) + "\n" for line in kept))
+        forget_steps_after(progress.step, self.path)
 
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
         self._append(progress, {"epoch": progress.epoch, **metrics})
@@ -40,6 +34,12 @@ class MetricsFile(Callback):
             # Raising here, on one rank, would strand the others and lose the steps since a save.
             notice(f"cannot write {self.path}: {error.strerror}")
             progress.interruption = f"a failed write to {self.path}"
+
+
+def forget_steps_after(step: int, path: Path) -> None:
+    """They lie beyond the checkpoint, and are about to be taken again."""
+    kept = [line for line in read_metrics(path) if step and line["step"] <= step]
+    write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:

@@ -12,17 +12,25 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from dstrain.checkpoint.adapter import (
+    ADAPTED_CONFIG,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    adapter_weights,
+    merged_weights,
+)
 from dstrain.checkpoint.manifest import Damaged
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.shelf import locate
-from dstrain.checkpoint.stored import StoredTensor
 from dstrain.errors import UserError
 from dstrain.files import flush_to_disk, share_like_other_files
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_Shard = dict[str, tuple[StoredTensor, torch.dtype]]
+_Shard = dict[str, tuple[Any, torch.dtype]]
+# An export writes one of these last, so a folder that has one is whole.
+_MARKS = ("config.json", ADAPTER_CONFIG)
 
 
 def export(
@@ -31,18 +39,27 @@ def export(
     *,
     dtype: str | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    merge: bool = False,
 ) -> None:
     """Write the model in a checkpoint as a folder that `from_pretrained` loads.
 
     `checkpoint` may also be a run's output folder, or its `latest` or `best` pointer. `dtype` is
-    fp32, bf16 or fp16; by default it is the precision that the run trained in.
+    fp32, bf16 or fp16; by default it is the precision that the run trained in. Of a LoRA run it
+    writes the adapter, or with `merge` the whole model with the adapter added in.
     """
     folder = Path(output_dir)
     if dtype not in (None, *_DTYPE_NAMES, *_DTYPE_NAMES.values()):
         raise UserError(f"--dtype {dtype} is not known\nChoose from {', '.join(_DTYPE_NAMES)}.")
-    if (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
+    if holds_model(folder) or any(folder.glob("*.safetensors")):
         raise UserError(f"{folder} already holds a model\nExport to another folder.")
-    write_model(open_verified(Path(checkpoint)), folder, dtype, max_shard_bytes)
+    opened = open_verified(Path(checkpoint))
+    if merge and "adapter" not in opened.model():
+        raise UserError(f"{opened.folder} has no adapter to merge\nLeave --merge out.")
+    write_model(opened, folder, dtype, max_shard_bytes, merge)
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / mark).exists() for mark in _MARKS)
 
 
 def open_verified(path: Path) -> Checkpoint:
@@ -60,22 +77,22 @@ def write_model(
     folder: Path,
     dtype: str | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    merge: bool = False,
 ) -> None:
-    """Replace the model in `folder`. Until the new one is whole, there is no config.json."""
+    """Replace the model in `folder`."""
     precision = dtype or checkpoint.run["precision"]
     dtype_name = _DTYPE_NAMES.get(precision, precision)
     draft = folder / ".export.partial"
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        _write_weights(checkpoint.whole_model(), draft, getattr(torch, dtype_name), max_shard_bytes)
         for name, content in checkpoint.assets():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
-        config = json.loads((draft / "config.json").read_text())
-        (draft / "config.json").write_text(
-            json.dumps(_with_dtype(config, dtype_name), indent=2) + "\n"
-        )
+        if "adapter" in checkpoint.model() and not merge:
+            _write_adapter(checkpoint.model(), draft, dtype_name)
+        else:
+            _write_whole(checkpoint.whole_model(), draft, dtype_name, max_shard_bytes)
         _move_in(draft, folder)
     except (OSError, SafetensorError) as error:
         raise UserError(
@@ -86,9 +103,28 @@ def write_model(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_weights(model: dict[str, Any], folder: Path, dtype: torch.dtype, max_bytes: int) -> None:
-    tensors: _Shard = {name: (stored, dtype) for name, stored in model["parameters"].items()}
+def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None:
+    (folder / "config.json").rename(folder / ADAPTED_CONFIG)
+    dtype = getattr(torch, dtype_name)
+    weights = {key: stored.read_whole(dtype) for key, stored in adapter_weights(model).items()}
+    save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    share_like_other_files(folder / ADAPTER_WEIGHTS)
+
+
+def _write_whole(model: dict[str, Any], folder: Path, dtype_name: str, max_bytes: int) -> None:
+    (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    weights, is_untied = (
+        merged_weights(model) if "adapter" in model else (model["parameters"], False)
+    )
+    tensors: _Shard = {name: (one, getattr(torch, dtype_name)) for name, one in weights.items()}
     tensors |= {name: (stored, stored.dtype) for name, stored in model["buffers"].items()}
+    _write_shards(tensors, folder, max_bytes)
+    changes = {"dtype": dtype_name} | ({"tie_word_embeddings": False} if is_untied else {})
+    config = _changed(json.loads((folder / "config.json").read_text()), changes)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _write_shards(tensors: _Shard, folder: Path, max_bytes: int) -> None:
     shards = list(_in_shards(tensors, max_bytes))
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
@@ -120,22 +156,22 @@ def _in_shards(tensors: _Shard, max_bytes: int) -> Iterator[_Shard]:
     yield shard
 
 
-def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The configs of a composite model's parts are changed too."""
     parts = {
         key: part for key, part in config.items() if isinstance(part, dict) and "model_type" in part
     }
-    return (
-        config | {key: _with_dtype(part, dtype) for key, part in parts.items()} | {"dtype": dtype}
-    )
+    return config | {key: _changed(part, changes) for key, part in parts.items()} | changes
 
 
 def _move_in(draft: Path, folder: Path) -> None:
-    (folder / "config.json").unlink(missing_ok=True)
+    for mark in _MARKS:
+        (folder / mark).unlink(missing_ok=True)
     for old in folder.iterdir():
         if _WEIGHTS.fullmatch(old.name):
             old.unlink()
     for file in sorted(
-        filter(Path.is_file, draft.rglob("*")), key=lambda file: file.name == "config.json"
+        filter(Path.is_file, draft.rglob("*")), key=lambda file: file.name in _MARKS
     ):
         target = folder / file.relative_to(draft)
         target.parent.mkdir(exist_ok=True)

@@ -12,21 +12,16 @@ from dstrain.errors import UserError, first_line
 
 def pin(
     model: str, commit: str, files: Sequence[Path], names: Iterable[str], base_prefix: str
-) -> dict[str, Any] | None:
-    """Where each named weight is; None unless all are there as they are, with no conversion."""
+) -> dict[str, Any]:
+    """Where each named weight is, if it is there as it is, with no conversion."""
     homes: dict[str, str] = {}
     for path in files:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 homes |= dict.fromkeys(file.keys(), path.name)
     keys = {name: name if name in homes else name.removeprefix(f"{base_prefix}.") for name in names}
-    if not homes.keys() >= set(keys.values()):
-        return None
-    return {
-        "model": model,
-        "commit": commit,
-        "keys": {name: [homes[key], key] for name, key in keys.items()},
-    }
+    found = {name: [homes[key], key] for name, key in keys.items() if key in homes}
+    return {"model": model, "commit": commit, "keys": found}
 
 
 def pinned_tensors(pinned: dict[str, Any] | None) -> dict[str, StoredTensor]:

@@ -33,11 +33,11 @@ class Checkpoint:
 
     def engine_state(self) -> dict[str, Any]:
         """For a resume, whose model already has the frozen weights that were left out."""
-        return {"model": self._model(), "optimizer": self._tree["optimizers"][OPTIMIZER]}
+        return {"model": self.model(), "optimizer": self._tree["optimizers"][OPTIMIZER]}
 
     def whole_model(self) -> dict[str, Any]:
         """With the frozen weights too, from the hub if that is where they were left."""
-        model = self._model()
+        model = self.model()
         return model | {"parameters": model["parameters"] | pinned_tensors(model.get("pinned"))}
 
     def state(self, name: str) -> dict[str, Any] | None:
@@ -49,5 +49,5 @@ class Checkpoint:
             if name.startswith(f"{ASSETS}/"):
                 yield name.removeprefix(f"{ASSETS}/"), (self.folder / name).read_bytes()
 
-    def _model(self) -> dict[str, Any]:
+    def model(self) -> dict[str, Any]:
         return {"buffers": {}, "aliases": {}, **self._tree["models"][MODEL]}

@@ -173,6 +173,5 @@ def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
             if any(file in files for file, *_ in tensor[TENSOR]["slices"])
         }
     }
-    if "pinned" in model:
-        frozen["pinned"] = model["pinned"]
+    frozen |= {key: model[key] for key in ("pinned", "adapter") if key in model}
     return {"files": files, "models": {MODEL: frozen}}

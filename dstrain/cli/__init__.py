@@ -18,13 +18,15 @@ _COMMANDS = {
     "train": "Train a model, or resume the run in --output_dir",
     "plan": "Show the resolved DeepSpeed config and the batch arithmetic",
     "data": "Show what would be trained on",
+    "eval": "Score a model on --eval_dataset",
+    "predict": "Generate or classify for each row of --dataset",
     "export": "Turn a checkpoint into a Hugging Face folder",
 }
 _HELP = "\n".join(
     [
         "usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]",
         "",
-        *(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()),
+        *(f"  {name:9}{purpose}" for name, purpose in _COMMANDS.items()),
         "",
         "`dstrain COMMAND --help` lists a command's options.",
     ]

@@ -12,8 +12,8 @@ from dstrain.config.options import RunConfig
 from dstrain.errors import UserError
 
 if TYPE_CHECKING:
-    from dstrain.data.encoding import Encoder
-    from dstrain.data.rows import Example
+    from dstrain.data.encoders.base import Encoder
+    from dstrain.data.examples import Item
     from dstrain.data.sources import Source
 
 _EXAMPLES_SHOWN = 3
@@ -51,8 +51,7 @@ def _print_json(config: RunConfig, limit: int | None) -> None:
         _, encoder = open_model(config)
         sources = [_examples(source, encoder) for source in training_sources(encoder)]
         for example in itertools.islice(itertools.chain(*sources), limit):
-            line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-            print(json.dumps(line), file=stdout)
+            print(json.dumps(example.as_json()), file=stdout)
 
 
 def _show(config: RunConfig, count: int) -> None:
@@ -61,6 +60,7 @@ def _show(config: RunConfig, count: int) -> None:
     from dstrain.inputs import open_model
 
     _, encoder = open_model(config)
+    labels: set[str] = set()
     for source in training_sources(encoder):
         if config.streaming:
             head = list(itertools.islice(_examples(source, encoder), _STREAM_EXAMPLES_COUNTED))
@@ -68,13 +68,14 @@ def _show(config: RunConfig, count: int) -> None:
             preview.show(head[:count], list(map(len, head)), encoder.tokenizer)
         else:
             examples = tokenised(source, encoder)
+            labels.update(examples.summary.labels)
             first = [examples[index] for index in range(min(count, len(examples)))]
             preview.show(first, examples.lengths(), encoder.tokenizer)
     for source in evaluation_sources(encoder).values():
-        tokenised(source, encoder)
+        tokenised(source, encoder.knowing(None if config.streaming else labels))
 
 
-def _examples(source: "Source", encoder: "Encoder") -> Iterator["Example"]:
+def _examples(source: "Source", encoder: "Encoder") -> Iterator["Item"]:
     from dstrain.data.corpus import tokenised
 
     if encoder.options.streaming:

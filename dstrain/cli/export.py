@@ -18,9 +18,14 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--max_shard_size", type=_size, default="2GB", metavar="SIZE", help="Default: 2GB."
     )
+    parser.add_argument("--merge", action="store_true", help="Add a LoRA adapter into its model.")
     parsed = parser.parse_args(arguments)
     dstrain.export(
-        parsed.checkpoint, parsed.out, dtype=parsed.dtype, max_shard_bytes=parsed.max_shard_size
+        parsed.checkpoint,
+        parsed.out,
+        dtype=parsed.dtype,
+        max_shard_bytes=parsed.max_shard_size,
+        merge=parsed.merge,
     )
     print(f"The model is in {parsed.out}.")
     return 0

@@ -8,11 +8,15 @@ from dstrain.config.schedules import PLATEAU, SCHEDULES
 from dstrain.errors import UserError, suggest
 
 _ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
-_ABOUT_EVALUATION = ("eval_steps", "eval_strategy", "eval_on_start", "per_device_eval_batch_size")
+_ABOUT_EVALUATION = (
+    *("eval_steps", "eval_strategy", "eval_on_start", "eval_samples"),
+    "per_device_eval_batch_size",
+)
 
 
 def check_consistency(options: RunConfig) -> None:
     problems = [*_optimizer_problems(options), *_schedule_problems(options)]
+    problems += [*_model_problems(options), *_task_problems(options)]
     problems += [*_data_problems(options), *_output_problems(options)]
     if problems:
         raise UserError.listing("some options do not fit together", problems)
@@ -20,6 +24,30 @@ def check_consistency(options: RunConfig) -> None:
 
 def tracks_best(options: RunConfig) -> bool:
     return any(getattr(options, name) for name in _ABOUT_THE_BEST)
+
+
+def _model_problems(options: RunConfig) -> Iterator[str]:
+    if options.from_scratch and options.use_peft:
+        yield "--use_peft would leave the random weights of --from_scratch untrained; keep one"
+    if options.from_scratch and options.load_weights_from:
+        yield "--from_scratch and --load_weights_from both give the starting weights; keep one"
+
+
+def _task_problems(options: RunConfig) -> Iterator[str]:
+    losses, weights = options.loss_type, options.loss_weights
+    if weights and len(weights) != len(losses):
+        yield f"--loss_weights has {len(weights)} for {len(losses)} loss(es); give one each"
+    if len(set(losses)) < len(losses):
+        yield "--loss_type names a loss twice; keep one"
+    if options.label_smoothing and "sigmoid" not in losses:
+        yield "--label_smoothing is for --loss_type sigmoid; leave it out"
+    if options.class_names and options.problem_type == "regression":
+        yield "regression has no classes; leave --class_names out"
+    names = options.class_names
+    if names and (len(names) < 2 or len(set(names)) < len(names)):
+        yield "--class_names needs two classes or more, each named once"
+    if options.max_new_tokens and not options.eval_samples:
+        yield "--max_new_tokens is for --eval_samples and `dstrain predict`; leave it out"
 
 
 def _optimizer_problems(options: RunConfig) -> Iterator[str]:

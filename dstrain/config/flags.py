@@ -18,6 +18,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"dstrain {command}", description=description, allow_abbrev=False)
+        self.command = command
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}\nSee `{self.prog} --help`.")
@@ -61,7 +62,8 @@ def describe(name: str) -> str:
     field = RunConfig.model_fields[name]
     if field.default in (None, (), {}) or field.default is False:
         return str(field.description)
-    return f"{field.description} Default: {str(field.default).lower()}."
+    default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+    return f"{field.description} Default: {str(default).lower()}."
 
 
 def _overlay(from_file: dict[str, Any], flags: dict[str, Any]) -> RunConfig:

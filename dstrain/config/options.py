@@ -24,6 +24,9 @@ class Decides(StrEnum):
 
 RESULT, LAYOUT, OUTPUT = Decides
 Precision = Literal["fp32", "bf16", "fp16"]
+TaskName = Annotated[Literal["causal_lm", "dpo", "classification", "seq2seq"], v.FoldCase]
+PreferenceLoss = Annotated[Literal["sigmoid", "ipo", "hinge", "sft"], v.FoldCase]
+ProblemType = Annotated[Literal["single_label_classification", "regression"], v.FoldCase]
 
 
 def _group(title: str, usually: Decides) -> Any:
@@ -35,6 +38,10 @@ def _group(title: str, usually: Decides) -> Any:
 
 
 _model = _group("Model", RESULT)
+_lora = _group("LoRA", RESULT)
+_preferences = _group("Preferences", RESULT)
+_classification = _group("Classification", RESULT)
+_generation = _group("Generation", OUTPUT)
 _data = _group("Data", RESULT)
 _examples = _group("Examples", RESULT)
 _batch = _group("Batch", LAYOUT)
@@ -50,14 +57,65 @@ class RunConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
-    model_name_or_path: v.Location | None = _model(None, "A Hugging Face hub name or a folder.")
+    model_name_or_path: v.Location | None = _model(
+        None, "A model or LoRA adapter: a Hugging Face hub name or a folder."
+    )
     model_revision: str | None = _model(None, "A branch, tag or commit on the hub.")
-    task: Annotated[Literal["causal_lm"], v.FoldCase] = _model("causal_lm", "What is learnt.")
+    task: TaskName | None = _model(
+        None, "What is learnt. Default: what the model and rows suggest."
+    )
+    from_scratch: bool = _model(
+        False, "Take only the model's config, and draw weights from the seed."
+    )
+    tokenizer_name_or_path: v.Location | None = _model(None, "Default: the model's.")
+    disable_dropout: bool | None = _model(None, "Turn the model's own off. Default: only for DPO.")
+    router_aux_loss_coef: v.Amount | None = _model(
+        None, "The weight of a mixture of experts' balance loss. Default: the model's."
+    )
     freeze: v.Words = _model((), "Patterns of parameters to leave untrained, such as *embed*.")
     load_weights_from: v.Location | None = _model(
         None, "A checkpoint to take the weights from, with a fresh optimizer at step 0."
     )
     trust_remote_code: bool = _model(False, "Run the Python code that comes with a model.", LAYOUT)
+
+    use_peft: bool = _lora(
+        False, "Train a LoRA adapter, and leave the model's weights as they are."
+    )
+    lora_r: v.Count = _lora(16, "The adapter's rank.")
+    lora_alpha: v.Count = _lora(32, "Its output is scaled by this over the rank.")
+    lora_dropout: v.Beta = _lora(0.0, "Dropout on its input.")
+    lora_target_modules: v.Words = _lora(
+        (), "The modules to adapt, such as q_proj,v_proj. Default: every linear layer but the head."
+    )
+    lora_modules_to_save: v.Words = _lora((), "Modules to train in full, such as lm_head.")
+    use_rslora: bool = _lora(False, "Scale by the root of the rank instead.")
+    use_dora: bool = _lora(False, "Learn each row's length apart from its direction.")
+
+    beta: v.Positive = _preferences(0.1, "The higher, the closer DPO stays to the reference.")
+    loss_type: Annotated[tuple[PreferenceLoss, ...], Field(min_length=1), v.Commas] = _preferences(
+        ("sigmoid",), "One loss or several to add up; sft is the chosen answer's cross-entropy."
+    )
+    loss_weights: Annotated[tuple[v.Amount, ...], v.Commas] = _preferences(
+        (), "A weight for each loss. Default: 1."
+    )
+    label_smoothing: Annotated[v.Amount, Field(lt=0.5)] = _preferences(
+        0.0, "The share of preferences taken to be wrong, for the sigmoid loss."
+    )
+    ref_model: v.Location | None = _preferences(
+        None, "The reference. Default: the starting weights; for eval, those that training had."
+    )
+
+    class_names: v.Words = _classification(
+        (), "The classes in order. Default: the model's if they fit, else the labels, sorted."
+    )
+    problem_type: ProblemType | None = _classification(
+        None, "Default: regression if the labels are numbers and not all are whole."
+    )
+
+    max_new_tokens: v.Count | None = _generation(
+        None, "Most tokens to generate. Default: 256, or half the model's limit if that is less."
+    )
+    eval_samples: v.Whole = _generation(0, "Generate for this many rows at each evaluation.")
 
     dataset: v.Sources = _data(
         None, "The training rows: a file, folder, glob or hub name; several with commas between."
@@ -86,6 +144,10 @@ class RunConfig(BaseModel):
     messages_column: str | None = _examples(None, "The column of conversations.")
     prompt_column: str | None = _examples(None, "The column of prompts: strings or messages.")
     completion_column: str | None = _examples(None, "The column of completions.")
+    chosen_column: str | None = _examples(None, "The column of preferred answers.")
+    rejected_column: str | None = _examples(None, "The column of the other answers.")
+    text_pair_column: str | None = _examples(None, "The column of a classifier's second text.")
+    label_column: str | None = _examples(None, "The column of a classifier's labels.")
     wrap_in_chat_template: bool = _examples(
         False, "Train a prompt and a completion that are strings as a user and an assistant turn."
     )
@@ -126,7 +188,7 @@ class RunConfig(BaseModel):
         "adamw", "The optimizer, such as adamw, sgd, lion or muon."
     )
     optim_args: v.Keywords = _optimizer({}, "Its further arguments, such as momentum=0.9.")
-    learning_rate: v.Amount = _optimizer(2e-5, "The peak learning rate.")
+    learning_rate: v.Amount = _optimizer(2e-5, "The peak learning rate; DPO's default is 1e-6.")
     weight_decay: v.Amount = _optimizer(0.0, "Never applied to biases and norms.")
     adam_beta1: v.Beta | None = _optimizer(None, "Default: 0.9.")
     adam_beta2: v.Beta | None = _optimizer(None, "Default: 0.999; 0.99 for Lion.")
@@ -205,6 +267,10 @@ class RunConfig(BaseModel):
 
     def is_given(self, name: str) -> bool:
         return name in self.model_fields_set
+
+    def is_changed(self, name: str) -> bool:
+        """Whether the option asks for anything, which one that spells out its default does not."""
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """A copy in which these options are given too."""

@@ -15,6 +15,9 @@ ALIASES = {
     "dataset_name": "dataset",
     "dataset_text_field": "text_column",
     "chat_template": "chat_template_path",
+    "modules_to_save": "lora_modules_to_save",
+    "tokenizer_name": "tokenizer_name_or_path",
+    "ref_model_name_or_path": "ref_model",
 }
 PRECISION_SWITCHES = ("bf16", "fp16")
 MASK_SWITCHES = ("assistant_only_loss", "completion_only_loss")

@@ -40,6 +40,8 @@ def _expand_home(text: str) -> str:
 
 
 def _words(value: Any) -> Any:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return [value]
     if not isinstance(value, str):
         return value
     if re.match(r'\s*\[\s*["\d\]]', value):  # a JSON list, unlike the token [PAD]

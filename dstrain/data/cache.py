@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,14 +19,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from dstrain import messages
-from dstrain.data.encoding import Encoded, Encoder
+from dstrain.data.classes import MOST_CLASSES
+from dstrain.data.encoders.base import Encoded, Encoder
+from dstrain.data.examples import Item, Labelled
 from dstrain.data.parallel import encode_in_parallel
-from dstrain.data.rows import Example
 from dstrain.data.sources import Source
 from dstrain.errors import UserError
 from dstrain.files import cache_folder, checksum, fingerprint, flush_to_disk, write_json
 
-_ARRAYS = {"input_ids": np.int32, "labels": np.int32, "ends": np.int64}
+# Every example's arrays end to end; where each array ends; and each example's length.
+_FILES = {"values": np.int32, "ends": np.int64, "lengths": np.int32}
 
 
 @dataclass
@@ -34,35 +37,38 @@ class Summary:
     longest: int = 0
     first_skipped: str | None = None
     fingerprint: str = ""  # of the examples themselves, so not of a file's name or encoding
+    labels: list[str] = field(default_factory=list)
+    sizes: Counter[str] = field(default_factory=Counter)  # the numbers in each file
 
 
 class CachedExamples:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kind: type[Item]) -> None:
         stored = json.loads((folder / "summary.json").read_text())
-        self.summary = Summary(**stored | {"counts": Counter(stored["counts"])})
-        counts = self.summary.counts
-        sizes = {
-            "input_ids": counts["tokens"],
-            "labels": counts["tokens"],
-            "ends": counts["examples"],
-        }
+        counters = {name: Counter(stored[name]) for name in ("counts", "sizes")}
+        self.summary, self._kind = Summary(**stored | counters), kind
+        sizes = self.summary.sizes
         # Mapping raises if a file is shorter than the summary says.
-        self._input_ids, self._labels, self._ends = (
+        self._values, self._ends, self._lengths = (
             np.memmap(folder / name, dtype, "r", shape=sizes[name])
             if sizes[name]
             else np.zeros(0, dtype)
-            for name, dtype in _ARRAYS.items()
+            for name, dtype in _FILES.items()
         )
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self._lengths)
 
-    def __getitem__(self, index: int) -> Example:
-        tokens = slice(self._ends[index - 1] if index else 0, self._ends[index])
-        return Example(np.array(self._input_ids[tokens]), np.array(self._labels[tokens]))
+    def __getitem__(self, index: int) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        parts = len(self._ends) // len(self)
+        start = self._ends[index * parts - 1] if index else 0
+        ends = np.array(self._ends[index * parts : (index + 1) * parts])
+        values = np.array(self._values[start : ends[-1]])
+        return self._kind.from_arrays(np.split(values, ends[:-1] - start))
 
-    def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self._ends, prepend=0)
+    def lengths(self) -> NDArray[Any]:
+        return self._lengths
 
 
 def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExamples:
@@ -72,7 +78,7 @@ def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExa
         root.mkdir(parents=True, exist_ok=True)
         # Whoever loses the race for the lock finds the folder made.
         with FileLock(root / f"{key}.lock"):
-            if is_reusable and (found := _open(root / key)) is not None:
+            if is_reusable and (found := _open(root / key, encoder)) is not None:
                 return found
             draft = root / f"{key}.partial"
             shutil.rmtree(draft, ignore_errors=True)
@@ -83,7 +89,7 @@ def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExa
                 draft.rename(root / key)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-            return CachedExamples(root / key)
+            return CachedExamples(root / key, encoder.kind)
     except OSError as error:
         raise UserError(
             f"cannot write the data cache in {root}: {error.strerror}\n"
@@ -97,35 +103,43 @@ def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
     libraries = [version(name) for name in ("transformers", "tokenizers")]
     # A skipped row is reported by its file's name.
     skipping = encoder.options.skip_bad_rows and source.name
-    return fingerprint([content, encoder.fingerprint(), code, libraries, skipping]), all(content)
+    reading = [encoder.task, encoder.is_predicting, encoder.fingerprint(), skipping]
+    return fingerprint([content, reading, code, libraries]), all(content)
 
 
-def _open(folder: Path) -> CachedExamples | None:
+def _open(folder: Path, encoder: Encoder) -> CachedExamples | None:
     try:
-        return CachedExamples(folder)
+        return CachedExamples(folder, encoder.kind)
     except (OSError, ValueError):
         return None
 
 
 def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
     summary, digest = Summary(), xxhash.xxh3_64()
-    counts = summary.counts
+    counts, sizes = summary.counts, summary.sizes
+    labels: set[str] = set()
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         for chunk in chunks:
             counts.update(chunk.counts)
             summary.first_skipped = summary.first_skipped or chunk.first_skipped
             for example in chunk.examples:
                 counts.update(examples=1, tokens=len(example), targets=example.num_targets)
                 summary.longest = max(summary.longest, len(example))
-                parts = (example.input_ids, example.labels, counts["tokens"])
-                for (name, dtype), part in zip(_ARRAYS.items(), parts, strict=True):
-                    content = np.asarray(part, dtype).tobytes()
-                    files[name].write(content)
+                if isinstance(example, Labelled) and len(labels) <= MOST_CLASSES:
+                    labels.add(example.label)
+                for array in example.to_arrays():
+                    files["values"].write(content := np.asarray(array, np.int32).tobytes())
                     digest.update(content)
-    for name in _ARRAYS:
+                    sizes["values"] += len(array)
+                    sizes["ends"] += 1
+                    files["ends"].write(np.int64(sizes["values"]).tobytes())
+                files["lengths"].write(np.int32(len(example)).tobytes())
+                digest.update(np.int64(counts["tokens"]).tobytes())
+    for name in _FILES:
         flush_to_disk(folder / name)
-    summary.fingerprint = digest.hexdigest()
+    sizes["lengths"] = counts["examples"]
+    summary.fingerprint, summary.labels = digest.hexdigest(), sorted(labels)
     write_json(folder / "summary.json", vars(summary))
 
 

@@ -54,6 +54,12 @@ class ChatTemplate:
             return self._with_served_prompt(conversation, text, spans)
         return text, spans
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that asks for a reply, without the one that the row may end in."""
+        messages = conversation.messages
+        has_reply = bool(messages) and messages[-1]["role"] == "assistant"
+        return self._render(conversation, messages[: len(messages) - has_reply], as_prompt=True)
+
     def leaves_out(self, conversation: Conversation, text: str) -> bool:
         """Whether the text lacks a message of context, or the reasoning of the last turn."""
         last = conversation.messages[-1]

@@ -9,7 +9,7 @@ from typing import Any
 
 from dstrain.config.options import RunConfig
 from dstrain.data.cache import CachedExamples, cached_examples
-from dstrain.data.encoding import Encoder
+from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Epochs, Examples, Joined, Sampler, hold_out
 from dstrain.data.rows import BadRow
 from dstrain.data.sources import Source, SourceOpener
@@ -23,6 +23,7 @@ from dstrain.messages import notice, say
 from dstrain.planning.facts import DataShape
 
 _ROWS_CHECKED_BEFORE_STREAMING = 100
+_ANSWERS = ("completion_column", "label_column", "chosen_column", "rejected_column")
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,26 @@ class Corpus:
     evaluation: dict[str, Examples]  # by the prefix of their metrics
     evaluation_fingerprint: str
     longest_in_evaluation: int
+    encoder: Encoder  # which by now knows a classifier's classes
 
 
 def open_corpus(encoder: Encoder) -> Corpus:
     options = encoder.options
     sources = training_sources(encoder)
     test_sources = evaluation_sources(encoder)
-    _check_options_apply(options, sources, list(test_sources.values()))
+    check_options_apply(options, sources, list(test_sources.values()))
+    cached = [] if options.streaming else [tokenised(source, encoder) for source in sources]
+    labels = {label for part in cached for label in part.summary.labels}
+    encoder = encoder.knowing(None if options.streaming else labels)
+
     tests = {prefix: tokenised(source, encoder) for prefix, source in test_sources.items()}
     evaluation: dict[str, Examples] = dict(tests)
     longest = max((examples.summary.longest for examples in tests.values()), default=0)
     tested = fingerprint({prefix: test.summary.fingerprint for prefix, test in tests.items()})
     seed = options.seed if options.shuffle else None
     if options.streaming:
-        return Corpus(*_streamed(sources, encoder, seed), evaluation, tested, longest)
+        return Corpus(*_streamed(sources, encoder, seed), evaluation, tested, longest, encoder)
 
-    cached = [tokenised(source, encoder) for source in sources]
     parts: list[Examples] = list(cached)
     if options.validation_split:
         splits = [hold_out(part, options.validation_split, options.seed) for part in parts]
@@ -62,25 +67,25 @@ def open_corpus(encoder: Encoder) -> Corpus:
     shape = DataShape(len(examples), max(part.summary.longest for part in cached))
     content = fingerprint([part.summary.fingerprint for part in cached])
     sampler = Epochs(examples, options.dataset_weights, seed)
-    return Corpus(sampler, shape, content, evaluation, tested, max(longest, shape.longest))
+    return Corpus(sampler, shape, content, evaluation, tested, max(longest, shape.longest), encoder)
 
 
 def training_sources(encoder: Encoder) -> list[Source]:
     options = encoder.options
-    opener = SourceOpener(options.dataset_config, options.streaming, encoder.recogniser.is_row)
+    opener = SourceOpener(options.dataset_config, options.streaming, encoder.is_row)
     sources = [
-        opener.open(one, options.dataset_train_split) for one in _by_name(options.dataset).values()
+        opener.open(one, options.dataset_train_split) for one in by_name(options.dataset).values()
     ]
-    _check_named_columns(sources, encoder.recogniser.named_columns)
+    _check_named_columns(sources, encoder)
     return sources
 
 
 def evaluation_sources(encoder: Encoder) -> dict[str, Source]:
     options = encoder.options
-    opener = SourceOpener(options.dataset_config, False, encoder.recogniser.is_row)
+    opener = SourceOpener(options.dataset_config, False, encoder.is_row)
     return {
         f"eval_{name}".removesuffix("_"): opener.open(source, options.dataset_test_split)
-        for name, source in _by_name(options.eval_dataset).items()
+        for name, source in by_name(options.eval_dataset).items()
     }
 
 
@@ -116,10 +121,11 @@ def _streamed(
     streams = Streams(
         [Stream(source, encoder, seed) for source in sources], options.dataset_weights
     )
-    return streams, DataShape(0, encoder.max_length), fingerprint([content, encoder.fingerprint()])
+    shape = DataShape(0, encoder.longest_possible)
+    return streams, shape, fingerprint([content, encoder.fingerprint()])
 
 
-def _by_name(sources: Any) -> dict[str, Any]:
+def by_name(sources: Any) -> dict[str, Any]:
     """A single source has no name; one of a list is named after its file."""
     if type(sources) is dict:
         return sources
@@ -131,7 +137,7 @@ def _by_name(sources: Any) -> dict[str, Any]:
     return dict(zip(names if are_distinct else map(str, itertools.count(1)), sources, strict=False))
 
 
-def _check_options_apply(options: RunConfig, training: list[Source], tests: list[Source]) -> None:
+def check_options_apply(options: RunConfig, training: list[Source], tests: list[Source]) -> None:
     applies = {
         "dataset_config": any(source.has_configs for source in training + tests),
         "dataset_train_split": any(source.has_splits for source in training),
@@ -142,16 +148,22 @@ def _check_options_apply(options: RunConfig, training: list[Source], tests: list
             raise UserError(f"--{name} is for a hub data set, and none is given\nLeave it out.")
 
 
-def _check_named_columns(sources: Iterable[Source], named: list[str]) -> None:
+def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
     """Rows without a named column are read by their usual shape, which would hide a misspelling."""
+    named = {
+        option: column
+        for option, column in encoder.options
+        if option.endswith("_column") and column
+        if not (encoder.is_predicting and option in _ANSWERS)
+    }
     found: dict[str, None] = {}
     for source in sources if named else ():
         for row in itertools.islice(source.rows(), _ROWS_CHECKED_BEFORE_STREAMING):
             if not isinstance(row.fields, BadRow):
                 found |= dict.fromkeys(row.fields)
-    missing = [column for column in named if column not in folded(dict.fromkeys(found, ""))]
-    if found and missing:
-        raise UserError(
-            f"the data has no column {missing[0]}; its columns are {', '.join(found)}\n"
-            "Mend --prompt_column, --completion_column, --messages_column or --text_column."
-        )
+    for option, column in named.items():
+        if found and column.strip().lower() not in folded(dict.fromkeys(found, "")):
+            raise UserError(
+                f"the data has no column {column}; its columns are {', '.join(found)}\n"
+                f"Mend --{option}."
+            )

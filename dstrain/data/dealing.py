@@ -1,8 +1,11 @@
 """Dealing a step's examples to ranks and micro-batches. Every rank works out the same deal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from dstrain.distributed.ranks import Ranks
 
 # deal[micro_batch][rank] lists positions in the step; an empty hand means a filler.
 Deal = list[list[list[int]]]
@@ -15,6 +18,11 @@ class Dealer:
     longest: int
     hidden_size: int
     packed: bool
+
+    @property
+    def group_size(self) -> int:
+        """Where there is no step, enough examples at a time to pack well."""
+        return 8 * self.micro_size * self.world_size
 
     def deal(self, lengths: Sequence[int]) -> Deal:
         longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
@@ -29,6 +37,17 @@ class Dealer:
             hands[start : start + self.world_size]
             for start in range(0, len(hands), self.world_size)
         ]
+
+    def map(
+        self, work: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any], ranks: Ranks
+    ) -> list[Any]:
+        """Share `work` out by micro-batch, and give every rank each example's JSON result."""
+        done: list[Any] = []
+        for hands in self.deal([len(example) for example in examples]):
+            hand = hands[ranks.rank]
+            done += zip(hand, work([examples[position] for position in hand]), strict=True)
+        results = dict(pair for theirs in ranks.gather(done) for pair in theirs)
+        return [results[position] for position in range(len(examples))]
 
     def _pack(
         self, longest_first: list[int], lengths: Sequence[int], count: int, capacity: int

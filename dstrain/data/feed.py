@@ -8,7 +8,6 @@ from typing import Any
 
 from dstrain.data.dealing import Dealer
 from dstrain.data.order import Draw, Examples, Sampler
-from dstrain.data.rows import Example
 from dstrain.planning.facts import Position
 from dstrain.protocols import Callback, Progress, Step, Task
 
@@ -20,7 +19,7 @@ class StepMaker:
     rank: int
 
     def __call__(
-        self, examples: Sequence[Example], number: int, epoch: float, ends_epoch: bool
+        self, examples: Sequence[Any], number: int, epoch: float, ends_epoch: bool
     ) -> Step:
         lengths = [len(example) for example in examples]
         hands = [micro_batch[self.rank] for micro_batch in self.dealer.deal(lengths)]
@@ -76,9 +75,14 @@ class EvaluationFeed:
     make_step: StepMaker
 
     def __iter__(self) -> Iterator[Step]:
-        count, dealer = len(self.examples), self.make_step.dealer
-        size = 8 * dealer.micro_size * dealer.world_size  # enough at a time to pack well
-        for number, start in enumerate(range(0, count, size), start=1):
-            end = min(start + size, count)
-            examples = [self.examples[index] for index in range(start, end)]
-            yield self.make_step(examples, number, end / count, end == count)
+        done, count = 0, len(self.examples)
+        for number, group in enumerate(
+            in_groups(self.examples, self.make_step.dealer.group_size), start=1
+        ):
+            done += len(group)
+            yield self.make_step(group, number, done / count, done == count)
+
+
+def in_groups(examples: Examples, size: int) -> Iterator[list[Any]]:
+    for start in range(0, len(examples), size):
+        yield [examples[index] for index in range(start, min(start + size, len(examples)))]

@@ -8,21 +8,20 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from dstrain.data.rows import Example
 from dstrain.planning.facts import Position
 
 
 class Examples(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Example: ...
+    def __getitem__(self, index: int) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Draw:
     """The examples of one step, and where the run stands after it."""
 
-    examples: list[Example]
+    examples: list[Any]
     position: Position
     epoch: float
     ends_epoch: bool
@@ -49,7 +48,7 @@ class Subset:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> Any:
         return self.examples[self.indices[index]]
 
 
@@ -61,7 +60,7 @@ class Joined:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> Any:
         part = int(np.searchsorted(self.starts, index, side="right")) - 1
         return self.parts[part][index - self.starts[part]]
 

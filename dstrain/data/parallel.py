@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 
-from dstrain.data.encoding import Encoded, Encoder
+from dstrain.data.encoders.base import Encoded, Encoder
 from dstrain.data.rows import Row
 
 _CHUNK_ROWS = 500

@@ -10,38 +10,49 @@ from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.text import Text
 
-from dstrain.data.rows import IGNORED, Example
+from dstrain.data.examples import IGNORED, Example, Item, Labelled, Preference, Transduction
 
 _BINS, _BAR_WIDTH = 10, 40
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(examples: Sequence[Example], lengths: ArrayLike, tokenizer: Any) -> None:
+def show(examples: Sequence[Item], lengths: ArrayLike, tokenizer: Any) -> None:
     console = Console(soft_wrap=True)
     for number, example in enumerate(examples, start=1):
         heading = (
             f"\nExample {number}: {len(example)} tokens, {example.num_targets} trained, in ⟦ ⟧"
         )
         console.print(Text(heading, style="bold"))
-        console.print(_marked(example, tokenizer))
+        console.print(_shown(example, tokenizer))
     console.print(Text("\nTokens in an example", style="bold"))
     console.print(Text(_histogram(np.asarray(lengths))))
 
 
-def _marked(example: Example, tokenizer: Any) -> Text:
+def _shown(example: Item, tokenizer: Any) -> Text:
+    def decoded(tokens: Any) -> str:
+        return str(tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False))
+
+    match example:
+        case Preference(chosen, rejected):
+            answers = _shown(chosen, tokenizer), _shown(rejected, tokenizer)
+            return Text.assemble("Chosen:\n", answers[0], "\nRejected:\n", answers[1])
+        case Labelled(input_ids, _, label):
+            runs = [(False, decoded(input_ids) + "\n"), (True, label)]
+        case Transduction(prompt, target):
+            runs = [(False, decoded(prompt) + "\n"), (True, decoded(target))]
+        case Example(input_ids, labels):
+            is_trained = np.append(False, labels[1:] != IGNORED)
+            groups = itertools.groupby(
+                zip(is_trained, input_ids, strict=True), lambda pair: pair[0]
+            )
+            runs = [(trained, decoded(token for _, token in run)) for trained, run in groups]
+    return Text.assemble(*itertools.starmap(_marked, runs))
+
+
+def _marked(is_trained: bool, text: str) -> Text:
     """Built from Text, and with control characters spelt out, so that data stays data."""
-    is_trained = example.labels != IGNORED
-    is_trained[0] = False
-    text = Text()
-    for trained, run in itertools.groupby(
-        zip(is_trained, example.input_ids, strict=True), lambda pair: pair[0]
-    ):
-        decoded = tokenizer.decode(
-            [int(token) for _, token in run], clean_up_tokenization_spaces=False
-        )
-        shown = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], decoded)
-        text.append(f"⟦{shown}⟧" if trained else shown, style="green" if trained else "dim")
-    return text
+    shown = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    return Text(f"⟦{shown}⟧", style="green") if is_trained else Text(shown, style="dim")
 
 
 def _histogram(lengths: Any) -> str:

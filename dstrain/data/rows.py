@@ -1,12 +1,7 @@
-"""A row as it was read, and an example as it is trained."""
+"""A row as it was read."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
-
-IGNORED = -100
 
 
 class BadRow(Exception):
@@ -34,20 +29,3 @@ class Text:
     text: str
     opens: bool = True
     closes: bool = True
-
-
-@dataclass(frozen=True)
-class Example:
-    input_ids: NDArray[np.int32]
-    labels: NDArray[np.int32]  # not shifted; IGNORED where the token is not trained
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-    def __getitem__(self, part: slice) -> "Example":
-        return Example(self.input_ids[part], self.labels[part])
-
-    @property
-    def num_targets(self) -> int:
-        """Nothing comes before the first token to predict it."""
-        return int(np.count_nonzero(self.labels[1:] != IGNORED))

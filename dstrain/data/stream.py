@@ -7,12 +7,12 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dstrain.data.encoding import Encoder
+from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Draw, permutation
 from dstrain.data.parallel import in_chunks
-from dstrain.data.rows import Bookmark, Example
+from dstrain.data.rows import Bookmark
 from dstrain.data.sources import Source
 from dstrain.data.summary import nothing_to_train_on
 from dstrain.messages import notice
@@ -38,7 +38,7 @@ class Stream:
         self.source, self._encoder, self._seed = source, encoder, seed
         self._reported: set[str] = set()
 
-    def examples(self, start: Cursor) -> Iterator[tuple[Cursor, Example]]:
+    def examples(self, start: Cursor) -> Iterator[tuple[Cursor, Any]]:
         """Each example, with the cursor from which it would be the first."""
         for epoch in itertools.count(start.epoch):
             counts: Counter[str] = Counter()
@@ -47,7 +47,7 @@ class Stream:
                 raise nothing_to_train_on(self.source.name, counts, self._encoder.max_length)
             start = Cursor(epoch + 1)
 
-    def _epoch(self, cursor: Cursor, counts: Counter[str]) -> Iterator[tuple[Cursor, Example]]:
+    def _epoch(self, cursor: Cursor, counts: Counter[str]) -> Iterator[tuple[Cursor, Any]]:
         shards = permutation(len(self.source.shards), self._seed, cursor.epoch)
         for shard in shards[cursor.shard :]:
             rows = self.source.shards[shard].rows(Bookmark(cursor.line, cursor.byte))
@@ -95,7 +95,7 @@ class Streams:
         ahead = [next(reader) for reader in readers]
         is_alone = len(readers) == 1
         for step in itertools.count(start.step + 1):
-            examples: list[Example] = []
+            examples: list[Any] = []
             ends_epoch = False
             while len(examples) < batch_size and not ends_epoch:
                 index = self._furthest_behind(drawn)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from dstrain.data.encoding import Encoder
+from dstrain.data.encoders.base import Encoder
 from dstrain.errors import UserError
 
 
@@ -27,7 +27,11 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
         )
     if too_long := counts["too_long"] - counts["truncated"]:
         yield f"{too_long:,} row(s) dropped, because {limit} left them no target"
-    if empty := counts["dropped"] - too_long:
+    if counts["prompts_cut"]:
+        yield f"{counts['prompts_cut']:,} prompt(s) cut to their last {encoder.max_length} tokens"
+    if counts["same_answers"]:
+        yield f"{counts['same_answers']:,} row(s) dropped, because their two answers are the same"
+    if empty := counts["dropped"] - too_long - counts["same_answers"]:
         yield f"{empty:,} row(s) dropped, because they have no target: no text or no assistant turn"
     if counts["left_out"]:
         yield (
@@ -42,7 +46,7 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
     if counts["string_pairs"] and encoder.tokenizer.chat_template:
         yield (
             "prompts and completions are joined as they stand. This model has a chat template; "
-            "pass --wrap_in_chat_template to train them as a conversation."
+            "pass --wrap_in_chat_template to use them as a conversation."
         )
 
 
@@ -51,6 +55,11 @@ def nothing_to_train_on(name: str, counts: Counter[str], max_length: int) -> Use
         return UserError(f"{name} is empty\nGive a data set with at least one row.")
     if counts["skipped"] == counts["rows"]:
         return UserError(f"every row of {name} is bad\nLeave --skip_bad_rows out to see why.")
+    if counts["same_answers"] == counts["rows"]:
+        return UserError(
+            f"every row of {name} has the same answer twice\n"
+            "Check --chosen_column and --rejected_column."
+        )
     if counts["too_long"]:
         return UserError(
             f"no row of {name} has a target left within --max_length {max_length}\n"

@@ -44,6 +44,13 @@ def as_list(value: Any, field: str) -> list[Any]:
     return value
 
 
+def structured(value: Any) -> Any:
+    """Messages that a cell holds as JSON text; any other value as it is."""
+    parsed = _from_json(value) if isinstance(value, str) and value[:1] in "[{" else value
+    first = parsed[0] if isinstance(parsed, list) and parsed else parsed
+    return parsed if isinstance(first, dict) and folded(first).keys() & {"role", "from"} else value
+
+
 def as_messages(value: Any, field: str) -> list[Message]:
     messages = [value] if isinstance(value, dict) else as_list(value, field)
     return [_message(message, f"{field}[{index}]") for index, message in enumerate(messages)]

@@ -8,7 +8,7 @@ import transformers
 from dstrain.config.options import RunConfig
 from dstrain.demo.stand_in import make_stand_in
 from dstrain.errors import UserError
-from dstrain.messages import notice, say
+from dstrain.messages import notice, one_line, say
 from dstrain.models.source import ModelSource
 from dstrain.planning.settings import Settings
 
@@ -60,4 +60,4 @@ def _reply(name: str) -> str:
     )
     tokens = model.generate(**prompt, max_new_tokens=_REPLY_TOKENS, do_sample=False)
     reply = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-    return " ".join("".join(filter(str.isprintable, word)) for word in reply.split())
+    return one_line(reply)

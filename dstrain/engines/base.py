@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dstrain.checkpoint.adapter import plain_name
 from dstrain.distributed.ranks import Ranks
+from dstrain.engines.experts import expert_blocks, give_every_expert_a_gradient
 from dstrain.engines.loss_scale import LossScale
 from dstrain.errors import UserError
 from dstrain.messages import notice
@@ -34,6 +36,11 @@ class Runner(nn.Module):
         return compute(self.model)
 
 
+def set_training(model: nn.Module, is_training: bool) -> None:
+    if model.training != is_training:
+        model.train(is_training)
+
+
 class BaseEngine(Engine, ABC):
     optimizer: Optimizer  # the one that does the arithmetic
 
@@ -41,8 +48,12 @@ class BaseEngine(Engine, ABC):
         self.model = model
         self.ranks = ranks
         self.loss_scale = loss_scale
-        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+        named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+        self.trained = {name: p for name, p in named.items() if p.requires_grad}
+        self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
+        for block in expert_blocks(model):
+            give_every_expert_a_gradient(block)
+        model.train()  # peft's new layers are in training mode, whatever the model's is
         self._skips_in_a_row = 0
 
     def step(self, hyperparameters: Mapping[str, Any], again: Callable[[], object]) -> Update:
@@ -80,15 +91,16 @@ class BaseEngine(Engine, ABC):
         first_names: dict[nn.Parameter, str] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if first_names.setdefault(parameter, name) != name:
-                yield ("model", "aliases", name), first_names[parameter]
+                yield ("model", "aliases", plain_name(name)), plain_name(first_names[parameter])
         for name, buffer in self._persistent_buffers().items():
             yield ("model", "buffers", name), buffer
 
-    def frozen_state(self) -> Iterator[Entry]:
+    def frozen_state(self, without: Collection[str] = ()) -> Iterator[Entry]:
         """This rank's share of the weights that are not trained, and so are saved only once."""
         for name, parameter in self.frozen.items():
-            with self._whole(parameter):
-                yield ("model", "parameters", name), even_share(parameter, self.ranks)
+            if name not in without:
+                with self._whole(parameter):
+                    yield ("model", "parameters", name), even_share(parameter, self.ranks)
 
     @torch.no_grad()
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -131,10 +143,6 @@ class BaseEngine(Engine, ABC):
                     f"and {shapes.get(name) or 'absent'} here\n"
                     "Name the model that it was trained from."
                 )
-
-    def _set_training(self, is_training: bool) -> None:
-        if self.model.training != is_training:
-            self.model.train(is_training)
 
     def _persistent_buffers(self) -> dict[str, Tensor]:
         persistent = self.model.state_dict(keep_vars=True)

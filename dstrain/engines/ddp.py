@@ -19,6 +19,7 @@ from dstrain.engines.base import (
     Runner,
     even_share,
     plain_scalar,
+    set_training,
     torch_scalar,
 )
 from dstrain.engines.loss_scale import LossScale
@@ -42,15 +43,36 @@ class DDPBackend:
         with self.ranks.together():
             return load_model(torch.float32)
 
+    def whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def inference(self, model: nn.Module) -> "PlainInference":
+        return PlainInference(model.to(self.ranks.device).eval(), self.plan, self.ranks)
+
     def engine(self, model: nn.Module, loss_scale: LossScale) -> "DDPEngine":
         return DDPEngine(model.to(self.ranks.device), self.plan, self.ranks, loss_scale)
+
+
+class PlainInference:
+    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks) -> None:
+        self._model, self._dtype, self._device = model, DTYPES[plan.precision], ranks.device.type
+
+    def infer(self, compute: Callable[[nn.Module], T]) -> T:
+        set_training(self._model, False)
+        with torch.no_grad(), self.autocast():
+            return compute(self._model)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self._dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self._device, self._dtype)
 
 
 class DDPEngine(BaseEngine):
     def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks, loss_scale: LossScale) -> None:
         super().__init__(model, ranks, loss_scale)
         self.optimizer = torch_optimizer(model, plan.options)
-        self._dtype = DTYPES[plan.precision]
+        self._inference = PlainInference(model, plan, ranks)
         self._max_norm = plan.options.max_grad_norm
         self._max_value = plan.options.max_grad_value
         self._runner: nn.Module = Runner(model)
@@ -59,26 +81,19 @@ class DDPEngine(BaseEngine):
         self._shares: list[Tensor] = []
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
-        self._set_training(True)
+        set_training(self.model, True)
         hold_gradients = nullcontext if last else getattr(self._runner, "no_sync", nullcontext)
-        with hold_gradients(), self._autocast():
+        with hold_gradients(), self._inference.autocast():
             output: T = self._runner(compute)
         return output
 
     def infer(self, compute: Callable[[nn.Module], T]) -> T:
-        self._set_training(False)
-        with torch.no_grad(), self._autocast():
-            return compute(self.model)
+        return self._inference.infer(compute)
 
     def backward(self, loss: Tensor) -> None:
         self._shares.append(loss.detach())
         # DDP averages over ranks, where shares must add up.
         (loss * (self.ranks.size * self.loss_scale.value)).backward()
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self._dtype == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.ranks.device.type, self._dtype)
 
     def _update(self, again: Callable[[], object]) -> float:
         norm = self._unscale_and_clip()

@@ -1,6 +1,6 @@
 """Attention over documents laid end to end: each runs alone, so no dense mask is ever built."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,26 +8,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 
 DOCUMENT_ATTENTION = "dstrain_documents"
 # Arguments that change attention's mathematics in ways that the kernel cannot follow.
 _BEYOND_SDPA = {"softcap": "soft-caps", "s_aux": "adds sinks to", "position_bias": "biases"}
-
-
-@dataclass(frozen=True)
-class Documents:
-    """How a row is made up. Every document after the first leaves out the prefix that all share."""
-
-    lengths: Sequence[int]  # as laid out
-    shared: int
-
-    def split(self, states: Tensor) -> list[Tensor]:
-        """Each document's states, with the prefix put back."""
-        first, *others = states.split(list(self.lengths), dim=2)
-        if not self.shared:
-            return [first, *others]
-        prefix = first[:, :, : self.shared]
-        return [first, *(torch.cat([prefix, other], dim=2) for other in others)]
 
 
 @dataclass(frozen=True)
@@ -37,12 +22,25 @@ class LocalRule:
     window: int
     allows: Callable[..., Tensor]  # transformers' (batch, head, query, key) -> visible
 
-    def mask(self, length: int, device: torch.device) -> Tensor | None:
-        if length <= self.window:
-            return None
-        positions = torch.arange(length, device=device)
+    def mask(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        positions = torch.arange(keys, device=device)
         first = positions.new_zeros(())
-        return self.allows(first, first, positions[:, None], positions[None, :])
+        return self.allows(first, first, positions[-queries:, None], positions[None, :])
+
+
+@dataclass(frozen=True)
+class Documents:
+    """How a row is made up. A document leaves out the tokens that it shares with the one before."""
+
+    lengths: Sequence[int]  # as laid out
+    borrowed: Sequence[int]
+
+    def wholes(self, states: Tensor) -> Iterator[Tensor]:
+        """Each document's states, with what it borrows put back."""
+        whole = states
+        for own, borrowed in zip(states.split(list(self.lengths), 2), self.borrowed, strict=True):
+            whole = torch.cat([whole[:, :, :borrowed], own], dim=2) if borrowed else own
+            yield whole
 
 
 def _describe_mask(
@@ -80,13 +78,22 @@ def _attend_within_documents(
         key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
 
     outputs = []
-    wholes = map(documents.split, (query, key, value))
-    for laid_out, q, k, v in zip(documents.lengths, *wholes, strict=True):
-        mask = None if attention_mask is None else attention_mask.mask(q.shape[2], q.device)
+    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    queries = query.to(value.dtype).split(list(documents.lengths), dim=2)
+    keys, values = map(documents.wholes, (key.to(value.dtype), value))
+    for q, k, v in zip(queries, keys, values, strict=True):
+        own, whole = q.shape[2], k.shape[2]
+        mask = None
+        if attention_mask and whole > attention_mask.window:
+            mask = attention_mask.mask(own, whole, q.device)
+        elif own < whole / 2:
+            mask = causal_lower_right(own, whole)
+        elif own < whole:  # a few idle queries cost less than a mask does
+            q = F.pad(q, (0, 0, whole - own, 0))
         output = F.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=True
         )
-        outputs.append(output[:, :, -laid_out:].transpose(1, 2))
+        outputs.append((output if q.shape[2] == own else output[:, :, -own:]).transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 
 

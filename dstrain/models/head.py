@@ -1,9 +1,10 @@
 """The output head and the cross-entropy in one, a chunk of tokens at a time.
 
-Full logits never exist. Each chunk's gradient is taken while its logits are at hand, so nothing
-is computed twice; the backward pass only scales what the forward pass left.
+Full logits never exist. For a summed loss, each chunk's gradient is taken while its logits are at
+hand, so nothing is computed twice; the backward pass only scales what the forward pass left.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,13 +37,19 @@ def teach_loss(head: nn.Module, rule: LogitRule) -> None:
     The loss must run inside one call of the head: ZeRO-3 gathers the weight for each call, and
     ranks that made different numbers of calls would hang.
     """
-    if type(head) is not nn.Linear:
+    # peft wraps a head that is trained in full, and passes each call on to its copy.
+    (layer,) = head.modules_to_save.values() if hasattr(head, "modules_to_save") else [head]  # type: ignore[operator]
+    if type(layer) is not nn.Linear:
         raise NotImplementedError("its output head is not a plain linear layer")
-    head.forward = partial(_logits_or_losses, head, rule)  # type: ignore[method-assign]
+    layer.forward = partial(_logits_or_losses, layer, rule)  # type: ignore[method-assign]
 
 
 def _logits_or_losses(
-    head: nn.Linear, rule: LogitRule, hidden: Tensor, targets: Tensor | None = None
+    head: nn.Linear,
+    rule: LogitRule,
+    hidden: Tensor,
+    targets: Tensor | None = None,
+    summed: bool = True,
 ) -> Any:
     if targets is None:
         return nn.Linear.forward(head, hidden)
@@ -50,65 +57,85 @@ def _logits_or_losses(
     dtype = (
         torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     )
+    inputs = (hidden.to(dtype), head.weight, head.bias)
     with torch.autocast(device, enabled=False):
-        return _ChunkedLoss.apply(
-            hidden.to(dtype), head.weight, head.bias, targets, rule, torch.is_grad_enabled()
-        )
+        if torch.is_grad_enabled():
+            return (_SummedLoss if summed else _TokenLosses).apply(*inputs, targets, rule)
+        losses, _ = _sweep(inputs, targets, rule, wanted=(False, False, False))
+        return losses.sum() if summed else losses
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """Returns the summed loss and, without a gradient, each token's."""
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, targets, rule = arguments
+        losses, ctx.gradients = _sweep(inputs, targets, rule, ctx.needs_input_grad[:3])
+        return losses.sum()
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        rule: LogitRule,
-        is_training: bool,
-    ) -> tuple[Tensor, Tensor]:
-        inputs = (hidden, weight, bias)
-        ctx.gradients = hidden_grad, weight_grad, bias_grad = [
-            torch.zeros_like(x, dtype=torch.float32)
-            if x is not None and needed and is_training
-            else None
-            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        ]
-        weight = weight.to(hidden.dtype)
-        losses = hidden.new_empty(len(targets), dtype=torch.float32)
-        rows = max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
-        for start in range(0, len(targets), rows):
-            chunk = slice(start, start + rows)
-            logits = hidden[chunk] @ weight.T
-            if bias is not None:
-                logits += bias
-            losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, is_training)
-            if grad is None:
-                continue
-            if bias_grad is not None:
-                bias_grad += grad.sum(dim=0)
-            grad = grad.to(hidden.dtype)
-            if hidden_grad is not None:
-                hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None and grad.dtype == weight_grad.dtype:
-                weight_grad.addmm_(grad.T, hidden[chunk])
-            elif weight_grad is not None:
-                weight_grad += grad.T @ hidden[chunk]
-        ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over rather than kept, so that autograd can use the weight's gradient in place.
         gradients, ctx.gradients = ctx.gradients, None
-        return (
-            *(None if grad is None else grad.mul_(upstream) for grad in gradients),
-            None,
-            None,
-            None,
-        )
+        return *(None if grad is None else grad.mul_(upstream) for grad in gradients), None, None
+
+
+class _TokenLosses(torch.autograd.Function):
+    """The tokens' weights come only with the backward pass, so a trained head runs again then."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, ctx.targets, ctx.rule = arguments
+        ctx.is_frozen = not any(ctx.needs_input_grad[1:3])
+        wanted = (ctx.is_frozen, False, False)
+        losses, (hidden_grad, _, _) = _sweep(inputs, ctx.targets, ctx.rule, wanted)
+        ctx.save_for_backward(*([hidden_grad] if ctx.is_frozen else inputs))
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_frozen:
+            return ctx.saved_tensors[0] * upstream[:, None], None, None, None, None
+        wanted = ctx.needs_input_grad[:3]
+        _, gradients = _sweep(ctx.saved_tensors, ctx.targets, ctx.rule, wanted, upstream)
+        return *gradients, None, None
+
+
+def _sweep(
+    inputs: Sequence[Any],
+    targets: Tensor,
+    rule: LogitRule,
+    wanted: Sequence[bool],
+    token_weights: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each token's loss, and the wanted gradients: by the hidden states, weight and bias."""
+    hidden, weight, bias = inputs
+    gradients = hidden_grad, weight_grad, bias_grad = [
+        torch.zeros_like(one, dtype=torch.float32) if is_wanted else None
+        for one, is_wanted in zip(inputs, wanted, strict=True)
+    ]
+    weight = weight.to(hidden.dtype)
+    losses = hidden.new_empty(len(targets), dtype=torch.float32)
+    rows = max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+    for start in range(0, len(targets), rows):
+        chunk = slice(start, start + rows)
+        logits = hidden[chunk] @ weight.T
+        if bias is not None:
+            logits += bias
+        losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, any(wanted))
+        if grad is None:
+            continue
+        if token_weights is not None:
+            grad *= token_weights[chunk, None]
+        if bias_grad is not None:
+            bias_grad += grad.sum(dim=0)
+        grad = grad.to(hidden.dtype)
+        if hidden_grad is not None:
+            hidden_grad[chunk] = grad @ weight
+        if weight_grad is not None and grad.dtype == weight_grad.dtype:
+            weight_grad.addmm_(grad.T, hidden[chunk])
+        elif weight_grad is not None:
+            weight_grad += grad.T @ hidden[chunk]
+    return losses, gradients
 
 
 def _cross_entropy(

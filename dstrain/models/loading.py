@@ -1,44 +1,117 @@
 """Loading a model's weights and readying it for training."""
 
 import fnmatch
+import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
-from dstrain.config.options import RunConfig
+from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
 from dstrain.data.chat import ChatTemplate
 from dstrain.errors import UserError, first_line
 from dstrain.messages import notice
-from dstrain.models.source import ModelSource
+from dstrain.models.blueprint import Blueprint
+from dstrain.models.fresh import Whole, draw_weights
 
 
-def load_causal_lm(source: ModelSource, options: RunConfig, dtype: torch.dtype) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        source.name,
-        revision=source.commit,
-        trust_remote_code=source.trust_remote_code,
-        dtype=dtype,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        notice(
-            f"{source.name} lacks {len(missing)} weight(s), such as {missing[0]}; they start random"
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    assets: dict[str, bytes]  # every file that `from_pretrained` needs besides the weights
+    new: set[str]  # the weights that are not as the model's files have them
+    adapter: dict[str, Any] | None
+
+
+class Loader:
+    def __init__(self, blueprint: Blueprint, whole: Whole) -> None:
+        self._blueprint, self._whole = blueprint, whole
+        self._twin = blueprint.twin()  # made now, since ZeRO-3 would shard it while loading
+
+    def __call__(self, dtype: torch.dtype) -> Loaded:
+        source, options = self._blueprint.source, self._blueprint.options
+        model, new = self._read(dtype)
+        draw_weights(model, self._twin, new, options.seed, self._whole)
+        new |= self._fit_vocabulary(model)
+        if options.chat_template_path:
+            _stop_where_turns_end(model, source.tokenizer)
+        if self._blueprint.classes and source.tokenizer.pad_token is None:
+            source.tokenizer.pad_token_id = model.config.pad_token_id
+        assets = _assets(model, source.tokenizer)
+        if (
+            model.config.get_text_config() is not model.config
+            and not model.config.is_encoder_decoder
+        ):
+            _freeze_all_but_the_text_model(model)
+        _keep_every_layer(model)
+        if options.disable_dropout:
+            _disable_dropout(model)
+        adapter = None
+        if options.use_peft or source.adapter:
+            from dstrain.models import lora  # peft is slow to import
+
+            wrapped = lora.add_adapter(model, source, options, new)
+            assets[ADAPTER_CONFIG] = lora.adapter_config(wrapped, source)
+            adapter = lora.describe_adapter(wrapped)
+            if options.disable_dropout and source.adapter:
+                _disable_dropout(model)
+        freeze(model, options.freeze)
+        if options.gradient_checkpointing:
+            _enable_gradient_checkpointing(model)
+        return Loaded(model, assets, new, adapter)
+
+    def _read(self, dtype: torch.dtype) -> tuple[Any, set[str]]:
+        """The model, and the weights that its files lack."""
+        blueprint, source = self._blueprint, self._blueprint.source
+        common = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
+        if source.from_scratch:
+            model = blueprint.auto_class.from_config(blueprint.config(), **common)
+            return model, set(dict(model.named_parameters(remove_duplicate=False)))
+        head = self._last_layer() if blueprint.replaces_head else None
+        if head:  # ZeRO-3's loader needs the first of these, and the plain loader the second
+            common["key_mapping"] = {rf"^{re.escape(head)}\.": "replaced."}
+            common["ignore_mismatched_sizes"] = True
+        model, report = blueprint.auto_class.from_pretrained(
+            source.base,
+            config=blueprint.config(),
+            revision=source.commit,
+            output_loading_info=True,
+            **common,
         )
-    if (rows := source.vocabulary_size(options)) > model.config.get_text_config().vocab_size:
-        model.resize_token_embeddings(rows)  # new rows start at the mean of the old
-    if options.chat_template_path:
-        _stop_where_turns_end(model, source.tokenizer)
-    if model.config.get_text_config() is not model.config:
-        _freeze_all_but_the_text_model(model)
-    freeze(model, options.freeze)
-    if options.gradient_checkpointing:
-        _enable_gradient_checkpointing(model)
-    return model
+        names = dict(model.named_parameters(remove_duplicate=False))
+        read = {
+            parameter for name, parameter in names.items() if name not in report["missing_keys"]
+        }
+        missing = {name for name, parameter in names.items() if parameter not in read}
+        missing |= {name for name in names if name.rpartition(".")[0] == head}
+        if missing and not source.adapter:
+            why = "has other classes, so it lacks" if blueprint.replaces_head else "lacks"
+            notice(
+                f"{source.name} {why} {len(missing)} weight(s), such as {min(missing)}; "
+                "they start random"
+            )
+        return model, missing
+
+    def _last_layer(self) -> str:
+        modules = self._twin.named_modules()
+        return [str(name) for name, module in modules if isinstance(module, nn.Linear)][-1]
+
+    def _fit_vocabulary(self, model: Any) -> set[str]:
+        """Return the weights that grew. New rows start at the mean of the old."""
+        options = self._blueprint.options
+        rows = self._blueprint.source.vocabulary_size(options)
+        if rows <= model.config.get_text_config().vocab_size:
+            return set()
+        torch.manual_seed(options.seed)
+        model.resize_token_embeddings(rows)
+        ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        grown = {parameter for module in ends for parameter in module.parameters()}
+        return {name for name, p in model.named_parameters(remove_duplicate=False) if p in grown}
 
 
 def _stop_where_turns_end(model: Any, tokenizer: Any) -> None:
@@ -51,15 +124,35 @@ def _stop_where_turns_end(model: Any, tokenizer: Any) -> None:
 
 def _freeze_all_but_the_text_model(model: Any) -> None:
     """Text gives a vision tower no gradient: DDP would wait for one, and ZeRO would decay it."""
-    parts = (model.get_decoder(), model.get_output_embeddings())
+    heads = (model.get_output_embeddings(), getattr(model, "score", None))
+    parts = filter(None, (model.get_decoder(), *heads))
     used = {parameter for part in parts for parameter in part.parameters()}
     for parameter in set(model.parameters()) - used:
         parameter.requires_grad_(False)
 
 
+def _keep_every_layer(model: nn.Module) -> None:
+    if dropping := [module for module in model.modules() if getattr(module, "layerdrop", 0)]:
+        notice("LayerDrop is turned off: ranks that skipped different layers would hang")
+        for module in dropping:
+            vars(module)["layerdrop"] = 0.0
+
+
+def _disable_dropout(model: nn.Module) -> None:
+    """Families keep the rate in a layer, in an attribute, or in their config."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for settings in (vars(module), getattr(vars(module).get("config"), "__dict__", {})):
+            for name, value in settings.items():
+                if isinstance(value, float) and re.search("dropout|pdrop|jitter", name):
+                    settings[name] = 0.0
+
+
 def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:
     """A pattern matches a parameter's whole name, or that of a module that holds it."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    named = model.named_parameters(remove_duplicate=False)
+    parameters = {plain_name(name): parameter for name, parameter in named}
     for pattern in patterns:
         names = fnmatch.filter(parameters, pattern) + fnmatch.filter(parameters, f"{pattern}.*")
         if not names:
@@ -82,8 +175,7 @@ def _enable_gradient_checkpointing(model: Any) -> None:
         raise UserError(f"{first_line(error)}\nLeave --gradient_checkpointing out.") from None
 
 
-def model_assets(model: Any, tokenizer: Any) -> dict[str, bytes]:
-    """Every file that `from_pretrained` needs besides the weights."""
+def _assets(model: Any, tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dstrain.data.rows import IGNORED, Example
+from dstrain.data.examples import IGNORED, Example
 from dstrain.models.attention import DOCUMENT_ATTENTION, Documents
+from dstrain.models.balance import balance_losses
 from dstrain.models.head import LogitRule, teach_loss
 
 SHORTEST_SHARED_PREFIX = 4  # a shorter one saves less than its copies cost
@@ -24,6 +25,13 @@ class TokenBatch:
     inputs: dict[str, Any]  # for the model
     predictors: Tensor  # the positions, counted through all rows, that have a target
     targets: Tensor
+    counts: Tensor  # of each example's targets
+    places: Sequence[Tensor]  # the positions of each example's tokens
+
+
+class Losses(NamedTuple):
+    cross_entropy: Tensor  # summed, or each target's
+    balance: Tensor | None  # each example's, for a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -60,43 +68,54 @@ class ForwardPath:
             inputs | extras | {"use_cache": False},
             on_device(predictors[is_target]),
             on_device(labels[is_target]),
+            on_device(np.array([example.num_targets for example in examples])),
+            on_device(np.concatenate(places)).split(list(map(len, places))),
         )
 
-    def losses(self, model: Any, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-        """The summed loss, to backpropagate, and the loss of each target."""
+    def losses(
+        self, model: Any, batch: TokenBatch, *, summed: bool = False, balance: bool = False
+    ) -> Losses:
+        inputs = batch.inputs | ({"output_router_logits": True} if balance else {})
         if self.chunked_head:
-            hidden = model.base_model(**batch.inputs)[0].flatten(0, 1)
-            total, each = model.get_output_embeddings()(hidden[batch.predictors], batch.targets)
-            return total, each
-        logits = model(**batch.inputs).logits.flatten(0, 1)[batch.predictors]
-        each = F.cross_entropy(logits.float(), batch.targets, reduction="none")
-        return each.sum(), each.detach()
+            output = model.base_model(**inputs)
+            hidden = output[0].flatten(0, 1)[batch.predictors]
+            losses = model.get_output_embeddings()(hidden, batch.targets, summed)
+        else:
+            output = model(**inputs)
+            logits = output.logits.flatten(0, 1)[batch.predictors].float()
+            losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
+        if not balance:
+            return Losses(losses, None)
+        return Losses(losses, balance_losses(model, output.router_logits, batch.places))
 
 
 def _packed(examples: Sequence[Example]) -> _Layout:
-    """One row. A prefix that all examples share, such as a system prompt, is in it once."""
-    shared = _shared_length(examples)
-    skips = [0] + [shared] * (len(examples) - 1)
-    positions = [
-        np.arange(skip, len(example)) for example, skip in zip(examples, skips, strict=True)
-    ]
-    tokens = [example.input_ids[skip:] for example, skip in zip(examples, skips, strict=True)]
-    lengths = list(map(len, tokens))
-    own = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
-    places = [np.append(np.arange(skip), part) for skip, part in zip(skips, own, strict=True)]
+    """One row. A prefix that examples share, such as a system prompt, is in it once."""
+    # Sorted, the example that starts most like another comes right before it.
+    order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
+    places: dict[int, Any] = {}
+    tokens, positions, borrowed = [], [], []
+    end, previous, previous_place = 0, np.zeros(0, np.int32), np.zeros(0, np.int64)
+    for index in order:
+        ids = examples[index].input_ids
+        shared = _shared_length(previous, ids[:-1])  # each keeps a token of its own
+        tokens.append(ids[shared:])
+        positions.append(np.arange(shared, len(ids)))
+        borrowed.append(shared)
+        places[index] = np.append(previous_place[:shared], positions[-1] - shared + end)
+        end, previous, previous_place = end + len(ids) - shared, ids, places[index]
     arrays = {
         "input_ids": np.concatenate(tokens)[None],
         "position_ids": np.concatenate(positions)[None],
         # Given a mask, transformers leaves it to our attention to tell the documents apart.
-        "attention_mask": np.ones((1, sum(lengths)), np.int64),
+        "attention_mask": np.ones((1, end), np.int64),
     }
-    return arrays, places, {"documents": Documents(lengths, shared)}
+    documents = Documents(list(map(len, tokens)), borrowed)
+    return arrays, [places[index] for index in sorted(places)], {"documents": documents}
 
 
-def _shared_length(examples: Sequence[Example]) -> int:
-    most = min(map(len, examples)) - 1  # each keeps a token of its own
-    heads = np.stack([example.input_ids[:most] for example in examples])
-    shared = int((heads == heads[0]).all(axis=0).cumprod().sum())
+def _shared_length(one: Any, other: Any) -> int:
+    shared = int((one[: len(other)] == other[: len(one)]).cumprod().sum())
     return shared if shared >= SHORTEST_SHARED_PREFIX else 0
 
 

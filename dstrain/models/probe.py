@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dstrain.data.rows import Example
+from dstrain.data.examples import Example
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
 from dstrain.messages import notice
 from dstrain.models.paths import SHORTEST_SHARED_PREFIX, ForwardPath
-from dstrain.protocols import Engine
+from dstrain.protocols import Inference
 
 _LENGTHS = (11, 14, 7)
 # Mean difference allowed between two runs' token losses, as a share of the losses' spread.
@@ -26,7 +26,7 @@ _LEAK_SHARE = 0.1
 @dataclass(frozen=True)
 class Probe:
     model: Any
-    engine: Engine
+    engine: Inference
     ranks: Ranks
     precision: str
     max_length: int
@@ -72,7 +72,7 @@ class Probe:
 
     def _losses(self, path: ForwardPath, examples: list[Example]) -> Tensor:
         batch = path.collate(examples, self.ranks.device)
-        return self.engine.infer(partial(path.losses, batch=batch))[1]
+        return self.engine.infer(partial(path.losses, batch=batch)).cross_entropy
 
     def _examples(self, seed: int) -> list[Example]:
         # Low ids, since the highest are often special tokens that stand for images or sound.
@@ -80,5 +80,6 @@ class Probe:
         prefix = np.random.RandomState(2).randint(highest, size=SHORTEST_SHARED_PREFIX)
         random = np.random.RandomState(seed)
         draws = [np.append(prefix, random.randint(highest, size=n - len(prefix))) for n in _LENGTHS]
+        draws[0][len(prefix)] = 0  # so that it is packed first, where the others could see it
         rows = [tokens[: self.max_length].astype(np.int32) for tokens in draws]
         return [Example(tokens, tokens) for tokens in rows]

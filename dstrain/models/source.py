@@ -2,78 +2,112 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
 from dstrain.config.options import RunConfig
-from dstrain.errors import UserError, first_line
+from dstrain.data.classes import Classes
+from dstrain.errors import UserError
 from dstrain.files import fingerprint, sampled_checksum
+from dstrain.models.adapters import Adapter
+from dstrain.models.hub import explained
 from dstrain.models.tokenizer import adapt_tokenizer
-from dstrain.planning.facts import ModelShape
 
 DEFAULT_MAX_LENGTH = 4096
+_DEFAULT_NEW_TOKENS = 256
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
 class ModelSource:
     name: str
-    commit: str | None  # None for a folder
+    base: str  # the same, unless the name is an adapter's
+    commit: str | None  # of the base; None for a folder
     trust_remote_code: bool
+    from_scratch: bool
     config_file: Path
     config: Any
     tokenizer: Any
+    adapter: Adapter | None
 
     @classmethod
     def open(cls, options: RunConfig) -> "ModelSource":
         """Read the config and the tokenizer, downloading them if need be."""
-        name = str(options.model_name_or_path)
-        _check_name(name, options.model_revision)
-        with _explained(name):
-            config_file = cached_file(name, "config.json", revision=options.model_revision)
-            if config_file is None:
-                raise UserError(f"{name} has no config.json\nName a model in transformers' format.")
-            # The hub's cache keeps each commit's files in a folder named after it.
-            commit = None if Path(name).is_dir() else Path(config_file).parent.name
-            where = {"revision": commit, "trust_remote_code": options.trust_remote_code}
-            config = transformers.AutoConfig.from_pretrained(name, **where)
-            _check_trainable(name, config)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **where)
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise UserError(
-                f"{name} has no tokenizer files\nSave its tokenizer into the same folder."
+        name = base = str(options.model_name_or_path)
+        revision, trusted = options.model_revision, options.trust_remote_code
+        _check_name(name, revision, options.from_scratch)
+        with explained(name):
+            adapter = None if options.from_scratch else Adapter.find(name, revision)
+        if adapter:
+            base, revision = adapter.base, adapter.revision
+        with explained(base):
+            file = (
+                base
+                if Path(base).is_file()
+                else cached_file(base, "config.json", revision=revision)
             )
-        adapt_tokenizer(tokenizer, options)
-        return cls(name, commit, options.trust_remote_code, Path(config_file), config, tokenizer)
+            if file is None:
+                raise UserError(f"{base} has no config.json\nName a model in transformers' format.")
+            # The hub's cache keeps each commit's files in a folder named after it.
+            commit = None if Path(base).exists() else Path(file).parent.name
+            config = transformers.AutoConfig.from_pretrained(
+                base, revision=commit, trust_remote_code=trusted
+            )
+        if getattr(config, "quantization_config", None):
+            raise UserError(
+                f"{base} is quantised, and quantised weights cannot be trained\n"
+                "Use the full-precision model that it was made from."
+            )
+        source = cls(
+            name, base, commit, trusted, options.from_scratch, Path(file), config, None, adapter
+        )
+        return replace(source, tokenizer=source._open_tokenizer(options))
+
+    @property
+    def location(self) -> str:
+        """The base, by a name that holds in any working directory."""
+        return self.base if self.commit else str(Path(self.base).resolve())
+
+    @property
+    def is_encoder(self) -> bool:
+        is_masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_decoder = getattr(self.config, "is_decoder", False) or self.config.is_encoder_decoder
+        return is_masked and not is_decoder
+
+    @property
+    def classes(self) -> Classes | None:
+        """What its head tells apart, if it is a classifier."""
+        if self.adapter and self.adapter.is_classifier:
+            return self.adapter.classes()
+        is_classifier = "ForSequenceClassification" in "".join(self.config.architectures or ())
+        return Classes.of_model(self.config) if is_classifier else None
+
+    @property
+    def positions(self) -> int | None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if not limit or limit < 0:
+            return None
+        # RoBERTa and its kin count two positions that no token can have.
+        usable = self.tokenizer.model_max_length
+        return int(usable if self.is_encoder and limit - usable == 2 else limit)
 
     def vocabulary_size(self, options: RunConfig) -> int:
         """The rows that the embedding will have, once tokens that the options add are in it."""
         rows = int(self.config.get_text_config().vocab_size)
-        adds_tokens = options.added_tokens or options.chat_template_path
+        if self.adapter:
+            rows = max(rows, self.adapter.vocabulary_size())
+        adds_tokens = options.added_tokens or options.chat_template_path or self.from_scratch
         return max(rows, len(self.tokenizer)) if adds_tokens else rows
 
-    def shape(self) -> ModelShape:
-        if shape := ModelShape.from_config(self.config.to_dict()):
-            return shape
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                self.config, trust_remote_code=self.trust_remote_code
-            )
-        return ModelShape.from_parameters(parameter.shape for parameter in model.parameters())
-
     def max_length(self, asked: int | None) -> int:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if not limit or limit < 0:
-            return asked or DEFAULT_MAX_LENGTH
+        if not (limit := self.positions):
+            usual = self.tokenizer.model_max_length if self.config.is_encoder_decoder else None
+            return asked or min(usual or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
         if asked and asked > limit:
             raise UserError(
                 f"--max_length is {asked}, but {self.name} has {limit} positions\n"
@@ -81,10 +115,22 @@ class ModelSource:
             )
         return asked or min(limit, DEFAULT_MAX_LENGTH)
 
+    def room_to_generate(self, options: RunConfig) -> tuple[int, int]:
+        """The most tokens that a prompt can have, and a reply."""
+        prompt, limit = self.max_length(options.max_length), self.positions
+        reply = options.max_new_tokens or min(_DEFAULT_NEW_TOKENS, (limit or 2**31) // 2)
+        if limit and reply >= limit:
+            raise UserError(
+                f"--max_new_tokens is {reply}, but {self.name} has {limit} positions\nGive fewer."
+            )
+        shares_positions = limit and not self.config.is_encoder_decoder
+        return min(prompt, limit - reply) if limit and shares_positions else prompt, reply
+
     def fetch_weights(self) -> list[Path]:
         """The weight files, downloaded if need be, and checked to be readable."""
-        with _explained(self.name):
-            files = self._weight_files()
+        with explained(self.base):
+            files = [] if self.from_scratch else self._weight_files()
+        files += [self.adapter.weights] if self.adapter else []
         for file in files:
             if file.suffix == ".safetensors":
                 try:
@@ -98,10 +144,34 @@ class ModelSource:
         samples = [sampled_checksum(file, samples=256) for file in weight_files]
         return fingerprint([json.loads(self.config_file.read_bytes()), samples])
 
+    def _open_tokenizer(self, options: RunConfig) -> Any:
+        name, where = self.base, {"revision": self.commit, "config": self.config}
+        if options.tokenizer_name_or_path:
+            name, where = options.tokenizer_name_or_path, {}
+        elif self.adapter and (self.adapter.folder / "tokenizer_config.json").exists():
+            name = str(self.adapter.folder)
+        elif Path(name).is_file():
+            name = str(Path(name).parent)
+        missing = UserError(
+            f"{name} has no tokenizer files\n"
+            "Save its tokenizer into the same folder, or name one with --tokenizer_name_or_path."
+        )
+        patterns = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+        if Path(name).is_dir() and not any(any(Path(name).glob(one)) for one in patterns):
+            raise missing
+        with explained(name):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=self.trust_remote_code, **where
+            )
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise missing
+        adapt_tokenizer(tokenizer, options)
+        return tokenizer
+
     def _weight_files(self) -> list[Path]:
         def fetch(file: str, required: bool = False) -> Any:
             return cached_file(
-                self.name,
+                self.base,
                 file,
                 revision=self.commit,
                 _raise_exceptions_for_missing_entries=required,
@@ -113,83 +183,25 @@ class ModelSource:
             if index := fetch(f"{name}.index.json"):
                 shards = set(json.loads(Path(index).read_text())["weight_map"].values())
                 return [Path(fetch(shard, required=True)) for shard in sorted(shards)]
-        raise UserError(f"{self.name} has no weights\nName a model that has {_WEIGHT_FILES[0]}.")
+        raise UserError(
+            f"{self.base} has no weights\n"
+            f"Name a model that has {_WEIGHT_FILES[0]}, or pass --from_scratch."
+        )
 
 
-def is_hub_unreachable(error: BaseException) -> bool:
-    offline = (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled)
-    return any(isinstance(cause, offline) for cause in _causes(error))
-
-
-def _check_name(name: str, revision: str | None) -> None:
-    if Path(name).is_dir():
-        if revision:
-            raise UserError(
-                f"--model_revision is for the hub, but {name} is a folder\nLeave it out."
-            )
-        if (Path(name) / "manifest.json").exists():
-            raise UserError(
-                f"{name} is a checkpoint, not a model\n"
-                "Pass it as --load_weights_from, or make a model of it with `dstrain export`."
-            )
-    elif Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+def _check_name(name: str, revision: str | None, from_scratch: bool) -> None:
+    path = Path(name)
+    if path.exists() and revision:
+        raise UserError(f"--model_revision is for the hub, but {name} is on disk\nLeave it out.")
+    if (path / "manifest.json").exists():
+        raise UserError(
+            f"{name} is a checkpoint, not a model\n"
+            "Pass it as --load_weights_from, or make a model of it with `dstrain export`."
+        )
+    if path.is_file() and not from_scratch:
+        raise UserError(
+            f"{name} is a file, not a model's folder\n"
+            "Name the folder, or pass --from_scratch to train from a config."
+        )
+    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"the model folder {name} does not exist\nCheck --model_name_or_path.")
-
-
-def _check_trainable(name: str, config: Any) -> None:
-    if getattr(config, "quantization_config", None):
-        raise UserError(
-            f"{name} is quantised, and quantised weights cannot be trained\n"
-            "Use the full-precision model that it was made from."
-        )
-    has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code
-    if config.is_encoder_decoder or not is_causal:
-        raise UserError(
-            f"{name} is a {config.model_type} model, not a causal language model\n"
-            "Name a decoder-only model."
-        )
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # transformers raises many kinds for a malformed folder
-        raise UserError(_explain(name, error)) from error
-
-
-def _explain(name: str, error: BaseException) -> str:
-    def caused_by(kind: type[BaseException]) -> bool:
-        return any(isinstance(cause, kind) for cause in _causes(error))
-
-    if caused_by(hub_errors.GatedRepoError):
-        return (
-            f"{name} is gated, and this account has no access to it\n"
-            f"Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
-        )
-    if caused_by(hub_errors.RevisionNotFoundError):
-        return f"{name} has no such revision\nCheck --model_revision."
-    if caused_by(hub_errors.RepositoryNotFoundError):
-        return (
-            f"{name} is neither a folder nor a model on the hub\n"
-            "Check --model_name_or_path; for a private model, run `hf auth login`."
-        )
-    if is_hub_unreachable(error):
-        return (
-            f"{name} is not a folder, is not in the cache, and could not be had from the hub\n"
-            "Check --model_name_or_path and the connection."
-        )
-    if "trust_remote_code" in str(error):
-        return (
-            f"{name} comes with Python code of its own\nIf you trust it, pass --trust_remote_code."
-        )
-    return f"cannot read the model {name}: {first_line(error)}\nCheck --model_name_or_path."
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__

@@ -41,9 +41,11 @@ class Plateau(Callback):
         vars(self._scheduler).update(counters)
 
 
-def make_schedule(plan: Plan, metric: str = "eval_loss") -> Schedule:
+def make_schedule(
+    plan: Plan, metric: str = "eval_loss", greater_is_better: bool = False
+) -> Schedule:
     try:
-        schedule = _construct(plan, metric)
+        schedule = _construct(plan, metric, greater_is_better)
         for updates in (0, plan.warmup_steps, plan.total_steps - 1):
             schedule(updates)
     except ValidationError as error:
@@ -59,7 +61,7 @@ def make_schedule(plan: Plan, metric: str = "eval_loss") -> Schedule:
     )
 
 
-def _construct(plan: Plan, metric: str) -> Schedule:
+def _construct(plan: Plan, metric: str, greater_is_better: bool) -> Schedule:
     options = plan.options
     name, peak, arguments = (
         options.lr_scheduler_type,
@@ -67,7 +69,7 @@ def _construct(plan: Plan, metric: str) -> Schedule:
         options.lr_scheduler_kwargs,
     )
     if name == PLATEAU:
-        return Plateau(peak, metric, arguments)
+        return Plateau(peak, metric, {"mode": "max" if greater_is_better else "min"} | arguments)
     if SCHEDULES[name].from_deepspeed:
         run = {"peak": peak, "warmup": plan.warmup_steps, "total": plan.total_steps}
         schedule: Schedule = TypeAdapter(getattr(deepspeed_schedules, name)).validate_python(

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from dstrain.checkpoint.export import holds_model
 from dstrain.checkpoint.shelf import LATEST, Shelf
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
@@ -20,13 +21,13 @@ from dstrain.runs.identity import differences
 from dstrain.runs.resume import Start
 
 RUN_FORMAT_VERSION = 1
-METRICS = "metrics.jsonl"
+METRICS, SAMPLES, REFERENCES = "metrics.jsonl", "samples.jsonl", "references.cache"
 _RECORD = "run.json"
 _RESULTS = (
     *(_RECORD, METRICS, "ds_config.json", "checkpoint-*", "config.json", "*.safetensors"),
-    *("pytorch_model*", "tokenizer*.json", "chat_template.jinja"),
+    *("pytorch_model*", "adapter_*", "tokenizer*.json", "chat_template.jinja"),
 )
-_LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets")
+_LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
 _LOCK_WAIT_SECONDS = 3
 
 
@@ -69,7 +70,7 @@ class RunFolder:
         """Covers whatever is here besides the checkpoint that is resumed."""
         record = self.record()
         has_metrics = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
-        has_model = (self.path / "config.json").exists()
+        has_model = holds_model(self.path)
         if not record or not (has_metrics or has_model or self.shelf.steps()):
             return
         checkpoint = start.checkpoint
@@ -127,7 +128,7 @@ class RunFolder:
 
     def final_step(self) -> int | None:
         """Where the run finished, if it did and its model is still here."""
-        return self.record().get("final_step") if (self.path / "config.json").exists() else None
+        return self.record().get("final_step") if holds_model(self.path) else None
 
     @_writing()
     def mark_finished(self, step: int) -> None:

@@ -1,7 +1,7 @@
 """What makes a run this run and no other: all that decides its result."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,13 @@ _LENGTH = ("max_steps", "num_train_epochs")
 # Compared by what they lead to, since the same model and data have other paths on other machines.
 _PLACES = (
     *("model_name_or_path", "model_revision", "dataset", "dataset_config"),
-    *("dataset_train_split", "chat_template_path"),
+    *("dataset_train_split", "chat_template_path", "tokenizer_name_or_path"),
 )
 # With any of these changed, the stored tensors or the place in the data would mean something else.
 _NEVER_CHANGED = (
-    "model_name_or_path",
-    "task",
-    "freeze",
-    "added_tokens",
-    "optim",
-    "optim_args",
-    "streaming",
+    *("model_name_or_path", "task", "from_scratch", "freeze", "added_tokens", "ref_model"),
+    *("optim", "optim_args", "streaming", *options_where("group", "Classification")),
+    *(name for name in options_where("group", "LoRA") if name != "lora_dropout"),
 )
 
 
@@ -50,11 +46,14 @@ def default_output_dir(options: RunConfig) -> str:
     return f"runs/{model}-{fingerprint(deciding)[:8]}"
 
 
-def identify(plan: Plan, model_fingerprint: str, data_fingerprint: str) -> dict[str, Any]:
+def identify(
+    plan: Plan, model_fingerprint: str, data_fingerprint: str, classes: Sequence[str] = ()
+) -> dict[str, Any]:
     return {
         "options": result_options(plan.options) | {"global_batch_size": plan.batch.global_size},
         "model_fingerprint": model_fingerprint,
         "data_fingerprint": data_fingerprint,
+        "classes": list(classes),
         "total_steps": plan.total_steps,
         "precision": plan.precision,
         "resume_from_checkpoint": plan.options.resume_from_checkpoint,
@@ -81,6 +80,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     ):
         altered = f"--dataset {new['dataset']} gives other examples than it did"
         found["dataset"] = changed.get("dataset", altered)
+    if before.get("classes", []) != now["classes"]:
+        found.setdefault("class_names", "the rows have other classes than they had")
     if now["total_steps"] < before["total_steps"]:
         for name in changed.keys() & _LENGTH:
             found[name] = f"{changed[name]}, which shortens the run"

@@ -5,21 +5,30 @@ from dataclasses import dataclass
 
 import torch
 
-from dstrain.data.rows import Example
+from dstrain.data.examples import Example
 from dstrain.models.paths import ForwardPath, TokenBatch
+from dstrain.protocols import Sums, Task
 
 
 @dataclass(frozen=True)
-class CausalLM:
+class CausalLM(Task):
     path: ForwardPath
     device: torch.device
+    balance_weight: float = 0.0  # of a mixture of experts
 
     def denominators(self, examples: Sequence[Example]) -> dict[str, float]:
-        return {"cross_entropy": sum(example.num_targets for example in examples)}
+        return {"tokens": sum(example.num_targets for example in examples)}
 
     def collate(self, examples: Sequence[Example]) -> TokenBatch:
         return self.path.collate(examples, self.device)
 
-    def loss_sums(self, model: torch.nn.Module, batch: TokenBatch) -> dict[str, torch.Tensor]:
-        total, _ = self.path.losses(model, batch)
-        return {"cross_entropy": total}
+    def sums(self, model: torch.nn.Module, batch: TokenBatch) -> Sums:
+        is_balanced = bool(self.balance_weight) and model.training
+        total, balances = self.path.losses(model, batch, summed=True, balance=is_balanced)
+        if balances is None:
+            return Sums({"tokens": total})
+        balance = (balances * batch.counts).sum()
+        return Sums(
+            {"tokens": total + self.balance_weight * balance},
+            {"aux_loss": torch.stack([balance, batch.counts.sum()])},
+        )

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dstrain.data.dealing import Dealer
-from dstrain.data.encoding import Encoder
+from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.planning.facts import Position
 from tests.rig import tiny
 from tests.rig.data import corpus, shown
@@ -73,9 +73,9 @@ def test_any_position_goes_on_with_the_same_steps(shards, options, weights):
 def test_a_stream_resumes_by_reading_one_window_again(tmp_path, monkeypatch):
     sampler = corpus(numbered(tmp_path / "a.jsonl", 1000), **STREAM).training
     position = steps(sampler, 1, size=901)[1][0].position
-    places, encode = [], Encoder.encode
+    places, encode = [], LanguageEncoder.encode
     monkeypatch.setattr(
-        Encoder,
+        LanguageEncoder,
         "encode",
         lambda self, rows: (places.extend(r.place for r in rows), encode(self, rows))[1],
     )

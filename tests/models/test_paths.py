@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from dstrain import UserError
-from dstrain.data.rows import Example
+from dstrain.data.examples import Example
 from dstrain.models import head
 from dstrain.models.attention import Documents
 from dstrain.models.paths import ForwardPath
@@ -39,10 +39,20 @@ FAMILIES = {
         },
         PACKED,
     ),
+    "llama": (ATTENTION, PACKED),
+    "smollm3": (ATTENTION, PACKED),
     "phi": (ATTENTION, PACKED),
+    "phi3": (ATTENTION, PACKED),
+    "gpt_neox": (COMMON | {"num_attention_heads": 4, "intermediate_size": 48}, PACKED),
+    "olmo2": (ATTENTION, PACKED),
+    "opt": (COMMON | {"num_attention_heads": 4, "ffn_dim": 48, "dropout": 0.0}, PACKED),
+    "qwen3_moe": (
+        ATTENTION | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        PACKED,
+    ),
     "cohere": (ATTENTION, PACKED),
     "granite": (ATTENTION | {"logits_scaling": 4.0}, PACKED),
-    "mixtral": (ATTENTION | {"num_local_experts": 3}, PACKED),
+    "mixtral": (ATTENTION | {"num_local_experts": 3, "router_aux_loss_coef": 0.5}, PACKED),
     "gemma2": (ATTENTION | {"head_dim": 8, "final_logit_softcapping": 2.0}, PADDED),
     "bloom": (COMMON | {"n_head": 4}, PADDED),
     "mamba": (COMMON | {"state_size": 4}, PADDED),
@@ -58,11 +68,22 @@ def family_job(job, tmp_path, family):
     return job | changes | {"model_name_or_path": tiny.save_model(tmp_path / family, config)}
 
 
+def own_loss(network, examples):
+    """The model's own loss on each example alone, with a mixture's balance loss in it."""
+    extra = {"output_router_logits": True} if hasattr(network, "num_experts") else {}
+    total = 0
+    for tokens, start in examples:
+        labels = tokens.masked_fill(torch.arange(len(tokens)) < start, -100)
+        total += network(tokens[None], labels=labels[None], **extra).loss * (len(tokens) - start)
+    return total / sum(len(tokens) - start for tokens, start in examples)
+
+
 def check_family(train, job, layout, path):
     run = train(layout, job)
     assert f"Forward    {path}" in train.output
     assert train.output.count("takes a slower path") == (path != PACKED)
-    assert_same(outcome_of(run.output_dir), oracle.train(**job, make_optimizer=torch.optim.SGD))
+    expected = oracle.train(**job, make_optimizer=torch.optim.SGD, loss_of=own_loss)
+    assert_same(outcome_of(run.output_dir), expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -114,6 +135,14 @@ def test_a_shared_prefix_is_laid_out_once():
     assert batch.predictors.tolist() == [0, 1, 2, 3, 0, 1, 2, 3, 5]
 
 
+def test_each_group_of_examples_shares_its_own_prefix():
+    path = ForwardPath(packed=True, chunked_head=True, own_attention="sdpa")
+    rows = [(1, 1, 1, 1, 5), (2, 2, 2, 2, 6), (1, 1, 1, 1, 7), (2, 2, 2, 2, 8)]
+    batch = path.collate([example(*row) for row in rows], torch.device("cpu"))
+    assert batch.inputs["input_ids"].tolist() == [[1, 1, 1, 1, 5, 7, 2, 2, 2, 2, 6, 8]]
+    assert [tuple(batch.inputs["input_ids"][0, place].tolist()) for place in batch.places] == rows
+
+
 @contextlib.contextmanager
 def one_mask_for_the_whole_pack():
     collate = ForwardPath.collate
@@ -121,7 +150,7 @@ def one_mask_for_the_whole_pack():
     def leaky(self, examples, device):
         batch = collate(self, examples, device)
         if self.packed:
-            batch.inputs["documents"] = Documents([sum(batch.inputs["documents"].lengths)], 0)
+            batch.inputs["documents"] = Documents([sum(batch.inputs["documents"].lengths)], [0])
         return batch
 
     with mock.patch.object(ForwardPath, "collate", leaky):
@@ -154,10 +183,10 @@ def test_a_packed_example_has_the_losses_that_it_has_alone(attention):
     alone = torch.nn.functional.cross_entropy(logits, torch.tensor([6, 7, 8]), reduction="none")
     path = ForwardPath(packed=True, chunked_head=True, own_attention=attention)
     path.install(model)
-    for first in (example(1, 2, 3), example(9, 9, 9)):
+    for first in (example(1, 2, 3), example(4, 4, 4)):
         batch = path.collate([first, second], torch.device("cpu"))
         assert batch.predictors.tolist() == [0, 1, 3, 4, 5]  # the first never predicts the second
-        torch.testing.assert_close(path.losses(model, batch)[1][2:], alone)
+        torch.testing.assert_close(path.losses(model, batch).cross_entropy[2:], alone)
 
 
 @pytest.mark.parametrize("rule", [head.LogitRule(), head.LogitRule(0.5, 2.0)], ids=str)
@@ -171,9 +200,28 @@ def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
     logits = linear(hidden) * rule.scale
     capped = rule.soft_cap * torch.tanh(logits / rule.soft_cap) if rule.soft_cap else logits
     expected = torch.nn.functional.cross_entropy(capped, labels, reduction="sum")
-    actual, _ = linear(hidden, labels)
+    actual = linear(hidden, labels)
     torch.testing.assert_close(actual, expected)
     # A factor applied after the forward pass, as every loss scale is, must reach the weight too.
     torch.testing.assert_close(
         *(torch.autograd.grad(loss * 0.37, inputs) for loss in (actual, expected))
+    )
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_each_tokens_loss_can_have_a_weight_of_its_own(monkeypatch, is_frozen):
+    monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 4 * 13)
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(6, 13).requires_grad_(not is_frozen)
+    hidden, labels, weights = (
+        torch.randn(11, 6, requires_grad=True),
+        torch.arange(11),
+        torch.randn(11),
+    )
+    head.teach_loss(linear, head.LogitRule())
+    inputs = [hidden] if is_frozen else [hidden, *linear.parameters()]
+    expected = torch.nn.functional.cross_entropy(linear(hidden), labels, reduction="none")
+    actual = linear(hidden, labels, False)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(losses @ weights, inputs) for losses in (actual, expected))
     )

@@ -7,7 +7,6 @@ import shutil
 import threading
 
 import pytest
-import transformers
 
 from dstrain import RunConfig, UserError
 from dstrain.models.source import ModelSource
@@ -29,10 +28,6 @@ def edit_config(folder, **changes):
         (
             lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
             "is quantised",
-        ),
-        (
-            lambda folder: transformers.T5Config().save_pretrained(folder),
-            "not a causal language model",
         ),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no weights"),

@@ -4,8 +4,8 @@ import itertools
 
 from dstrain import RunConfig
 from dstrain.data.corpus import open_corpus
-from dstrain.data.encoding import Encoder
-from dstrain.data.rows import IGNORED
+from dstrain.data.encoders.language import LanguageEncoder
+from dstrain.data.examples import IGNORED
 from dstrain.planning.facts import Position
 from tests.rig import tiny
 
@@ -18,7 +18,7 @@ BYTES = tiny.byte_tokenizer(chat_template=PLAIN_TEMPLATE)
 
 def corpus(dataset, tokenizer=BYTES, max_length=4096, **options):
     config = RunConfig(dataset=dataset, **{"shuffle": False} | options)
-    return open_corpus(Encoder(tokenizer, config, max_length, len(tokenizer)))
+    return open_corpus(LanguageEncoder(tokenizer, config, max_length, len(tokenizer)))
 
 
 def shown(example, tokenizer=BYTES):

@@ -15,11 +15,15 @@ class Outcome:
     weights: dict = field(default_factory=dict)
 
 
+def read_rows(dataset):
+    return list(map(json.loads, Path(dataset).read_text().splitlines()))
+
+
 def read_examples(model, dataset):
     """Each row's tokens, and where its completion starts."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     examples = []
-    for row in map(json.loads, Path(dataset).read_text().splitlines()):
+    for row in read_rows(dataset):
         prompt, completion = tokenizer.encode(row["prompt"]), tokenizer.encode(row["completion"])
         examples.append((torch.tensor([*prompt, *completion, tokenizer.eos_token_id]), len(prompt)))
     return examples
@@ -52,12 +56,16 @@ def train(
     make_optimizer=torch.optim.AdamW,
     rate_at=None,
     frozen=lambda name: False,
+    network=None,
+    examples=None,
+    loss_of=mean_loss,
     **_layout_and_output,
 ):
     """Rows in the order of the file; by default the rate falls linearly to 0."""
-    network = transformers.AutoModelForCausalLM.from_pretrained(model_name_or_path).train()
-    examples = read_examples(model_name_or_path, dataset)
-    trained = [p for name, p in network.named_parameters() if not frozen(name)]
+    network = network or transformers.AutoModelForCausalLM.from_pretrained(model_name_or_path)
+    network.train()
+    examples = examples or read_examples(model_name_or_path, dataset)
+    trained = [p for name, p in network.named_parameters() if p.requires_grad and not frozen(name)]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
@@ -68,7 +76,7 @@ def train(
     for step in range(max_steps):
         start = starts[step % len(starts)]
         network.zero_grad()
-        loss = mean_loss(network, examples[start : start + global_batch_size])
+        loss = loss_of(network, examples[start : start + global_batch_size])
         loss.backward()
         # In fp64, since torch's fp32 norm of a large tensor is off by more than the tolerance.
         norm = torch.cat([p.grad.flatten() for p in trained if p.grad is not None]).double().norm()

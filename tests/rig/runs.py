@@ -1,6 +1,7 @@
 """Layouts, and running dstrain on them with faults planted."""
 
 import contextlib
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,6 +85,10 @@ def interrupt(progress):
     progress.interruption = "the test"
 
 
+def stop_after(step):
+    return [functools.partial(after_step, step, interrupt)]
+
+
 @contextlib.contextmanager
 def fp16_allowed():
     """DeepSpeed refuses fp16 on processors where it is slow; its arithmetic is the same there."""
@@ -98,11 +103,11 @@ def metrics(folder, key="loss"):
     return [line for line in lines if key in line]
 
 
-def outcome_of(folder):
+def outcome_of(folder, auto=transformers.AutoModelForCausalLM, model_folder=None):
     lines = metrics(folder)
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+    model, report = auto.from_pretrained(
+        model_folder or folder, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))

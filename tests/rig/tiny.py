@@ -55,9 +55,20 @@ def llama_config(**changes):
     return transformers.LlamaConfig(**sizes | changes)
 
 
-def save_model(folder, config=None, tokenizer=None, seed=0):
+def bert_config(**changes):
+    sizes = {"vocab_size": 101, "hidden_size": 35, "intermediate_size": 47, "num_hidden_layers": 2}
+    rest = {"num_attention_heads": 5, "max_position_embeddings": 128, "initializer_range": 0.1}
+    return transformers.BertConfig(**sizes | rest | changes)
+
+
+def t5_config():
+    sizes = {"vocab_size": 101, "d_model": 35, "d_ff": 47, "d_kv": 8, "num_layers": 2}
+    return transformers.T5Config(**sizes, num_heads=3, eos_token_id=2, decoder_start_token_id=0)
+
+
+def save_model(folder, config=None, tokenizer=None, seed=0, auto=transformers.AutoModelForCausalLM):
     torch.manual_seed(seed)
-    transformers.AutoModelForCausalLM.from_config(config or llama_config()).save_pretrained(folder)
+    auto.from_config(config or llama_config()).save_pretrained(folder)
     (tokenizer or word_tokenizer()).save_pretrained(folder)
     return str(folder)
 
@@ -73,6 +84,19 @@ def pairs(count, seed=0):
         {"prompt": words(draw.randint(1, 9)), "completion": " " + words([1, 29, 4, 60, 12][n % 5])}
         for n in range(count)
     ]
+
+
+def preferences(count, seed=0):
+    others = [row["completion"] for row in pairs(count + 1, seed + 1)][1:]
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other}
+        for row, other in zip(pairs(count, seed), others, strict=True)
+    ]
+
+
+def labelled(count, labels=("no", "yes", "maybe"), seed=0):
+    rows = enumerate(pairs(count, seed))
+    return [{"text": row["completion"], "label": labels[n % len(labels)]} for n, row in rows]
 
 
 def write_rows(path, rows):

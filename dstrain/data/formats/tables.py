@@ -1,6 +1,7 @@
 """Parquet files, Arrow files and `datasets` objects."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ def parquet_rows(path: Path, start: Bookmark) -> Iterator[Row]:
         for group in range(file.num_row_groups):
             size = file.metadata.row_group(group).num_rows
             if behind < size:
-                yield from _from_batches(file.iter_batches(_BATCH_ROWS, [group]), behind)
+                batches = file.iter_batches(_BATCH_ROWS, [group])
+                yield from _with_class_names(_from_batches(batches, behind), file.schema_arrow)
             behind = max(0, behind - size)
 
     return _numbered(str(path), records(), start)
@@ -33,7 +35,8 @@ def arrow_rows(path: Path, start: Bookmark) -> Iterator[Row]:
         reader = (
             pyarrow.ipc.open_file(source) if is_file_format else pyarrow.ipc.open_stream(source)
         )
-        yield from _from_batches(reader.read_all().slice(start.line).to_batches(_BATCH_ROWS), 0)
+        batches = reader.read_all().slice(start.line).to_batches(_BATCH_ROWS)
+        yield from _with_class_names(_from_batches(batches, 0), reader.schema)
 
     return _numbered(str(path), records(), start)
 
@@ -45,7 +48,21 @@ def dataset_rows(name: str, dataset: Any, start: Bookmark) -> Iterator[Row]:
         rest = plain.select(range(start.line, len(plain))) if start.line < len(plain) else []
     else:
         rest = itertools.islice(plain, start.line, None)
+    if dataset.features and not has_transform:
+        rest = _with_class_names(rest, dataset.features.arrow_schema)
     return _numbered(name, rest, start)
+
+
+def _with_class_names(records: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
+    """`datasets` stores a class as its number, -1 if there is none, and the names in the schema."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    classes = {
+        column: dict(enumerate(feature["names"]))
+        for column, feature in described.get("info", {}).get("features", {}).items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+    for record in records:
+        yield record | {key: classes[key].get(record[key]) for key in classes.keys() & record}
 
 
 def _from_batches(batches: Iterable[Any], skipped: int) -> Iterator[dict[str, Any]]:

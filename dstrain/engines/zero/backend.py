@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import logging
 import os
@@ -10,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,10 +20,15 @@ from transformers.integrations import deepspeed as hf_deepspeed
 from dstrain.config.ds.document import Document
 from dstrain.distributed.ranks import Ranks
 from dstrain.engines.base import DTYPES, BaseEngine
+from dstrain.engines.ddp import PlainInference
 from dstrain.engines.loss_scale import LossScale
 from dstrain.errors import UserError, first_line
 from dstrain.planning.plan import Plan
 from dstrain.planning.resolver import quantised_collectives
+from dstrain.protocols import Inference
+
+if TYPE_CHECKING:
+    from dstrain.engines.zero.kernels import Kernel
 
 T = TypeVar("T")
 
@@ -43,12 +49,17 @@ class DeepSpeedBackend:
         self._plan, self._document, self._ranks = plan, plan.document, ranks
         with ranks.together():
             _import_deepspeed(ranks)
-        from dstrain.engines.zero import internals, kernels
+        from dstrain.engines.zero import internals
 
         internals.join_process_group()
         with ranks.together():
             _check_machine(plan, self._document, ranks)
-        self._kernel = kernels.prepare(plan, ranks)
+
+    @functools.cached_property
+    def _kernel(self) -> "Kernel":
+        from dstrain.engines.zero import kernels
+
+        return kernels.prepare(self._plan, self._ranks)
 
     @property
     def optimizer_kernel(self) -> str:
@@ -67,6 +78,18 @@ class DeepSpeedBackend:
             return load_model(dtype)
         finally:
             hf_deepspeed.unset_hf_deepspeed_config()
+
+    def whole(self, parameter: nn.Parameter) -> contextlib.AbstractContextManager[Any]:
+        from dstrain.engines.zero.engine import whole
+
+        return whole(parameter)
+
+    def inference(self, model: nn.Module) -> Inference:
+        from dstrain.engines.zero.engine import ShardedInference
+
+        if self._document.stage < 3:  # which shard only what training needs
+            return PlainInference(model.to(self._ranks.device).eval(), self._plan, self._ranks)
+        return ShardedInference(model, self._plan)
 
     def engine(self, model: nn.Module, loss_scale: LossScale) -> BaseEngine:
         from dstrain.engines.zero.engine import ZeroEngine

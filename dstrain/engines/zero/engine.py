@@ -14,7 +14,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.distributed.ranks import Ranks
-from dstrain.engines.base import COUNTERS, BaseEngine, Runner, plain_scalar, torch_scalar
+from dstrain.engines.base import (
+    COUNTERS,
+    BaseEngine,
+    Runner,
+    plain_scalar,
+    set_training,
+    torch_scalar,
+)
+from dstrain.engines.experts import expert_blocks
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.zero import internals
 from dstrain.planning.plan import Plan
@@ -33,37 +41,19 @@ class ZeroEngine(BaseEngine):
         loss_scale: LossScale,
     ) -> None:
         super().__init__(model, ranks, loss_scale)
-        with contextlib.redirect_stdout(io.StringIO()):
-            self._engine, *_ = deepspeed.initialize(
-                model=Runner(model),
-                optimizer=optimizer,
-                # Displaces the config's scheduler with none: the loop sets the learning rate.
-                lr_scheduler=lambda _: None,
-                config=copy.deepcopy(plan.ds_config),
-                dist_init_required=False,
-            )
+        self._engine = _initialize(model, optimizer, copy.deepcopy(plan.ds_config))
         self._shards = internals.shards_of(self._engine, self.trained)
         self.optimizer = self._shards.optimizer
         if plan.options.max_grad_value:
             internals.clip_values_before_each_step(self.optimizer, plan.options.max_grad_value)
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
-        self._set_training(True)
+        set_training(self.model, True)
         output: T = self._engine(compute)
         return output
 
     def infer(self, compute: Callable[[nn.Module], T]) -> T:
-        self._set_training(False)
-        try:
-            with torch.no_grad():
-                output: T = self._engine(compute)
-        except Exception:
-            self._shards.recover()
-            raise
-        finally:
-            if not self._engine.global_steps:
-                self._shards.forget_trace()
-        return output
+        return _infer(self._engine, compute)
 
     def backward(self, loss: Tensor) -> None:
         if self._engine.fp16_enabled():
@@ -78,8 +68,7 @@ class ZeroEngine(BaseEngine):
         return float(self._engine.get_global_grad_norm())
 
     def _whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(parameter, 0)
-        return context
+        return whole(parameter)
 
     def _trained_state(self) -> Iterator[Entry]:
         for flat, pieces in self._shards.partitions(for_writing=False):
@@ -108,6 +97,55 @@ class ZeroEngine(BaseEngine):
             if key not in state:
                 state[key] = torch.zeros_like(flat)
             state[key][piece.within].copy_(stored.read(piece.start, piece.length))
+
+
+class ShardedInference:
+    """ZeRO-3's sharded weights, without an optimizer's memory."""
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        config = copy.deepcopy(plan.ds_config or {})
+        for section in ("optimizer", "scheduler"):
+            config.pop(section, None)
+        config["zero_optimization"].pop("offload_optimizer", None)
+        self._engine = _initialize(model.eval(), None, config)
+
+    def infer(self, compute: Callable[[nn.Module], T]) -> T:
+        return _infer(self._engine, compute)
+
+
+def whole(parameter: nn.Parameter) -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(parameter, 0)
+    return context
+
+
+def _initialize(model: nn.Module, optimizer: Optimizer | None, config: Any) -> Any:
+    for block in expert_blocks(model):
+        # Gathered whole, since ranks that call different experts would ask for different weights.
+        deepspeed.utils.set_z3_leaf_module(block, True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        engine, *_ = deepspeed.initialize(
+            model=Runner(model),
+            optimizer=optimizer,
+            # Displaces the config's scheduler with none: the loop sets the learning rate.
+            lr_scheduler=(lambda _: None) if optimizer else None,
+            config=config,
+            dist_init_required=False,
+        )
+    return engine
+
+
+def _infer(engine: Any, compute: Callable[[nn.Module], T]) -> T:
+    set_training(engine.module.model, False)
+    try:
+        with torch.no_grad():
+            output: T = engine(compute)
+    except Exception:
+        internals.release_parameters(engine)
+        raise
+    finally:
+        if not engine.global_steps:
+            internals.forget_trace(engine)
+    return output
 
 
 def _cut(flat: Tensor, piece: internals.Piece) -> Slice:

@@ -52,12 +52,6 @@ class ReplicatedShards:
         if for_writing:
             zero.update_lp_params()
 
-    def recover(self) -> None:
-        return
-
-    def forget_trace(self) -> None:
-        return
-
     def _piece(self, parameter: nn.Parameter, own: Tensor) -> Piece:
         """Both are views of one flat buffer, so their offsets tell how they overlap.
 
@@ -97,17 +91,6 @@ class PartitionedShards:
         if for_writing:
             zero.checkpoint_event_epilogue()
 
-    def recover(self) -> None:
-        """Let go of the parameters that a forward pass had gathered when it raised."""
-        self._zero.checkpoint_event_prologue()
-        self._zero.checkpoint_event_epilogue()
-
-    def forget_trace(self) -> None:
-        """ZeRO-3 prefetches by the order of the first pass it sees, which should be training's."""
-        coordinator = self._zero.parameter_offload.get_param_coordinator()
-        if not coordinator.is_invalid_trace():
-            coordinator._invalidate_trace()
-
     def _piece(self, parameter: Any) -> Piece:
         _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
         start = min(size * dist.get_rank(), parameter.ds_numel)
@@ -120,6 +103,23 @@ def shards_of(
 ) -> ReplicatedShards | PartitionedShards:
     kind = PartitionedShards if engine.zero_optimization_stage() == 3 else ReplicatedShards
     return kind(engine, {parameter: name for name, parameter in trained.items()})
+
+
+def release_parameters(engine: Any) -> None:
+    """Let go of the parameters that a forward pass had gathered when it raised."""
+    if hasattr(engine.optimizer, "parameter_offload"):
+        engine.optimizer.checkpoint_event_prologue()
+        engine.optimizer.checkpoint_event_epilogue()
+    elif engine.zero_optimization_stage() == 3:
+        engine.optimizer.partition_all_parameters()
+
+
+def forget_trace(engine: Any) -> None:
+    """ZeRO-3 prefetches by the order of the first pass it sees, which should be training's."""
+    if hasattr(engine.optimizer, "parameter_offload"):
+        coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
 
 
 def join_process_group() -> None:

@@ -1,0 +1,50 @@
+"""The backend that a plan names, and its engine."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from dstrain.build.job import Job
+from dstrain.distributed.ranks import Ranks
+from dstrain.engines.base import BaseEngine
+from dstrain.engines.ddp import DDPBackend
+from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.zero.backend import DeepSpeedBackend
+from dstrain.messages import say
+from dstrain.planning.plan import Plan
+from dstrain.runs.resume import open_named
+
+Backend = DDPBackend | DeepSpeedBackend
+
+
+def build_backend(plan: Plan, ranks: Ranks) -> Backend:
+    if plan.options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    return (DeepSpeedBackend if plan.backend == "deepspeed" else DDPBackend)(plan, ranks)
+
+
+def announce_optimizer(backend: Backend, plan: Plan) -> None:
+    """Call it before the model loads: it may have to compile a kernel first."""
+    options = plan.options
+    say(
+        f"Optimizer  {backend.optimizer_kernel}, {options.lr_scheduler_type} schedule, "
+        f"lr {options.learning_rate:g}"
+    )
+
+
+def build_engine(backend: Backend, model: nn.Module, plan: Plan) -> BaseEngine:
+    fp16 = (plan.ds_config or {}).get("fp16", {})
+    return backend.engine(
+        model, LossScale.for_fp16(fp16) if plan.precision == "fp16" else LossScale()
+    )
+
+
+def borrowed_weights(job: Job) -> dict[str, Any] | None:
+    """The state that --load_weights_from names."""
+    source = job.plan.options.load_weights_from
+    if not source:
+        return None
+    return {"model": job.ranks.one_first(open_named(source, job.ranks).whole_model)}

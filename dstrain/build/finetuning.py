@@ -1,0 +1,133 @@
+"""The workload of a Hugging Face model."""
+
+import gc
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dstrain.build.engines import announce_optimizer, borrowed_weights, build_backend, build_engine
+from dstrain.build.job import Job, Workload
+from dstrain.build.tasks import Mounted, Predictor, announce_task, for_evaluation, score_by_another
+from dstrain.callbacks.samples import Samples
+from dstrain.checkpoint.pinned import pin
+from dstrain.data.dealing import Dealer
+from dstrain.data.feed import EvaluationFeed, StepMaker, TrainingFeed, in_groups
+from dstrain.engines.base import BaseEngine
+from dstrain.files import fingerprint
+from dstrain.inputs import Inputs
+from dstrain.models.loading import Loaded, Loader
+from dstrain.protocols import Entry
+from dstrain.runs.folder import REFERENCES, SAMPLES
+from dstrain.tasks.references import References
+
+
+def build_finetuning(job: Job, inputs: Inputs) -> Workload:
+    plan, options, ranks = job.plan, job.plan.options, job.ranks
+    blueprint, corpus, checkpoint = inputs.blueprint, inputs.corpus, job.start.checkpoint
+    backend = build_backend(plan, ranks)
+    announce_optimizer(backend, plan)
+    borrowed = None if checkpoint else borrowed_weights(job)
+    references = References()
+    if options.ref_model:  # first, so that the two models are never in memory together
+        mount = partial(Mounted.to_infer, backend=backend, plan=plan, ranks=ranks)
+        longest = max(corpus.shape.longest, corpus.longest_in_evaluation)
+        score = score_by_another(options.ref_model, blueprint, mount, ranks, longest)
+        _complete(references, score, job, inputs)
+        del score
+        gc.collect()
+
+    loaded = backend.load(Loader(blueprint, backend.whole))
+    engine = build_engine(backend, loaded.model, plan)
+    if borrowed:
+        engine.load_state(borrowed)
+    mounted = Mounted(blueprint, loaded.model, engine, plan, ranks)
+    predict = mounted.predictor() if options.eval_samples else None
+    task = mounted.task(references)
+    announce_task(task, blueprint)
+    dealer = mounted.dealer(task, corpus.shape.longest)
+    longest = corpus.longest_in_evaluation or dealer.longest
+    eval_dealer = for_evaluation(dealer, longest, options.per_device_eval_batch_size)
+    if options.task == "dpo" and not options.ref_model:
+        # Before a checkpoint is loaded, the engine has the weights that the run began with.
+        roomy = replace(dealer, longest=max(dealer.longest, longest))
+        _complete(
+            references, _from_the_start(mounted.scorer(task, roomy), engine, job), job, inputs
+        )
+    if checkpoint:
+        engine.load_state(checkpoint.engine_state())
+
+    extras: dict[str, object] = {"references": references} if options.task == "dpo" else {}
+    if predict:
+        extras["samples"] = _samples(predict, replace(eval_dealer, packed=False), job, inputs)
+    make_step, make_eval_step = (StepMaker(task, one, ranks.rank) for one in (dealer, eval_dealer))
+    return Workload(
+        task,
+        engine,
+        TrainingFeed(
+            corpus.training, make_step, plan.batch.global_size, plan.total_steps, job.start.position
+        ),
+        {name: EvaluationFeed(rows, make_eval_step) for name, rows in corpus.evaluation.items()},
+        loaded.assets,
+        partial(_frozen_weights, engine, loaded, inputs),
+        extras,
+    )
+
+
+def _from_the_start(score: Callable[..., Any], engine: BaseEngine, job: Job) -> Callable[..., Any]:
+    """A resumed run has no need of --load_weights_from, unless it meets a new pair."""
+    is_pending = bool(job.start.checkpoint)
+
+    def loading_first(pairs: Sequence[Any]) -> Any:
+        nonlocal is_pending
+        if is_pending and (weights := borrowed_weights(job)):
+            engine.load_state(weights)
+        is_pending = False
+        return score(pairs)
+
+    return loading_first
+
+
+def _complete(references: References, score: Callable[..., Any], job: Job, inputs: Inputs) -> None:
+    """Take what is stored, and score the pairs that the rest of the run will meet."""
+    plan, ranks, corpus, position = job.plan, job.ranks, inputs.corpus, job.start.position
+    options, file = plan.options, job.folder.path / REFERENCES
+    starts = (options.ref_model, options.load_weights_from, options.seed, plan.precision)
+    origin = fingerprint([job.identity["model_fingerprint"], *starts])
+    if job.start.checkpoint:
+        references.load_state_dict(
+            job.start.checkpoint.state("references") or references.state_dict()
+        )
+    stored = References()
+    stored.read(file, origin)
+    if len(set(ranks.gather(len(stored)))) == 1:  # else the ranks would score different pairs
+        references.load_state_dict(stored.state_dict())
+
+    draws = corpus.training.draws(position, plan.batch.global_size)
+    steps = (draw.examples for draw in itertools.islice(draws, plan.total_steps - position.step))
+    tests = (in_groups(rows, plan.batch.global_size) for rows in corpus.evaluation.values())
+    keep = partial(references.write, file, origin) if ranks.is_main else lambda: None
+    references.complete(itertools.chain(steps, *tests), score, keep)
+
+
+def _samples(predict: Predictor, dealer: Dealer, job: Job, inputs: Inputs) -> Samples:
+    rows = next(iter(inputs.corpus.evaluation.values()))
+    examples = [rows[index] for index in range(min(len(rows), job.plan.options.eval_samples))]
+    decode = inputs.blueprint.source.tokenizer.decode
+    return Samples(
+        [decode(example.prompt.tolist()) for example in examples],
+        lambda: [line["prediction"] for line in dealer.map(predict, examples, job.ranks)],
+        job.folder.path / SAMPLES if job.ranks.is_main else None,
+    )
+
+
+def _frozen_weights(engine: BaseEngine, loaded: Loaded, inputs: Inputs) -> Iterator[Entry]:
+    source, pinned = inputs.blueprint.source, {}
+    if engine.frozen and source.commit and not inputs.settings.options.load_weights_from:
+        names, prefix = engine.frozen.keys() - loaded.new, loaded.model.base_model_prefix
+        pinned = pin(source.base, source.commit, source.fetch_weights(), sorted(names), prefix)
+        yield ("model", "pinned"), pinned
+    if loaded.adapter:
+        yield ("model", "adapter"), loaded.adapter
+    yield from engine.frozen_state(without=pinned.get("keys", ()))

@@ -1,0 +1,162 @@
+"""The task that the options name, for a loaded model: to train, to score, or to predict with."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dstrain.build.engines import Backend
+from dstrain.data.dealing import Dealer
+from dstrain.data.examples import Labelled, Preference
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+from dstrain.inputs import open_reference
+from dstrain.messages import say
+from dstrain.models.balance import has_balance_loss
+from dstrain.models.blueprint import Blueprint
+from dstrain.models.generation import Generator
+from dstrain.models.loading import Loader
+from dstrain.models.probe import Probe
+from dstrain.planning.plan import Plan
+from dstrain.protocols import Inference, Task
+from dstrain.tasks import dpo
+from dstrain.tasks.causal_lm import CausalLM
+from dstrain.tasks.classification import Classification, Regression
+from dstrain.tasks.references import References
+from dstrain.tasks.seq2seq import Seq2Seq
+
+Predictor = Callable[[list[Any]], list[dict[str, Any]]]
+
+
+def metric_names(blueprint: Blueprint) -> tuple[str, ...]:
+    if blueprint.classes:
+        return "loss", *(Regression if blueprint.classes.is_regression else Classification).METRICS
+    return "loss", *(dpo.METRICS if blueprint.options.task == "dpo" else ())
+
+
+@dataclass(frozen=True)
+class Mounted:
+    """A model on its engine."""
+
+    blueprint: Blueprint
+    model: Any
+    engine: Inference
+    plan: Plan
+    ranks: Ranks
+
+    @classmethod
+    def to_infer(
+        cls, blueprint: Blueprint, backend: Backend, plan: Plan, ranks: Ranks
+    ) -> "Mounted":
+        ranks.one_first(blueprint.source.fetch_weights)
+        model = backend.load(Loader(blueprint, backend.whole)).model
+        return cls(blueprint, model, backend.inference(model), plan, ranks)
+
+    def task(self, references: References) -> Task:
+        options, device = self.blueprint.options, self.ranks.device
+        if options.task == "classification":
+            return self._classifier()
+        if options.task == "seq2seq":
+            return Seq2Seq(self.model.config.pad_token_id or 0, device)
+        limit = self.blueprint.source.max_length(None)
+        probe = Probe(self.model, self.engine, self.ranks, self.plan.precision, limit)
+        path = probe.choose_path(options.packing)
+        if options.task == "dpo":
+            return dpo.DPO(path, device, options, references, self._balance_weight())
+        return CausalLM(path, device, self._balance_weight())
+
+    def predictor(self) -> Predictor:
+        """Ask for it before the task, which may replace the model's attention."""
+        source, options, document = (
+            self.blueprint.source,
+            self.blueprint.options,
+            self.plan.document,
+        )
+        predict: Callable[..., list[dict[str, Any]]]
+        if options.task == "classification":
+            predict = self._classifier().predict
+        else:
+            longest_prompt, new_tokens = source.room_to_generate(options)
+            is_sharded = self.plan.backend == "deepspeed" and document and document.stage == 3
+            predict = Generator(
+                source.tokenizer,
+                new_tokens,
+                longest_prompt,
+                self.ranks.device,
+                self.model.config._attn_implementation,
+                in_lockstep=bool(is_sharded) and self.ranks.size > 1,
+            )
+        return lambda examples: self.engine.infer(partial(predict, examples=examples))
+
+    def dealer(self, task: Task | None, longest: int) -> Dealer:
+        batch, width = self.plan.batch, self.blueprint.shape().hidden_size
+        is_packed = isinstance(task, CausalLM | dpo.DPO) and task.path.packed
+        return Dealer(batch.world_size, batch.micro_size, longest, width, is_packed)
+
+    def scorer(self, task: Task, dealer: Dealer) -> Callable[[Sequence[Preference]], list[Any]]:
+        """Gives pairs their references, from this model as it is now."""
+        assert isinstance(task, dpo.DPO)
+
+        def score(pairs: list[Preference]) -> list[list[float]]:
+            return self.engine.infer(partial(task.log_probabilities, pairs=pairs))
+
+        return lambda pairs: dealer.map(score, pairs, self.ranks)
+
+    def _classifier(self) -> Classification | Regression:
+        classes, tokenizer = self.blueprint.classes, self.blueprint.source.tokenizer
+        assert classes is not None
+        tokens = tokenizer("a")
+        takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+        types = tokens.get("token_type_ids", ()) if takes_types else ()
+        filler = Labelled(np.array(tokens["input_ids"]), np.array(types), "")
+        kind = Regression if classes.is_regression else Classification
+        return kind(classes, self.model.config.pad_token_id, filler, self.ranks.device)
+
+    def _balance_weight(self) -> float:
+        asked = self.blueprint.options.router_aux_loss_coef
+        if has_balance_loss(self.model):
+            own = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+            return float(own if asked is None else asked)
+        if asked:
+            raise UserError(
+                f"{self.blueprint.source.name} has no balance loss\n"
+                "Leave --router_aux_loss_coef out."
+            )
+        return 0.0
+
+
+def announce_task(task: Task, blueprint: Blueprint) -> None:
+    classes = blueprint.classes
+    kind = "regression" if classes and classes.is_regression else blueprint.options.task
+    detail = f", {len(classes.names)} classes" if classes and classes.names else ""
+    say(f"Task       {kind}{detail}")
+    say(f"Forward    {getattr(task, 'path', 'padded')}")
+
+
+def for_evaluation(dealer: Dealer, longest: int, size: int | None) -> Dealer:
+    """By default evaluation gets the tokens that training does, though its rows may be longer."""
+    fitting = max(1, dealer.micro_size * dealer.longest // longest)
+    return replace(dealer, micro_size=size or fitting, longest=longest)
+
+
+def score_by_another(
+    name: str,
+    policy: Blueprint,
+    mount: Callable[[Blueprint], Mounted],
+    ranks: Ranks,
+    longest: int,
+) -> Callable[[Sequence[Preference]], list[Any]]:
+    """A scorer that loads its model when first called, and frees it when it is dropped."""
+    blueprint = ranks.one_first(lambda: open_reference(name, policy))
+
+    @functools.cache
+    def scorer() -> Callable[[Sequence[Preference]], list[Any]]:
+        mounted = mount(blueprint)
+        task = mounted.task(References())
+        return mounted.scorer(task, mounted.dealer(task, longest))
+
+    return lambda pairs: scorer()(pairs)

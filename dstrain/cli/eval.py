@@ -1,0 +1,31 @@
+"""Score --model_name_or_path on --eval_dataset."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Sequence
+
+import dstrain
+from dstrain.cli.ranks import run_on_ranks
+from dstrain.config.flags import Parser
+from dstrain.config.options import RunConfig
+from dstrain.messages import say
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("eval", __doc__)
+    parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
+    return run_on_ranks(parser, arguments, _evaluate)
+
+
+def _evaluate(config: RunConfig, own: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
+        metrics = dstrain.evaluate(config)
+    if own.json:
+        say(json.dumps({key: x if math.isfinite(x) else None for key, x in metrics.items()}))
+    else:
+        width = max(map(len, metrics))
+        say("\n".join(f"{name:{width}}  {value:.4f}" for name, value in metrics.items()))
+    return 0

@@ -1,0 +1,38 @@
+"""What the commands that run on several ranks share."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+
+from dstrain.config.flags import Parser, positive_integer
+from dstrain.config.options import RunConfig
+from dstrain.distributed.environment import SUPERVISED, find_launcher, is_launched
+from dstrain.distributed.supervisor import supervise
+from dstrain.errors import UserError
+
+
+def run_on_ranks(
+    parser: Parser, arguments: Sequence[str], work: Callable[[RunConfig, argparse.Namespace], int]
+) -> int:
+    """Do the command's work as a rank, or start the ranks that `--nproc` asks for."""
+    parser.add_argument(
+        "--nproc", type=positive_integer, metavar="N", help="Start N ranks on this machine."
+    )
+    parser.add_run_options()
+    find_launcher()
+    launched = is_launched()
+    with _failing_together() if launched else contextlib.nullcontext():
+        config, own = parser.parse_run(arguments)
+        if own.nproc and launched and SUPERVISED not in os.environ:
+            raise UserError("--nproc starts ranks, but a launcher already has\nLeave --nproc out.")
+    if own.nproc and own.nproc > 1 and not launched:
+        return supervise([parser.command, *arguments], own.nproc)
+    return work(config, own)
+
+
+def _failing_together() -> contextlib.AbstractContextManager[None]:
+    """So that a mistake in the flags is reported once, not once for each rank."""
+    from dstrain.distributed.ranks import join
+
+    return join().together()

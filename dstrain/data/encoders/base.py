@@ -1,0 +1,144 @@
+"""What the encoders share: bad rows, the length limit, and a fingerprint."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from dstrain.config.options import RunConfig, options_where
+from dstrain.config.tasks import applies
+from dstrain.data.examples import Item, Tokens
+from dstrain.data.rows import BadRow, Row
+from dstrain.data.shapes import Fields
+from dstrain.errors import UserError
+from dstrain.files import fingerprint
+
+_NOT_IN_THE_FINGERPRINT = ("packing", "chat_template_path", "max_length")
+
+
+@dataclass
+class Encoded:
+    examples: list[Item] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    first_skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class Encoder(ABC):
+    tokenizer: Any
+    options: RunConfig
+    max_length: int
+    vocabulary: int
+    is_predicting: bool = False  # then every row gives one example, which has no target
+
+    task: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def kind(self) -> type[Item]: ...
+
+    @abstractmethod
+    def is_row(self, fields: Any) -> bool:
+        """Whether these columns make a row, which tells a file's header from its title."""
+
+    @abstractmethod
+    def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]: ...
+
+    @abstractmethod
+    def _query(self, fields: Fields, counts: Counter[str]) -> Item: ...
+
+    @property
+    def longest_possible(self) -> int:
+        return self.max_length
+
+    def knowing(self, labels: Collection[str] | None) -> Self:
+        """The encoder for further rows, given the training rows' labels if they can be known."""
+        return self
+
+    def fingerprint(self) -> str:
+        """Of everything, other than the rows and this code, that decides the examples."""
+        return fingerprint(self._deciding())
+
+    def encode(self, rows: Iterable[Row]) -> Encoded:
+        encoded = Encoded()
+        for row in rows:
+            encoded.counts["rows"] += 1
+            try:
+                encoded.examples += self._read(row, encoded.counts)
+            except BadRow as problem:
+                if not self.options.skip_bad_rows:
+                    may_skip = not (self.is_predicting or "no known shape" in str(problem))
+                    hint = " Or pass --skip_bad_rows." if may_skip else ""
+                    raise UserError(f"{row.place}: {problem}{hint}") from None
+                encoded.counts["skipped"] += 1
+                encoded.first_skipped = encoded.first_skipped or f"{row.place}: {problem}"
+        return encoded
+
+    def _read(self, row: Row, counts: Counter[str]) -> list[Item]:
+        if isinstance(row.fields, BadRow):
+            raise row.fields
+        if self.is_predicting:
+            return [self._query(row.fields, counts)]
+        examples = self._examples(row.fields, counts)
+        counts["dropped"] += not examples
+        return examples
+
+    def _deciding(self) -> list[Any]:
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+        options = {
+            name: getattr(self.options, name)
+            for name in options_where("group", "Examples")
+            if name not in _NOT_IN_THE_FINGERPRINT and applies(name, self.task)
+        }
+        specials = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+        return [rules, specials, tokenizer.chat_template, options, self.max_length, self.vocabulary]
+
+    def _ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids = list(
+            self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        )
+        # Text that was formatted beforehand brings its own first token.
+        is_doubled = add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2
+        return ids[is_doubled:]
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        stop = self.tokenizer.eos_token_id
+        return ids if stop is None or ids[-1:] == [stop] else [*ids, stop]
+
+    def _encoder_input(self, *texts: str) -> tuple[Any, bool]:
+        """Tokens cut to length inside their special tokens, and whether they had to be."""
+        tokens = self.tokenizer(*texts, verbose=False)
+        if len(tokens["input_ids"]) <= self.max_length:
+            return tokens, False
+        side = self.tokenizer.truncation_side
+        keeps_end = self.options.truncation_mode == "keep_end"
+        self.tokenizer.truncation_side = "left" if keeps_end else "right"
+        try:
+            return self.tokenizer(*texts, truncation=True, max_length=self.max_length), True
+        finally:
+            self.tokenizer.truncation_side = side
+            self.tokenizer("")  # the call leaves its limit in the tokenizer, which is exported
+
+    def _is_kept(self, was_cut: bool, counts: Counter[str], has_target: bool = True) -> bool:
+        is_dropped = was_cut and self.options.truncation_mode == "drop" and not self.is_predicting
+        is_kept = has_target and not is_dropped
+        counts.update(too_long=was_cut, truncated=was_cut and is_kept)
+        return is_kept
+
+    @property
+    def _kept(self) -> slice:
+        keeps_end = self.options.truncation_mode == "keep_end"
+        return slice(-self.max_length, None) if keeps_end else slice(self.max_length)
+
+    def _checked(self, ids: Any, column: str = "input_ids") -> Tokens:
+        tokens = np.asarray(ids, np.int32)
+        if len(outside := tokens[(tokens < 0) | (tokens >= self.vocabulary)]):
+            raise BadRow(
+                f"{column} holds {outside[0]}, but the model has {self.vocabulary} tokens\n"
+                "Use the tokenizer that belongs to the model."
+            )
+        return tokens

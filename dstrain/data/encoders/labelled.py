@@ -1,0 +1,92 @@
+"""One text or a pair, with a label, for a classifier."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dstrain.data.classes import Classes, as_label
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.examples import Item, Labelled
+from dstrain.data.rows import BadRow
+from dstrain.data.shapes import Fields, no_shape
+from dstrain.data.turns import as_text, folded
+from dstrain.errors import UserError
+
+TEXT_COLUMNS = (
+    *(("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b")),
+    *(("sentence1", "sentence2"), ("question1", "question2")),
+    *(("premise", "hypothesis"), ("question", "sentence")),
+    *(("text",), ("sentence",)),
+)
+_LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "sentiment", "target", "score")
+
+
+@dataclass(frozen=True)
+class LabelledEncoder(Encoder):
+    classes: Classes | None = None  # None until the training rows have been read
+    models_own: Classes | None = None
+
+    task = "classification"
+
+    @property
+    def kind(self) -> type[Item]:
+        return Labelled
+
+    def is_row(self, fields: Any) -> bool:
+        return bool(self._text_columns(folded(fields)))
+
+    def knowing(self, labels: Collection[str] | None) -> Self:
+        if self.classes:
+            return self
+        if labels is not None:
+            classes = Classes.of_labels(labels, self.options.problem_type, self.models_own)
+            return replace(self, classes=classes)
+        if not self.models_own:
+            raise UserError(
+                "the labels of a stream are not known beforehand\n"
+                "Give --class_names, or --problem_type regression."
+            )
+        return replace(self, classes=self.models_own)
+
+    def _deciding(self) -> list[Any]:
+        return [*super()._deciding(), self.classes and self.classes.names]
+
+    def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
+        example, was_cut = self._text(fields)
+        present, named = folded(fields), self.options.label_column
+        candidates = [named.strip().lower()] if named else _LABEL_COLUMNS
+        keys = folded(dict.fromkeys(fields, ""))  # those that hold null too
+        column = next((name for name in candidates if name in keys), None)
+        if column is None:
+            raise no_shape(fields, "--label_column")
+        label = as_label(present.get(column, ""), column)
+        if self.classes:
+            self.classes.target(label)
+        is_kept = self._is_kept(was_cut, counts, has_target=len(example) > 0)
+        return [replace(example, label=label)] if is_kept else []
+
+    def _query(self, fields: Fields, counts: Counter[str]) -> Labelled:
+        example, was_cut = self._text(fields)
+        if not len(example):
+            raise BadRow("the text is empty\nMend the row.")
+        self._is_kept(was_cut, counts)
+        return example
+
+    def _text(self, written: Fields) -> tuple[Labelled, bool]:
+        fields = folded(written)
+        columns = self._text_columns(folded(dict.fromkeys(written, "")))
+        if not columns:
+            raise no_shape(written, "--text_column, --text_pair_column and --label_column")
+        texts = [as_text(fields.get(column), column) for column in columns]
+        tokens, was_cut = self._encoder_input(*texts)
+        types = np.array(tokens.get("token_type_ids", ()), np.int32)
+        return Labelled(self._checked(tokens["input_ids"]), types, ""), was_cut
+
+    def _text_columns(self, fields: Fields) -> tuple[str, ...] | None:
+        first, second = self.options.text_column, self.options.text_pair_column
+        named = tuple(name.strip().lower() for name in (first or "text", second) if name)
+        candidates = (named,) if first or second else TEXT_COLUMNS
+        return next((columns for columns in candidates if fields.keys() >= set(columns)), None)

@@ -1,0 +1,77 @@
+"""A source text and a target text, for an encoder-decoder model."""
+
+from collections import Counter
+from typing import Any
+
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.examples import IGNORED, Item, Transduction
+from dstrain.data.rows import BadRow
+from dstrain.data.shapes import Fields, alpaca_prompt, as_integers, no_shape
+from dstrain.data.turns import as_text, folded
+
+_COLUMNS = (
+    *(("input_ids", "labels"), ("prompt", "completion"), ("prompt", "response")),
+    *(("instruction", "output"), ("instruction", "response")),
+    *(("source", "target"), ("input", "output"), ("input", "target"), ("question", "answer")),
+    *(("document", "summary"), ("text", "summary")),
+)
+
+
+class Seq2SeqEncoder(Encoder):
+    task = "seq2seq"
+
+    @property
+    def kind(self) -> type[Item]:
+        return Transduction
+
+    @property
+    def longest_possible(self) -> int:
+        return 2 * self.max_length
+
+    def is_row(self, fields: Any) -> bool:
+        return bool(self._columns(fields))
+
+    def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
+        source, was_cut, column = self._source(fields)
+        if column == "labels":
+            target = as_integers(folded(fields), column)
+            target = target[target != IGNORED]
+        else:
+            text = as_text(folded(fields).get(column), column)
+            target = self._ended(self.tokenizer(text_target=text, verbose=False)["input_ids"])
+        # A decoder can learn only from the target's start, whatever the truncation mode.
+        example = Transduction(source, self._checked(target[: self.max_length], "labels"))
+        was_cut |= len(target) > self.max_length
+        return [example] if self._is_kept(was_cut, counts, example.num_targets > 0) else []
+
+    def _query(self, fields: Fields, counts: Counter[str]) -> Transduction:
+        source, was_cut, _ = self._source(fields)
+        self._is_kept(was_cut, counts)
+        return Transduction(source, source[:0])
+
+    def _source(self, written: Fields) -> tuple[Any, bool, str]:
+        """The source's tokens, whether they were cut, and the target's column."""
+        fields, columns = folded(written), self._columns(written)
+        if not columns:
+            raise no_shape(written, "--prompt_column and --completion_column")
+        column, target_column = columns
+        if column == "input_ids":
+            whole = as_integers(fields, column)
+            if "attention_mask" in fields:
+                whole = whole[as_integers(fields, "attention_mask", len(whole)) != 0]
+            ids, was_cut = whole[self._kept], len(whole) > self.max_length
+        else:
+            is_alpaca = column == "instruction"
+            text = alpaca_prompt(fields)[-1]["content"] if is_alpaca else fields.get(column)
+            tokens, was_cut = self._encoder_input(as_text(text, column))
+            ids = tokens["input_ids"]
+        if not len(ids):
+            raise BadRow(f"{column} is empty\nMend the row.")
+        return self._checked(ids), was_cut, target_column
+
+    def _columns(self, written: Any) -> tuple[str, ...] | None:
+        source, target = self.options.prompt_column, self.options.completion_column
+        named = tuple(name.strip().lower() for name in (source or "prompt", target or "completion"))
+        candidates = (named,) if source or target else _COLUMNS
+        keys, needed = folded(dict.fromkeys(written, "")).keys(), 1 if self.is_predicting else 2
+        return next((pair for pair in candidates if keys >= set(pair[:needed])), None)

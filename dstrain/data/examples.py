@@ -1,0 +1,152 @@
+"""An example as each task trains it. To the cache, every kind is a few arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORED = -100
+Tokens = NDArray[np.int32]
+
+
+class Item(Protocol):
+    """An example of any kind. Its length is the tokens that a model must run."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def num_targets(self) -> int: ...
+
+    def to_arrays(self) -> Sequence[Tokens]: ...
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self: ...
+
+    def as_json(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Example:
+    """For a language model."""
+
+    input_ids: Tokens
+    labels: Tokens  # not shifted; IGNORED where the token is not trained
+
+    @classmethod
+    def of(cls, ids: Sequence[int] | Tokens, untrained: int) -> Self:
+        input_ids = np.array(ids, np.int32)
+        labels = input_ids.copy()
+        labels[:untrained] = IGNORED
+        return cls(input_ids, labels)
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def __getitem__(self, part: slice) -> "Example":
+        return Example(self.input_ids[part], self.labels[part])
+
+    @property
+    def num_targets(self) -> int:
+        """Nothing comes before the first token to predict it."""
+        return int(np.count_nonzero(self.labels[1:] != IGNORED))
+
+    @property
+    def prompt(self) -> Tokens:
+        """What comes before the last run of targets. Of plain text, the first half."""
+        is_target = self.labels != IGNORED
+        starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
+        if len(starts):
+            return self.input_ids[: starts[-1]]
+        return self.input_ids[: len(self) // 2] if is_target.any() else self.input_ids
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        return self.input_ids, self.labels
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        return cls(*arrays)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"input_ids": self.input_ids.tolist(), "labels": self.labels.tolist()}
+
+
+@dataclass(frozen=True)
+class Preference:
+    """Two answers, each behind its copy of the prompt."""
+
+    chosen: Example
+    rejected: Example
+
+    def __len__(self) -> int:
+        return len(self.chosen) + len(self.rejected)
+
+    @property
+    def num_targets(self) -> int:
+        return self.chosen.num_targets + self.rejected.num_targets
+
+    @property
+    def prompt(self) -> Tokens:
+        return self.chosen.prompt
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        return *self.chosen.to_arrays(), *self.rejected.to_arrays()
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        return cls(Example(*arrays[:2]), Example(*arrays[2:]))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"chosen": self.chosen.as_json(), "rejected": self.rejected.as_json()}
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """For a classifier. The label stays text, since its number depends on all the other rows."""
+
+    input_ids: Tokens
+    token_type_ids: Tokens  # empty if the tokenizer gives none
+    label: str  # empty in a row to predict
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def num_targets(self) -> int:
+        return int(bool(self.label))
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        return self.input_ids, self.token_type_ids, np.fromiter(map(ord, self.label), np.int32)
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        return cls(arrays[0], arrays[1], "".join(map(chr, arrays[2])))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"input_ids": self.input_ids.tolist(), "label": self.label}
+
+
+@dataclass(frozen=True)
+class Transduction:
+    """For an encoder and a decoder."""
+
+    prompt: Tokens
+    target: Tokens
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.target)
+
+    @property
+    def num_targets(self) -> int:
+        return len(self.target)
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        return self.prompt, self.target
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        return cls(*arrays)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"input_ids": self.prompt.tolist(), "labels": self.target.tolist()}

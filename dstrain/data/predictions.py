@@ -1,0 +1,65 @@
+"""The file that `dstrain predict` writes: each row as it was read, with its prediction."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from dstrain.data.sources import FileShard, Source
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+
+
+class PredictionFile:
+    """Every rank calls it, and one writes. The file appears only once it is whole."""
+
+    def __init__(self, path: Path, sources: Sequence[Source], ranks: Ranks) -> None:
+        self._path, self._ranks = path, ranks
+        self._draft = path.with_name(f"{path.name}.partial")
+        self._rows = (row for source in sources for row in source.rows())
+        shards = [shard for source in sources for shard in source.shards]
+        self._inputs = [shard.path for shard in shards if isinstance(shard, FileShard)]
+
+    def __enter__(self) -> Self:
+        self._ranks.on_main(self._begin)
+        return self
+
+    def add(self, predictions: Sequence[dict[str, Any]]) -> None:
+        self._ranks.on_main(lambda: self._append(predictions))
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self._ranks.on_main(self._publish)
+        elif self._ranks.is_main and not self._draft.stat().st_size:
+            self._draft.unlink()
+
+    def _begin(self) -> None:
+        if self._path.is_dir() or self._path.resolve() in map(Path.resolve, self._inputs):
+            raise UserError(f"--output {self._path} is a folder or the data\nName another file.")
+        with self._writing():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._draft.write_text("")
+
+    def _append(self, predictions: Sequence[dict[str, Any]]) -> None:
+        with (
+            self._writing(),
+            self._draft.open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            for prediction, row in zip(predictions, self._rows, strict=False):
+                assert isinstance(row.fields, dict)  # a bad row was refused beforehand
+                own = {f"input_{k}" if k in prediction else k: v for k, v in row.fields.items()}
+                file.write(json.dumps(own | prediction, ensure_ascii=False, default=str) + "\n")
+
+    def _publish(self) -> None:
+        with self._writing():
+            self._draft.replace(self._path)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"cannot write {self._path}: {error.strerror}\nFree some space, or mend --output."
+            ) from None

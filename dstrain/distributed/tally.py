@@ -1,0 +1,45 @@
+"""Adding up named sums over the ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dstrain.distributed.ranks import Ranks
+
+
+@dataclass
+class Tally:
+    """Takes one collective, once the names are known. A rank need not have them all."""
+
+    ranks: Ranks
+    _sizes: dict[str, int] = field(default_factory=dict)
+
+    def __call__(self, sums: Mapping[str, Tensor]) -> dict[str, list[float]]:
+        news = {name: sums[name].numel() for name in sums.keys() - self._sizes.keys()}
+        flat = torch.zeros(
+            1 + sum(self._sizes.values()), dtype=torch.float64, device=self.ranks.device
+        )
+        sizes = [1, *self._sizes.values()]
+        any_news, *parts = flat.split(sizes)
+        any_news.fill_(bool(news))
+        for name, part in zip(self._sizes, parts, strict=True):
+            if name in sums:
+                part.copy_(sums[name].detach().flatten())
+        if self.ranks.size > 1:
+            dist.all_reduce(flat)
+        any_news, *parts = flat.cpu().split(sizes)
+        if not any_news:
+            return {name: part.tolist() for name, part in zip(self._sizes, parts, strict=True)}
+        for theirs in self.ranks.gather(news):
+            self._sizes = dict(sorted((self._sizes | theirs).items()))
+        return self(sums)
+
+
+def add_into(totals: dict[str, Tensor], sums: Mapping[str, Tensor]) -> None:
+    """In fp64 and on the device, so that nothing waits for it."""
+    for name, value in sums.items():
+        exact = value.detach().double()
+        totals[name] = totals[name] + exact if name in totals else exact
