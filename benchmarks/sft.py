@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import MODEL, RANKS, describe_machine, launch, report
+from benchmarks.peers import TRL_ZERO3, let_accelerate_see_cpu_ranks
 
 EXAMPLES_PER_STEP = 16
 
@@ -22,22 +23,6 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "TRL, packed 512 x 4": {**_PACKED, "max_length": 512, "per_device_train_batch_size": 4},
 }
 DSTRAIN = "dstrain, defaults"
-
-# The ZeRO-3 config of the transformers documentation.
-TRL_ZERO3 = {
-    "train_batch_size": "auto",
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto"},
-    "zero_optimization": {
-        "stage": 3,
-        "overlap_comm": True,
-        "reduce_bucket_size": "auto",
-        "stage3_prefetch_bucket_size": "auto",
-        "stage3_param_persistence_threshold": "auto",
-    },
-}
 
 # For each step: the tokens trained so far on all ranks, and the seconds on a running clock.
 Timeline = list[tuple[int, float]]
@@ -75,7 +60,7 @@ def train_with_trl(rows: Path, output: Path, steps: int, precision: str, name: s
             if "loss" in logs:
                 timeline.append((int(logs["num_tokens"]), time.perf_counter()))
 
-    _let_accelerate_see_cpu_ranks()
+    let_accelerate_see_cpu_ranks()
     config = trl.SFTConfig(
         output_dir=str(output),
         deepspeed=TRL_ZERO3,
@@ -90,16 +75,6 @@ def train_with_trl(rows: Path, output: Path, steps: int, precision: str, name: s
     trainer.train()
     assert (trainer.model_wrapped.zero_optimization_stage(), config.world_size) == (3, RANKS)
     return timeline
-
-
-def _let_accelerate_see_cpu_ranks() -> None:
-    """Without a GPU, accelerate takes several DeepSpeed ranks for one process."""
-    import accelerate
-    import torch
-
-    if not torch.cuda.is_available():
-        ranks = ("gloo", accelerate.DistributedType.MULTI_CPU)
-        accelerate.PartialState._prepare_backend = lambda *_, **__: ranks
 
 
 def run_rank(args: argparse.Namespace) -> None:
