@@ -142,14 +142,18 @@ def compare(args: argparse.Namespace) -> None:
     results = {}
     peers = [name for name in TRL_SETTINGS if any(part in name for part in args.only)]
     for contender in (DSTRAIN, *peers):
-        results[contender] = result = measure(contender, args)
+        try:
+            results[contender] = result = measure(contender, args)
+        except MemoryError:
+            print(f"| {contender} | out of memory | | |", flush=True)
+            continue
         losses = ", ".join(f"{loss:.5f}" for loss in result["losses"])
         print(
             f"| {contender} | {result['pairs_per_second']:.3f} "
             f"| {result['peak_bytes'] / 2**30:.2f} | {losses} |",
             flush=True,
         )
-    best = max(peers, key=lambda name: results[name]["pairs_per_second"])
+    best = max(results.keys() - {DSTRAIN}, key=lambda name: results[name]["pairs_per_second"])
     speed, memory = (
         results[DSTRAIN][figure] / results[best][figure]
         for figure in ("pairs_per_second", "peak_bytes")

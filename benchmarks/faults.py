@@ -33,7 +33,7 @@ LAYOUTS = [
 # Ranks are forked from a process that has done the imports, which would take most of each life.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["dstrain.trainer", "deepspeed", "transformers.models.llama.modeling_llama"]
+    ["dstrain.finetune", "deepspeed", "transformers.models.llama.modeling_llama"]
 )
 
 

@@ -22,13 +22,16 @@ def launch(module: str, *arguments: str) -> list[dict[str, Any]]:
         command += [f"--nproc-per-node={RANKS}", "-m", module, *arguments]
         environment = os.environ | {
             _FIGURES: folder,
+            "PYTHONWARNINGS": "ignore::FutureWarning",  # the peers print one a collective
             "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // RANKS)),
             # The peers find ninja only on PATH.
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         }
         ranks = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if "exitcode: -9" in ranks.stderr:
+            raise MemoryError(f"the system killed a rank of {module}")
         if ranks.returncode:
-            sys.exit(f"{module} failed:\n{ranks.stdout}{ranks.stderr}")
+            sys.exit(f"{module} failed:\n{ranks.stdout[-2000:]}{ranks.stderr[-6000:]}")
         return [json.loads(file.read_text()) for file in sorted(Path(folder).iterdir())]
 
 

@@ -6,21 +6,49 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dstrain.checkpoint.export import export
     from dstrain.config.options import RunConfig
+    from dstrain.custom.task import Context, Task
+    from dstrain.distributed.spawning import spawn
+    from dstrain.distributed.world import World
     from dstrain.errors import UserError
+    from dstrain.finetune import train
+    from dstrain.protocols import Callback, Progress
+    from dstrain.running import TrainResult
     from dstrain.scoring import evaluate, predict
-    from dstrain.trainer import TrainResult, train
+    from dstrain.trainer import Trainer
 
-__all__ = ["RunConfig", "TrainResult", "UserError", "evaluate", "export", "predict", "train"]
+__all__ = [
+    "Callback",
+    "Context",
+    "Progress",
+    "RunConfig",
+    "Task",
+    "TrainResult",
+    "Trainer",
+    "UserError",
+    "World",
+    "evaluate",
+    "export",
+    "predict",
+    "spawn",
+    "train",
+]
 
 # Loaded on first use, so that `dstrain --help` does not wait for torch.
 _HOMES = {
+    "Callback": "dstrain.protocols",
+    "Context": "dstrain.custom.task",
+    "Progress": "dstrain.protocols",
     "RunConfig": "dstrain.config.options",
-    "TrainResult": "dstrain.trainer",
+    "Task": "dstrain.custom.task",
+    "TrainResult": "dstrain.running",
+    "Trainer": "dstrain.trainer",
     "UserError": "dstrain.errors",
-    "export": "dstrain.checkpoint.export",
+    "World": "dstrain.distributed.world",
     "evaluate": "dstrain.scoring",
+    "export": "dstrain.checkpoint.export",
     "predict": "dstrain.scoring",
-    "train": "dstrain.trainer",
+    "spawn": "dstrain.distributed.spawning",
+    "train": "dstrain.finetune",
 }
 
 

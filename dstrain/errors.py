@@ -1,7 +1,7 @@
 """Failures that the user can mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class UserError(Exception):
@@ -25,6 +25,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
     known = list(known)
     match = nearest(name, known)
     return f"did you mean {match}?" if match else f"choose from {', '.join(known) or 'nothing'}"
+
+
+def metric_in(metrics: Mapping[str, float], name: str) -> float:
+    if name not in metrics:
+        raise UserError(
+            f"the metric {name} never appears in an evaluation; {suggest(name, metrics)}"
+        )
+    return metrics[name]
 
 
 def first_line(error: BaseException) -> str:

@@ -1,12 +1,14 @@
 """A run's inputs, opened as far as can be done without weights. Commands and `train` share this."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import transformers
 
+from dstrain.config.commands import check_fit_train
 from dstrain.config.ds.reading import read_ds_config
 from dstrain.config.options import RunConfig, options_where
 from dstrain.config.tasks import DEFAULTS, check_fit_task, task_implied_by
@@ -79,6 +81,11 @@ def settle_options(options: RunConfig, machine: Machine) -> Settings:
         raise UserError(
             f"{given} is given, but no --{missing}\nGive both, or neither for the demo."
         )
+    check_fit_train(options)
+    return settle_common(options, machine)
+
+
+def settle_common(options: RunConfig, machine: Machine) -> Settings:
     settings = _settle(options, machine)
     allowed_changes(options)
     try_optimizer(settings.options)
@@ -125,7 +132,12 @@ def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
         return blueprint, _ENCODERS[options.task](*common)
     asked = Classes(options.class_names) if options.class_names else None
     asked = REGRESSION if options.problem_type == "regression" else asked
-    return blueprint, LabelledEncoder(*common, classes=asked, models_own=source.classes)
+    return blueprint, LabelledEncoder(
+        *common,
+        classes=asked,
+        models_own=source.classes,
+        counts_stops=source.config.is_encoder_decoder,
+    )
 
 
 def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[Blueprint, Encoder]:
@@ -139,14 +151,24 @@ def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[Blueprint, E
         raise UserError(
             f"{source.name} has no head to classify with\nTrain it first, or set --task."
         )
+    if source.config.problem_type == "multi_label_classification":
+        raise UserError(f"{source.name} gives a row several labels\nName a single-label model.")
     return replace(blueprint, classes=source.classes), replace(encoder, classes=source.classes)
 
 
-def open_reference(name: str, policy: Blueprint) -> Blueprint:
-    shared = ("task", "packing", "trust_remote_code", "added_tokens", "chat_template_path", "seed")
-    options = RunConfig(
-        model_name_or_path=name, **{key: getattr(policy.options, key) for key in shared}
+def open_reference(where: Mapping[str, Any], policy: Blueprint) -> Blueprint:
+    """`where` has the options that name the reference. The rest are the policy's."""
+    shared = (
+        "task",
+        "packing",
+        "trust_remote_code",
+        "added_tokens",
+        "chat_template_path",
+        "tokenizer_name_or_path",
+        "seed",
     )
+    options = RunConfig(**{key: getattr(policy.options, key) for key in shared} | dict(where))
+    name = options.model_name_or_path
     try:
         blueprint = Blueprint(ModelSource.open(options), options)
         blueprint.check()

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 _speaking = True
@@ -31,6 +31,12 @@ def is_speaking() -> bool:
 
 def say(text: str) -> None:
     _write(text, sys.stdout)
+
+
+def say_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [list(map(one_line, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
 
 
 def notice(text: str) -> None:

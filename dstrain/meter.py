@@ -1,42 +1,55 @@
 """Turning steps into log lines: totals for the run, and means since the last line."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dstrain.protocols import Metrics, Step, Task, Update
 
 
+class Outcome(NamedTuple):
+    """Of one phase of a step."""
+
+    sums: Mapping[str, list[float]]  # over all ranks: the loss, and the task's metrics
+    update: Update
+    learning_rate: float
+
+
 @dataclass
 class Meter:
+    _unit: str = "tokens"  # what a step's size counts
     num_tokens: int = 0
     skipped_updates: int = 0
     losses: list[float] = field(default_factory=list)
-    sums: dict[str, list[float]] = field(default_factory=dict)  # of the task's metrics
+    sums: dict[str, list[float]] = field(default_factory=dict)
     _timed_tokens: int = 0
     _timed_seconds: float = 0.0
 
-    def add(
-        self, step: Step, sums: Mapping[str, list[float]], update: Update, seconds: float
-    ) -> None:
-        self.num_tokens += step.num_tokens
-        self.skipped_updates += not update.applied
-        self.losses += sums["loss"]
-        for name in sums.keys() - {"loss"}:
-            before = self.sums.get(name, [0.0] * len(sums[name]))
-            self.sums[name] = [old + new for old, new in zip(before, sums[name], strict=True)]
-        self._timed_tokens += step.num_tokens
+    def add(self, step: Step, outcomes: Mapping[str, Outcome], seconds: float) -> None:
+        self.num_tokens += step.size
+        self.losses.append(sum(outcome.sums["loss"][0] for outcome in outcomes.values()))
+        for phase, (sums, update, _) in outcomes.items():
+            self.skipped_updates += not update.applied
+            own_loss = {f"{phase}/loss": [*sums["loss"], 1]} if len(outcomes) > 1 else {}
+            for name, values in {**sums, **own_loss}.items():
+                if name != "loss":
+                    before = self.sums.get(name, [0.0] * len(values))
+                    self.sums[name] = [old + new for old, new in zip(before, values, strict=True)]
+        self._timed_tokens += step.size
         self._timed_seconds += seconds
 
-    def take_line(self, task: Task, update: Update, learning_rate: float) -> Metrics:
+    def take_line(self, task: Task, outcomes: Mapping[str, Outcome]) -> Metrics:
         line = {
             "loss": sum(self.losses) / len(self.losses),
-            "grad_norm": update.grad_norm,
-            "learning_rate": learning_rate,
+            "grad_norm": math.hypot(*(one.update.grad_norm for one in outcomes.values())),
+            "learning_rate": next(iter(outcomes.values())).learning_rate,
             **task.figures(dict(sorted(self.sums.items()))),
-            "num_tokens": self.num_tokens,
-            "tokens_per_second": self._timed_tokens / self._timed_seconds,
+            f"num_{self._unit}": self.num_tokens,
+            f"{self._unit}_per_second": self._timed_tokens / self._timed_seconds,
         }
+        for phase, (_, update, rate) in outcomes.items() if len(outcomes) > 1 else ():
+            line |= {f"{phase}/grad_norm": update.grad_norm, f"{phase}/learning_rate": rate}
         if self.skipped_updates:
             line["skipped_updates"] = self.skipped_updates
         self.losses, self.sums, self._timed_tokens, self._timed_seconds = [], {}, 0, 0.0

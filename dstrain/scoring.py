@@ -16,11 +16,12 @@ from dstrain.data.feed import EvaluationFeed, StepMaker, in_groups
 from dstrain.data.order import Joined
 from dstrain.data.predictions import PredictionFile
 from dstrain.data.sources import Source
-from dstrain.distributed.ranks import join
+from dstrain.distributed.ranks import join_as_asked
 from dstrain.evaluation import Evaluation
 from dstrain.inputs import open_to_score, plan_to_score
 from dstrain.messages import notice
 from dstrain.models.blueprint import Blueprint
+from dstrain.protocols import Progress
 from dstrain.runs.folder import RunFolder
 from dstrain.tasks.references import References
 
@@ -30,9 +31,9 @@ def evaluate(config: RunConfig | None = None, /, **options: Any) -> dict[str, fl
 
     Takes the options of `train`. Under a launcher, call it on every rank.
     """
-    ranks = join()
-    with ranks.together():
-        asked = options_for("eval", (config or RunConfig()).with_options(options))
+    given = (config or RunConfig()).with_options(options)
+    ranks = join_as_asked(given)
+    asked = options_for("eval", given)
 
     def open_all() -> tuple[Blueprint, dict[str, CachedExamples]]:
         blueprint, encoder = open_to_score(asked, is_predicting=False)
@@ -61,7 +62,7 @@ def evaluate(config: RunConfig | None = None, /, **options: Any) -> dict[str, fl
         references.complete(pairs, mounted.scorer(task, dealer))
     make_step = StepMaker(task, dealer, ranks.rank)
     feeds = {name: EvaluationFeed(rows, make_step) for name, rows in tests.items()}
-    return Evaluation(task, mounted.engine, feeds, ranks)()
+    return Evaluation(task, mounted.engine, feeds, ranks)(Progress(total_steps=0))
 
 
 def predict(
@@ -72,9 +73,9 @@ def predict(
     A language model generates; a classifier gives a class and its `score`. Takes the options of
     `train`. Under a launcher, call it on every rank.
     """
-    ranks, file = join(), Path(output)
-    with ranks.together():
-        asked = options_for("predict", (config or RunConfig()).with_options(options))
+    given, file = (config or RunConfig()).with_options(options), Path(output)
+    ranks = join_as_asked(given)
+    asked = options_for("predict", given)
 
     def open_all() -> tuple[Blueprint, list[Source], list[CachedExamples]]:
         blueprint, encoder = open_to_score(asked, is_predicting=True)
@@ -93,13 +94,17 @@ def predict(
     return file
 
 
-def _reference_of(blueprint: Blueprint) -> str | None:
-    source = blueprint.source
+def _reference_of(blueprint: Blueprint) -> dict[str, Any] | None:
+    """The options that name it: by default, those of the run that made this model."""
+    source, asked = blueprint.source, blueprint.options.ref_model
     trained = RunFolder(Path(source.name)).record().get("options", {})
-    if trained.get("task") == "dpo" and not trained["load_weights_from"]:
-        usual = trained["ref_model"] or trained["model_name_or_path"]
-    else:
-        usual = source.base if source.adapter else None
-    if not (name := blueprint.options.ref_model or usual):
-        notice("the model is its own reference, so every reward is 0; name one with --ref_model")
-    return name
+    kept = ("added_tokens", "chat_template_path", "tokenizer_name_or_path", "seed")
+    changes = {name: trained[name] for name in kept if trained.get("task") == "dpo"}
+    if name := asked or trained.get("ref_model"):
+        return changes | {"model_name_or_path": name}
+    if changes and not trained["load_weights_from"]:
+        return changes | {name: trained[name] for name in ("model_name_or_path", "model_revision")}
+    if source.adapter:
+        return {"model_name_or_path": source.base, "model_revision": source.commit}
+    notice("the model is its own reference, so every reward is 0; name one with --ref_model")
+    return None

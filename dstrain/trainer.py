@@ -1,166 +1,151 @@
-"""`dstrain.train`: a run from its options to its exported model."""
+"""`dstrain.Trainer`: the user's own module, data and loss, on the same loop as every other run."""
 
-import time
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
-from dstrain import demo
-from dstrain.build.finetuning import build_finetuning
-from dstrain.build.job import Job
-from dstrain.build.loop import build_best, build_loop
-from dstrain.build.tasks import metric_names
-from dstrain.callbacks.best import Best
-from dstrain.callbacks.metrics_file import read_metrics
-from dstrain.checkpoint.export import open_verified, write_model
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dstrain.checkpoint import snapshot
 from dstrain.config.options import RunConfig
-from dstrain.distributed.environment import find_launcher
-from dstrain.distributed.ranks import Ranks, join
+from dstrain.custom.recipe import Recipe
+from dstrain.custom.task import Task
+from dstrain.distributed.failure import failing_as_one
+from dstrain.distributed.hardware import release_cached_memory
+from dstrain.distributed.ranks import join_as_asked
+from dstrain.distributed.world import World
 from dstrain.errors import UserError
-from dstrain.inputs import Inputs, open_inputs, settle_options, this_machine
-from dstrain.messages import notice, say
-from dstrain.planning.settings import Settings
-from dstrain.protocols import Progress
-from dstrain.runs.folder import METRICS, RunFolder
-from dstrain.runs.identity import check_resumable, identify
-from dstrain.runs.resume import find_start
+from dstrain.module_run import ModuleRun
+from dstrain.protocols import MODEL, Callback
+from dstrain.running import TrainResult
+from dstrain.seeding import keeping_generators
+
+_Model = nn.Module | Callable[[], nn.Module]
+_MakeOptimizer = Callable[..., Optimizer]
+_MakeScheduler = Callable[[Optimizer], Any]
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """How a run ended. It is the same on every rank."""
+class Trainer:
+    """Trains any module, the same way under `python`, `torchrun` and `deepspeed`.
 
-    output_dir: Path
-    step: int
-    metrics: dict[str, float]
-    """The last value logged of each metric."""
-    interruption: str | None
-    """What made the run save and leave before its end; None if it finished."""
+    Make it, and call each method, on every rank. If `config.output_dir` holds a checkpoint of
+    this run, the model starts from there.
 
-
-def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
-    """Fine-tune a Hugging Face model, or go on with the run that `output_dir` holds.
-
-    Takes a RunConfig, options by name, or both. Under a launcher, call it on every rank. With
-    neither a model nor data it runs the demo. A mistake in the input raises UserError.
+    Args:
+        model: A module; a function that builds one, which ZeRO-3 shards as it is made; or a
+            mapping of either by name, to be updated one after the other in each step.
+        loss: Called as `loss(output, target)`; a Task; or None if the model returns its loss.
+        train_data, eval_data: A sequence or Dataset, a tuple of tensors, an iterable, a
+            DataLoader, a function that makes one of these, or a mapping of them by name.
+        collate_fn: Makes a batch of a list of examples. Default: torch's.
+        loader_options: By the name of a split, such as {"train": {"num_workers": 4}}.
+        metrics: By name, torchmetrics objects or functions of the output and the target.
+        optimizer: A function of the model, or an optimizer's class; or a mapping by model.
+        scheduler: A function of the optimizer; or a mapping by model.
+        scheduler_interval: "step", "epoch", or the evaluation metric that the scheduler follows.
     """
-    began = time.monotonic()
-    find_launcher()
-    ranks = join()
-    machine = this_machine(ranks.size, ranks.seat.local_size)
-    with ranks.together():
-        settings = settle_options((config or RunConfig()).with_options(options), machine)
-    is_demo = settings.options.model_name_or_path is None
-    if is_demo:
-        settings = _with_demo(settings, ranks)
-    inputs = ranks.one_first(lambda: open_inputs(settings, machine))
-    folder = RunFolder(Path(str(inputs.settings.options.output_dir)))
-    with folder.claimed(ranks):
-        result = _run(_prepare(inputs, folder, ranks, began), inputs)
-    if is_demo and not result.interruption:
-        ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
-    return result
 
-
-def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
-    is_model_at_hand = all(ranks.gather(ranks.one_first(demo.is_model_at_hand)))
-    return ranks.one_first(lambda: demo.fill_in(settings, is_model_at_hand))
-
-
-def _prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Job:
-    options = inputs.settings.options
-    start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
-    with ranks.together():
-        plan = inputs.plan(start.position, start.batch_size)
-    source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
-    weight_files = ranks.one_first(source.fetch_weights)
-    model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))
-    identity = identify(
-        plan, model_fingerprint, corpus.fingerprint, classes.names if classes else ()
-    )
-    if len(set(ranks.gather(corpus.fingerprint))) > 1:
-        raise UserError(
-            "the data differs from one machine to another\nGive them all the same files."
+    def __init__(
+        self,
+        model: _Model | Mapping[str, _Model],
+        loss: Callable[..., Tensor] | Task | None = None,
+        train_data: Any = None,
+        eval_data: Any = None,
+        *,
+        config: RunConfig | None = None,
+        callbacks: Sequence[Callback] = (),
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        loader_options: Mapping[str, Mapping[str, Any]] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        optimizer: _MakeOptimizer | Mapping[str, _MakeOptimizer] | None = None,
+        scheduler: _MakeScheduler | Mapping[str, _MakeScheduler] | None = None,
+        scheduler_interval: str | None = None,
+    ) -> None:
+        config = config or RunConfig()
+        recipe = Recipe(
+            dict(model) if isinstance(model, Mapping) else {MODEL: model},
+            loss,
+            list(callbacks),
+            collate_fn,
+            loader_options or {},
+            dict((metrics or {}).items()),
+            optimizer,
+            scheduler,
+            scheduler_interval,
         )
-    if checkpoint := start.checkpoint:
-        for change in check_resumable(checkpoint.run, identity, options, checkpoint.folder):
-            notice(change)
-    ranks.on_main(lambda: folder.check_not_anothers(identity, start))
-    deadline = began + options.max_time if options.max_time else None
-    names = metric_names(inputs.blueprint)
-    metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
-    return Job(
-        plan, identity, folder, start, ranks, deadline, metrics, corpus.evaluation_fingerprint
-    )
-
-
-def _run(job: Job, inputs: Inputs) -> TrainResult:
-    folder, ranks = job.folder, job.ranks
-    final_step = ranks.on_main(folder.final_step)
-    progress = Progress(job.plan.total_steps, job.start.position.step)
-    best = build_best(job)
-    has_steps_left = progress.step < progress.total_steps and not (best and best.is_out_of_patience)
-    if final_step and not job.start.checkpoint:  # its checkpoints have been deleted
-        progress.step, has_steps_left = final_step, False
-    if final_step == progress.step and not has_steps_left and not job.start.displaced:
-        say(
-            f"This run finished at step {progress.step}; there is nothing to do. Its model is in "
-            f"{folder.path}."
-        )
-        return _result(job, progress)
-
-    _announce(job, inputs.blueprint.source.name)
-    loop = build_loop(job, build_finetuning(job, inputs), best) if has_steps_left else None
-    ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
-    ranks.on_main(lambda: folder.describe(job.plan, job.identity, inputs.corpus.encoder.max_length))
-    if loop:
-        loop.run(progress)
-    if progress.interruption:
-        say(
-            f"Stopped by {progress.interruption} at step {progress.step} of "
-            f"{progress.total_steps}, and saved. Run the same command to go on."
-        )
-    else:
-        ranks.on_main(lambda: _finish(job, progress.step, best))
-    return _result(job, progress)
-
-
-def _announce(job: Job, model: str) -> None:
-    plan = job.plan
-    say(f"Run        {plan.options.run_name or job.folder.path}: {model}")
-    say(
-        f"Layout     {plan.layout}, {job.ranks.size} rank(s) on {job.ranks.device.type}, "
-        f"{plan.precision}"
-    )
-    say(f"Batch      {plan.batch}; {plan.total_steps} steps")
-    if checkpoint := job.start.checkpoint:
-        say(f"Resuming   from {checkpoint.folder}, at step {checkpoint.step}")
-
-
-def _finish(job: Job, step: int, best: Best | None) -> None:
-    shelf, resumed = job.folder.shelf, job.start.checkpoint
-    source = resumed.folder if resumed and resumed.step == step else shelf.path(step)
-    if job.plan.options.load_best_model_at_end and best and best.step:
-        if best.step in shelf.steps():
-            source = shelf.path(best.step)
-        else:
-            notice(
-                f"the best checkpoint, of step {best.step}, is not in {shelf.folder}; exporting "
-                "the last"
+        self._ranks = join_as_asked(config)
+        with self._guarded():
+            self._open: ModuleRun | None = ModuleRun(
+                recipe, train_data, eval_data, config, self._ranks
             )
-    write_model(open_verified(source), job.folder.path)
-    job.folder.mark_finished(step)
-    say(f"Finished at step {step}. The model of {source.name} is in {job.folder.path}.")
 
+    @property
+    def model(self) -> nn.Module:
+        """The module itself, or a ModuleDict of several. Under ZeRO-3 its weights are empty."""
+        return self._run.model
 
-def _result(job: Job, progress: Progress) -> TrainResult:
-    def last_values() -> dict[str, float]:
-        return {
-            name: value
-            for line in read_metrics(job.folder.path / METRICS)
-            for name, value in line.items()
-        }
+    @property
+    def world(self) -> World:
+        """This rank, its peers, and the collectives between them."""
+        return World()
 
-    return TrainResult(
-        job.folder.path, progress.step, job.ranks.on_main(last_values), progress.interruption
-    )
+    def train(
+        self, *, max_steps: int | None = None, num_train_epochs: float | None = None
+    ) -> TrainResult:
+        """Train to the end, save, and export. Either argument moves the end, to go further."""
+        with self._guarded():
+            return self._run.train(max_steps, num_train_epochs)
+
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The `eval_*` metrics of `data`, or of `eval_data`. Each example counts once."""
+        with self._guarded():
+            return self._run.evaluate(data)
+
+    def predict(self, data: Any) -> Any:
+        """The outputs for all of `data`, in its order, on the CPU and on every rank."""
+        with self._guarded():
+            return self._run.predict(data)
+
+    def cpu_model(self, *, best: bool = False) -> nn.Module:
+        """A plain copy on the CPU, as it would be exported: of the model now, or at its best."""
+        with self._guarded():
+            return self._run.cpu_model(best)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a checkpoint holds, with every tensor whole and on the CPU."""
+        with self._guarded():
+            return self._run.state()
+
+    def to_bytes(self) -> bytes:
+        """The same as bytes, without pickle."""
+        return snapshot.to_bytes(self.state_dict())
+
+    def load_state_dict(self, state: Mapping[str, Any] | bytes) -> None:
+        """Go on from a state, as a dict or as bytes, that was taken on any layout."""
+        with self._guarded():
+            self._run.restore(snapshot.from_bytes(state) if isinstance(state, bytes) else state)
+
+    def close(self) -> None:
+        """Free the optimizer's and the engine's memory. It may be called again."""
+        if self._open:
+            self._open.close()
+            self._open = None
+            release_cached_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with failing_as_one(self._ranks), keeping_generators():
+            yield
+
+    @property
+    def _run(self) -> ModuleRun:
+        if self._open is None:
+            raise UserError("this Trainer is closed\nMake another; it resumes from output_dir.")
+        return self._open

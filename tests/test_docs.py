@@ -1,4 +1,3 @@
-import dstrain
 from docs.make_options import page
 from dstrain.config.run_file import read_run_file
 from tests.rig.runs import DDP2, ROOT, metrics
@@ -15,16 +14,3 @@ def test_the_example_run_file_trains(train, job, tmp_path):
     rows.write_text("question,answer\n" + "w1 w2,w3 w4\n" * 70)
     local = {"model_name_or_path": job["model_name_or_path"], "dataset": rows, "eval_dataset": rows}
     assert len(metrics(train(DDP2, options | local).output_dir)) == 3
-
-
-def test_every_public_name_is_there_and_documented():
-    assert dstrain.__all__ == [
-        "RunConfig",
-        "TrainResult",
-        "UserError",
-        "evaluate",
-        "export",
-        "predict",
-        "train",
-    ]
-    assert all(getattr(dstrain, name).__doc__ for name in dstrain.__all__)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from dstrain.build.job import Job
 from dstrain.distributed.ranks import Ranks
@@ -35,11 +36,15 @@ def announce_optimizer(backend: Backend, plan: Plan) -> None:
     )
 
 
-def build_engine(backend: Backend, model: nn.Module, plan: Plan) -> BaseEngine:
+def build_engine(
+    backend: Backend, model: nn.Module, plan: Plan, optimizer: Optimizer
+) -> BaseEngine:
     fp16 = (plan.ds_config or {}).get("fp16", {})
-    return backend.engine(
-        model, LossScale.for_fp16(fp16) if plan.precision == "fp16" else LossScale()
-    )
+    loss_scale = LossScale.for_fp16(fp16) if plan.precision == "fp16" else LossScale()
+    engine = backend.engine(model, optimizer, loss_scale)
+    if plan.options.ema_decay:
+        engine.keep_average(plan.options.ema_decay)
+    return engine
 
 
 def borrowed_weights(job: Job) -> dict[str, Any] | None:

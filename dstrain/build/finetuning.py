@@ -8,17 +8,21 @@ from functools import partial
 from typing import Any
 
 from dstrain.build.engines import announce_optimizer, borrowed_weights, build_backend, build_engine
-from dstrain.build.job import Job, Workload
+from dstrain.build.job import Job, Trainee, Workload
+from dstrain.build.loop import watched_metric
 from dstrain.build.tasks import Mounted, Predictor, announce_task, for_evaluation, score_by_another
 from dstrain.callbacks.samples import Samples
 from dstrain.checkpoint.pinned import pin
 from dstrain.data.dealing import Dealer
 from dstrain.data.feed import EvaluationFeed, StepMaker, TrainingFeed, in_groups
+from dstrain.data.order import Examples, Subset
 from dstrain.engines.base import BaseEngine
+from dstrain.evaluation import Evaluation
 from dstrain.files import fingerprint
 from dstrain.inputs import Inputs
 from dstrain.models.loading import Loaded, Loader
-from dstrain.protocols import Entry
+from dstrain.optim.schedules import make_schedule
+from dstrain.protocols import MODEL, Entry
 from dstrain.runs.folder import REFERENCES, SAMPLES
 from dstrain.tasks.references import References
 
@@ -33,13 +37,17 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     if options.ref_model:  # first, so that the two models are never in memory together
         mount = partial(Mounted.to_infer, backend=backend, plan=plan, ranks=ranks)
         longest = max(corpus.shape.longest, corpus.longest_in_evaluation)
-        score = score_by_another(options.ref_model, blueprint, mount, ranks, longest)
+        score = score_by_another(
+            {"model_name_or_path": options.ref_model}, blueprint, mount, ranks, longest
+        )
         _complete(references, score, job, inputs)
         del score
         gc.collect()
 
     loaded = backend.load(Loader(blueprint, backend.whole))
-    engine = build_engine(backend, loaded.model, plan)
+    engine = build_engine(
+        backend, loaded.model, plan, backend.make_optimizer(backend.place(loaded.model))
+    )
     if borrowed:
         engine.load_state(borrowed)
     mounted = Mounted(blueprint, loaded.model, engine, plan, ranks)
@@ -62,17 +70,24 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     if predict:
         extras["samples"] = _samples(predict, replace(eval_dealer, packed=False), job, inputs)
     make_step, make_eval_step = (StepMaker(task, one, ranks.rank) for one in (dealer, eval_dealer))
-    return Workload(
-        task,
-        engine,
-        TrainingFeed(
-            corpus.training, make_step, plan.batch.global_size, plan.total_steps, job.start.position
-        ),
-        {name: EvaluationFeed(rows, make_eval_step) for name, rows in corpus.evaluation.items()},
-        loaded.assets,
-        partial(_frozen_weights, engine, loaded, inputs),
-        extras,
+    feed = TrainingFeed(
+        corpus.training, make_step, plan.batch.global_size, plan.total_steps, job.start.position
     )
+    eval_feeds = {
+        name: EvaluationFeed(rows, make_eval_step) for name, rows in _tests(job, inputs).items()
+    }
+    frozen = partial(_frozen_weights, engine, loaded, inputs)
+    trainee = Trainee(task, engine, frozen, make_schedule(plan, *watched_metric(job)))
+    evaluation = Evaluation(task, engine, eval_feeds, ranks, engine.averaged)
+    return Workload({MODEL: trainee}, feed, evaluation, loaded.assets, extras)
+
+
+def _tests(job: Job, inputs: Inputs) -> dict[str, Examples]:
+    limit = job.plan.evaluation_limit
+    return {
+        name: Subset(rows, range(len(rows))[:limit])
+        for name, rows in inputs.corpus.evaluation.items()
+    }
 
 
 def _from_the_start(score: Callable[..., Any], engine: BaseEngine, job: Job) -> Callable[..., Any]:
@@ -106,7 +121,7 @@ def _complete(references: References, score: Callable[..., Any], job: Job, input
 
     draws = corpus.training.draws(position, plan.batch.global_size)
     steps = (draw.examples for draw in itertools.islice(draws, plan.total_steps - position.step))
-    tests = (in_groups(rows, plan.batch.global_size) for rows in corpus.evaluation.values())
+    tests = (in_groups(rows, plan.batch.global_size) for rows in _tests(job, inputs).values())
     keep = partial(references.write, file, origin) if ranks.is_main else lambda: None
     references.complete(itertools.chain(steps, *tests), score, keep)
 

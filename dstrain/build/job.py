@@ -1,12 +1,14 @@
 """A run that is ready to be built, and the parts that depend on what it trains."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dstrain.distributed.ranks import Ranks
+from dstrain.engines.base import BaseEngine
+from dstrain.evaluation import Evaluation
 from dstrain.planning.plan import Plan
-from dstrain.protocols import Engine, Entry, Feed, Task
+from dstrain.protocols import Callback, Entry, Feed, Schedule, Stateful, Task
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.resume import Start
 
@@ -15,22 +17,34 @@ from dstrain.runs.resume import Start
 class Job:
     """A run that has been checked in every way that needs no weights in memory."""
 
+    model_name: str
     plan: Plan
     identity: dict[str, Any]
     folder: RunFolder
     start: Start
     ranks: Ranks
     deadline: float | None
-    metrics: Sequence[str]  # that an evaluation gives
+    metrics: Sequence[str] | None  # that an evaluation gives, if that is known beforehand
     evaluation_fingerprint: str
+    max_length: int | None = None
+    watched_by_default: str = "eval_loss"
+
+
+@dataclass(frozen=True)
+class Trainee:
+    task: Task
+    engine: BaseEngine
+    frozen: Callable[[], Iterable[Entry]]
+    schedule: Schedule
 
 
 @dataclass(frozen=True)
 class Workload:
-    task: Task
-    engine: Engine
+    trainees: Mapping[str, Trainee]
     feed: Feed
-    eval_feeds: Mapping[str, Feed]
+    evaluation: Evaluation
     assets: Mapping[str, bytes]
-    frozen: Callable[[], Iterable[Entry]]
     extras: Mapping[str, object]  # further callbacks and state, by name
+    users_callbacks: Mapping[str, Callback] = field(default_factory=dict)
+    unit: str = "tokens"  # what the feed counts
+    statefuls: dict[str, Stateful] = field(default_factory=dict)  # filled in with the loop's

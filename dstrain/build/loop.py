@@ -6,6 +6,7 @@ from dstrain.build.job import Job, Workload
 from dstrain.cadence import Cadence
 from dstrain.callbacks.best import Best
 from dstrain.callbacks.console import Console
+from dstrain.callbacks.diagnostics import EmptyCache, Histograms, PhaseTimers
 from dstrain.callbacks.metrics_file import MetricsFile
 from dstrain.callbacks.preemption import STOP_FILE, Preemption
 from dstrain.callbacks.wandb import Wandb
@@ -15,48 +16,62 @@ from dstrain.config.consistency import tracks_best
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
 from dstrain.distributed.ranks import Ranks
+from dstrain.distributed.tally import Tally
 from dstrain.errors import UserError, suggest
-from dstrain.evaluation import Evaluation
-from dstrain.loop import Loop
+from dstrain.loop import Loop, Phase
 from dstrain.meter import Meter
-from dstrain.optim.schedules import make_schedule
-from dstrain.protocols import Callback, Stateful
-from dstrain.runs.folder import METRICS
+from dstrain.models.summary import show_summary
+from dstrain.protocols import MODEL, Callback, Progress, Stateful
+from dstrain.runs.folder import HISTOGRAMS, METRICS
 
 DEFAULT_SAVE_SECONDS = 15 * 60
 
 
 def build_best(job: Job) -> Best | None:
     options = job.plan.options
-    if not tracks_best(options):
+    is_trainers = job.metrics is None and job.evaluation_fingerprint  # which offers its best model
+    if not (tracks_best(options) or is_trainers):
         return None
     best = Best(
-        *_watched_metric(job),
+        *watched_metric(job),
         options.early_stopping_patience,
         job.evaluation_fingerprint,
+        is_asked_for=tracks_best(options),
     )
     _restore({"best": best}, job.start.checkpoint)
     return best
 
 
-def build_loop(job: Job, work: Workload, best: Best | None) -> Loop:
-    plan, options, ranks = job.plan, job.plan.options, job.ranks
-    schedule, meter = make_schedule(plan, *_watched_metric(job)), Meter()
+def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) -> Loop:
+    options, ranks, meter = job.plan.options, job.ranks, Meter(work.unit)
+    progress.engines = {name: trainee.engine for name, trainee in work.trainees.items()}
+    for trainee in work.trainees.values() if options.model_summary else ():
+        show_summary(trainee.engine.model)
+    # In this order: what adds to a log line comes before what writes it down.
     parts: dict[str, object] = {
         "feed": work.feed,
         "meter": meter,
-        "schedule": schedule,
+        **_build_diagnostics(job, work),
+        **work.users_callbacks,
+        **{
+            "schedule" if name == MODEL else f"schedule/{name}": one.schedule
+            for name, one in work.trainees.items()
+        },
         "best": best,
-        **_build_observers(job),
+        **_build_observers(job, work.unit),
         **work.extras,
     }
-    statefuls = {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+    work.statefuls.update(
+        {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+    )
     _restore(
-        {name: part for name, part in statefuls.items() if part is not best}, job.start.checkpoint
+        {name: part for name, part in work.statefuls.items() if part is not best},
+        job.start.checkpoint,
     )
 
+    frozen = {name: trainee.frozen for name, trainee in work.trainees.items()}
     saver = Saver(
-        Contents(work.engine, statefuls, job.identity, work.assets, work.frozen),
+        Contents(progress.engines, work.statefuls, job.identity, work.assets, frozen),
         job.folder.shelf,
         ranks,
         limit=options.save_total_limit,
@@ -66,30 +81,52 @@ def build_loop(job: Job, work: Workload, best: Best | None) -> Loop:
     )
     return Loop(
         feed=work.feed,
-        task=work.task,
-        engine=work.engine,
-        schedule=schedule,
-        evaluate=Evaluation(work.task, work.engine, work.eval_feeds, ranks),
-        log_due=Cadence(options.logging_steps),
+        phases=[
+            Phase(name, one.task, one.engine, one.schedule) for name, one in work.trainees.items()
+        ],
+        evaluate=work.evaluation,
+        log_due=Cadence(options.logging_steps, each_epoch=work.unit == "examples"),
         eval_due=Cadence(options.eval_steps, options.eval_strategy == "epoch"),
         save_due=_save_cadence(options, ranks),
         eval_on_start=options.eval_on_start,
         save=saver,
         callbacks=[part for part in (*parts.values(), saver) if isinstance(part, Callback)],
         meter=meter,
+        tally=Tally(ranks),
         ranks=ranks,
         seed=options.seed,
     )
 
 
-def _build_observers(job: Job) -> dict[str, Callback]:
+def _build_diagnostics(job: Job, work: Workload) -> dict[str, Callback]:
+    options, ranks = job.plan.options, job.ranks
+    diagnostics: dict[str, Callback] = {}
+    if options.phase_timers:
+        diagnostics["timers"] = PhaseTimers(ranks.device)
+    if options.torch_empty_cache_steps:
+        diagnostics["empty_cache"] = EmptyCache(options.torch_empty_cache_steps)
+    if options.histogram_steps:
+        names = {
+            model: [
+                name if model == MODEL else f"{model}.{name}" for name in trainee.engine.trained
+            ]
+            for model, trainee in work.trainees.items()
+        }
+        path = job.folder.path / HISTOGRAMS if ranks.is_main else None
+        diagnostics["histograms"] = Histograms(options.histogram_steps, names, path)
+    return diagnostics
+
+
+def _build_observers(job: Job, unit: str) -> dict[str, Callback]:
     options, folder, is_main = job.plan.options, job.folder.path, job.ranks.is_main
     stop_file = folder / STOP_FILE if is_main else None
     observers: dict[str, Callback] = {
         "preemption": Preemption(stop_file, job.deadline, find_launcher())
     }
     if is_main:
-        observers |= {"metrics": MetricsFile(folder / METRICS), "console": Console()}
+        # A small module takes thousands of steps a second.
+        console = Console(unit, seconds_between_lines=5 if unit == "examples" else 0)
+        observers |= {"metrics": MetricsFile(folder / METRICS), "console": console}
     if is_main and "wandb" in options.report_to:
         config = options.as_json() | {"ds_config": job.plan.ds_config}
         observers["wandb"] = Wandb(folder, options.run_name or folder.name, config)
@@ -105,11 +142,12 @@ def _save_cadence(options: RunConfig, ranks: Ranks) -> Cadence:
     )
 
 
-def _watched_metric(job: Job) -> tuple[str, bool]:
+def watched_metric(job: Job) -> tuple[str, bool]:
     """The metric that the best checkpoint and a plateau go by, and whether more of it is better."""
-    options, metrics = job.plan.options, job.metrics or ["eval_loss"]
-    asked = options.metric_for_best_model or metrics[0]
-    if (metric := f"eval_{asked.removeprefix('eval_')}") not in metrics:
+    options, metrics = job.plan.options, job.metrics
+    asked = options.metric_for_best_model or job.watched_by_default
+    metric = f"eval_{asked.removeprefix('eval_')}"
+    if metrics and metric not in metrics:
         raise UserError(
             f"--metric_for_best_model {asked} is never computed; {suggest(metric, metrics)}"
         )

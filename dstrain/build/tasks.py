@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from dstrain.models.generation import Generator
 from dstrain.models.loading import Loader
 from dstrain.models.probe import Probe
 from dstrain.planning.plan import Plan
-from dstrain.protocols import Inference, Task
+from dstrain.protocols import CollatingTask, Inference
 from dstrain.tasks import dpo
 from dstrain.tasks.causal_lm import CausalLM
 from dstrain.tasks.classification import Classification, Regression
@@ -56,7 +56,7 @@ class Mounted:
         model = backend.load(Loader(blueprint, backend.whole)).model
         return cls(blueprint, model, backend.inference(model), plan, ranks)
 
-    def task(self, references: References) -> Task:
+    def task(self, references: References) -> CollatingTask:
         options, device = self.blueprint.options, self.ranks.device
         if options.task == "classification":
             return self._classifier()
@@ -71,33 +71,30 @@ class Mounted:
 
     def predictor(self) -> Predictor:
         """Ask for it before the task, which may replace the model's attention."""
-        source, options, document = (
-            self.blueprint.source,
-            self.blueprint.options,
-            self.plan.document,
-        )
+        source, options = self.blueprint.source, self.blueprint.options
         predict: Callable[..., list[dict[str, Any]]]
         if options.task == "classification":
             predict = self._classifier().predict
         else:
             longest_prompt, new_tokens = source.room_to_generate(options)
-            is_sharded = self.plan.backend == "deepspeed" and document and document.stage == 3
             predict = Generator(
                 source.tokenizer,
                 new_tokens,
                 longest_prompt,
                 self.ranks.device,
                 self.model.config._attn_implementation,
-                in_lockstep=bool(is_sharded) and self.ranks.size > 1,
+                in_lockstep=self.plan.shards_weights and self.ranks.size > 1,
             )
         return lambda examples: self.engine.infer(partial(predict, examples=examples))
 
-    def dealer(self, task: Task | None, longest: int) -> Dealer:
+    def dealer(self, task: CollatingTask | None, longest: int) -> Dealer:
         batch, width = self.plan.batch, self.blueprint.shape().hidden_size
         is_packed = isinstance(task, CausalLM | dpo.DPO) and task.path.packed
         return Dealer(batch.world_size, batch.micro_size, longest, width, is_packed)
 
-    def scorer(self, task: Task, dealer: Dealer) -> Callable[[Sequence[Preference]], list[Any]]:
+    def scorer(
+        self, task: CollatingTask, dealer: Dealer
+    ) -> Callable[[Sequence[Preference]], list[Any]]:
         """Gives pairs their references, from this model as it is now."""
         assert isinstance(task, dpo.DPO)
 
@@ -129,7 +126,7 @@ class Mounted:
         return 0.0
 
 
-def announce_task(task: Task, blueprint: Blueprint) -> None:
+def announce_task(task: CollatingTask, blueprint: Blueprint) -> None:
     classes = blueprint.classes
     kind = "regression" if classes and classes.is_regression else blueprint.options.task
     detail = f", {len(classes.names)} classes" if classes and classes.names else ""
@@ -144,14 +141,14 @@ def for_evaluation(dealer: Dealer, longest: int, size: int | None) -> Dealer:
 
 
 def score_by_another(
-    name: str,
+    where: Mapping[str, Any],
     policy: Blueprint,
     mount: Callable[[Blueprint], Mounted],
     ranks: Ranks,
     longest: int,
 ) -> Callable[[Sequence[Preference]], list[Any]]:
     """A scorer that loads its model when first called, and frees it when it is dropped."""
-    blueprint = ranks.one_first(lambda: open_reference(name, policy))
+    blueprint = ranks.one_first(lambda: open_reference(where, policy))
 
     @functools.cache
     def scorer() -> Callable[[Sequence[Preference]], list[Any]]:

@@ -1,9 +1,10 @@
 """The best evaluation so far, and stopping when it stays the best for too long."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from dstrain.errors import metric_in
 from dstrain.messages import notice, say
 from dstrain.protocols import Callback, Metrics, Progress
 
@@ -14,19 +15,25 @@ class Best(Callback):
     greater_is_better: bool
     patience: int | None
     data_fingerprint: str
+    is_asked_for: bool = True
     step: int | None = None
     value: float | None = None
     evaluations_since: int = 0
+    history: list[tuple[int, float]] = field(default_factory=list)
 
     @property
     def is_out_of_patience(self) -> bool:
         return self.patience is not None and self.evaluations_since >= self.patience
 
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
+        if not (self.is_asked_for or self.metric in metrics):
+            return
+        value = metric_in(metrics, self.metric)
         if progress.step == 0:
             return  # the starting weights have no checkpoint to go back to
-        if self._improves(metrics[self.metric]):
-            self.step, self.value, self.evaluations_since = progress.step, metrics[self.metric], 0
+        if self._improves(value):
+            self.step, self.value, self.evaluations_since = progress.step, value, 0
+            self.history.append((progress.step, value))
             progress.save_requested = True
             return
         self.evaluations_since += 1
@@ -42,7 +49,11 @@ class Best(Callback):
         return value > self.value if self.greater_is_better else value < self.value
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "patience"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("patience", "is_asked_for")
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         yardstick = ("metric", "greater_is_better", "data_fingerprint")

@@ -1,14 +1,13 @@
 """Reasons to save and leave. Any one rank may notice; the loop tells the others."""
 
 import signal
-import threading
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from dstrain.distributed.environment import Launcher
-from dstrain.distributed.supervisor import PREEMPTION_SIGNALS
+from dstrain.distributed.supervisor import handling_preemption
 from dstrain.protocols import Callback, Progress
 
 STOP_FILE = "STOP"
@@ -20,7 +19,7 @@ class Preemption(Callback):
     deadline: float | None  # on time.monotonic()
     launcher: Launcher
     _signal: str | None = None
-    _earlier_handlers: dict[int, Any] = field(default_factory=dict)
+    _handlers: ExitStack = field(default_factory=ExitStack)
 
     def on_start(self, progress: Progress) -> None:
         # A handler only sets a flag: saving is a collective, and must wait for the step's end.
@@ -28,17 +27,13 @@ class Preemption(Callback):
         def note(number: int, _frame: object) -> None:
             self._signal = signal.Signals(number).name
 
-        if threading.current_thread() is threading.main_thread():
-            self._earlier_handlers = {
-                number: signal.signal(number, note) for number in PREEMPTION_SIGNALS
-            }
+        self._handlers.enter_context(handling_preemption(note))
 
     def on_step(self, progress: Progress) -> None:
         progress.interruption = progress.interruption or self._reason()
 
     def on_end(self, progress: Progress) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers.close()
 
     def _reason(self) -> str | None:
         if self._signal:

@@ -29,8 +29,8 @@ DEFAULT_SHARD_BYTES = 2 * 10**9
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _Shard = dict[str, tuple[Any, torch.dtype]]
-# An export writes one of these last, so a folder that has one is whole.
-_MARKS = ("config.json", ADAPTER_CONFIG)
+# An export writes these last, in this order, so a folder that has its last is whole.
+_MARKS = ("model.safetensors", "model.safetensors.index.json", "config.json", ADAPTER_CONFIG)
 
 
 def export(
@@ -53,7 +53,7 @@ def export(
     if holds_model(folder) or any(folder.glob("*.safetensors")):
         raise UserError(f"{folder} already holds a model\nExport to another folder.")
     opened = open_verified(Path(checkpoint))
-    if merge and "adapter" not in opened.model():
+    if merge and not opened.has_adapter:
         raise UserError(f"{opened.folder} has no adapter to merge\nLeave --merge out.")
     write_model(opened, folder, dtype, max_shard_bytes, merge)
 
@@ -89,10 +89,10 @@ def write_model(
         for name, content in checkpoint.assets():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
-        if "adapter" in checkpoint.model() and not merge:
-            _write_adapter(checkpoint.model(), draft, dtype_name)
+        if checkpoint.has_adapter and not merge:
+            _write_adapter(checkpoint.averaged_model(), draft, dtype_name)
         else:
-            _write_whole(checkpoint.whole_model(), draft, dtype_name, max_shard_bytes)
+            _write_whole(checkpoint.all_models(), draft, dtype_name, max_shard_bytes)
         _move_in(draft, folder)
     except (OSError, SafetensorError) as error:
         raise UserError(
@@ -118,6 +118,10 @@ def _write_whole(model: dict[str, Any], folder: Path, dtype_name: str, max_bytes
     )
     tensors: _Shard = {name: (one, getattr(torch, dtype_name)) for name, one in weights.items()}
     tensors |= {name: (stored, stored.dtype) for name, stored in model["buffers"].items()}
+    if not (folder / "config.json").exists():  # a plain module, which loads no ties of itself
+        ties = {alias: tensors[first] for alias, first in model["aliases"].items()}
+        _write_shards(tensors | ties, folder, max_bytes)
+        return
     _write_shards(tensors, folder, max_bytes)
     changes = {"dtype": dtype_name} | ({"tie_word_embeddings": False} if is_untied else {})
     config = _changed(json.loads((folder / "config.json").read_text()), changes)
@@ -164,15 +168,17 @@ def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return config | {key: _changed(part, changes) for key, part in parts.items()} | changes
 
 
+def _turn(file: Path) -> int:
+    return _MARKS.index(file.name) if file.name in _MARKS else -1
+
+
 def _move_in(draft: Path, folder: Path) -> None:
     for mark in _MARKS:
         (folder / mark).unlink(missing_ok=True)
     for old in folder.iterdir():
         if _WEIGHTS.fullmatch(old.name):
             old.unlink()
-    for file in sorted(
-        filter(Path.is_file, draft.rglob("*")), key=lambda file: file.name in _MARKS
-    ):
+    for file in sorted(filter(Path.is_file, draft.rglob("*")), key=_turn):
         target = folder / file.relative_to(draft)
         target.parent.mkdir(exist_ok=True)
         flush_to_disk(file)

@@ -10,18 +10,22 @@ import torch
 from dstrain.checkpoint.stored import StoredSlice, StoredTensor
 from dstrain.errors import UserError
 from dstrain.files import fingerprint, write_atomically
+from dstrain.protocols import MODEL
 
 FORMAT = "dstrain-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
 ASSETS = "assets"
 TENSOR, FLOAT = "$tensor", "$float"
-# The names of the one model and the one optimizer that a run has; the format has room for more.
-MODEL, OPTIMIZER = "model", "optimizer"
+AVERAGE = ".average"  # after a model's name, for the moving average of its weights
 
 
 class Damaged(Exception):
     """Why a checkpoint cannot be used."""
+
+
+def optimizer_of(model: str) -> str:
+    return "optimizer" if model == MODEL else f"{model}.optimizer"
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:

@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dstrain.checkpoint.manifest import ASSETS, MODEL, OPTIMIZER, Damaged, decode, read_manifest
+from dstrain.checkpoint.manifest import (
+    ASSETS,
+    AVERAGE,
+    Damaged,
+    decode,
+    optimizer_of,
+    read_manifest,
+)
 from dstrain.checkpoint.pinned import pinned_tensors
 from dstrain.checkpoint.stored import materialise
+from dstrain.errors import UserError
 from dstrain.files import checksum
+from dstrain.protocols import MODEL
 
 
 class Checkpoint:
@@ -31,14 +40,44 @@ class Checkpoint:
             if checksum(file) != expected["xxh3_64"]:
                 raise Damaged(f"{name} does not match its checksum")
 
-    def engine_state(self) -> dict[str, Any]:
+    def engine_state(self, name: str = MODEL) -> dict[str, Any]:
         """For a resume, whose model already has the frozen weights that were left out."""
-        return {"model": self.model(), "optimizer": self._tree["optimizers"][OPTIMIZER]}
+        state = {
+            "model": self.model(name),
+            "optimizer": self._tree["optimizers"][optimizer_of(name)],
+        }
+        average = self._tree["models"].get(name + AVERAGE)
+        return state | {"average": average} if average else state
 
-    def whole_model(self) -> dict[str, Any]:
-        """With the frozen weights too, from the hub if that is where they were left."""
-        model = self.model()
+    def whole_model(self, name: str = MODEL) -> dict[str, Any]:
+        """As it is exported: with the frozen weights, from the hub if they were left there."""
+        model = self.averaged_model(name)
         return model | {"parameters": model["parameters"] | pinned_tensors(model.get("pinned"))}
+
+    def averaged_model(self, name: str = MODEL) -> dict[str, Any]:
+        model, average = self.model(name), self._tree["models"].get(name + AVERAGE, {})
+        return model | {"parameters": model["parameters"] | average.get("parameters", {})}
+
+    def all_models(self) -> dict[str, Any]:
+        """Several models as one, whose names start with theirs, as a ModuleDict's do."""
+        names = [name for name in self._tree["models"] if not name.endswith(AVERAGE)]
+        if names == [MODEL]:
+            return self.whole_model()
+        return {
+            kind: {
+                f"{name}.{key}": f"{name}.{value}" if kind == "aliases" else value
+                for name in names
+                for key, value in self.whole_model(name)[kind].items()
+            }
+            for kind in ("parameters", "buffers", "aliases")
+        }
+
+    @property
+    def has_adapter(self) -> bool:
+        return "adapter" in self._tree["models"].get(MODEL, {})
+
+    def all_state(self) -> dict[str, Any]:
+        return dict(materialise(self._tree["state"]))
 
     def state(self, name: str) -> dict[str, Any] | None:
         state: dict[str, Any] | None = materialise(self._tree["state"].get(name))
@@ -49,5 +88,7 @@ class Checkpoint:
             if name.startswith(f"{ASSETS}/"):
                 yield name.removeprefix(f"{ASSETS}/"), (self.folder / name).read_bytes()
 
-    def model(self) -> dict[str, Any]:
-        return {"buffers": {}, "aliases": {}, **self._tree["models"][MODEL]}
+    def model(self, name: str = MODEL) -> dict[str, Any]:
+        if name not in self._tree["models"]:
+            raise UserError(f"{self.folder} has no model named {name}\nName another checkpoint.")
+        return {"buffers": {}, "aliases": {}, **self._tree["models"][name]}

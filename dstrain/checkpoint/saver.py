@@ -11,35 +11,32 @@ from typing import Any
 
 from dstrain.checkpoint.manifest import (
     ASSETS,
+    AVERAGE,
     MANIFEST,
-    MODEL,
-    OPTIMIZER,
     TENSOR,
     merge,
+    optimizer_of,
     read_manifest,
     write_manifest,
 )
 from dstrain.checkpoint.shelf import Shelf
-from dstrain.checkpoint.writer import PartWriter
+from dstrain.checkpoint.writer import FROZEN, PartWriter
 from dstrain.distributed.hardware import free_host_memory
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.messages import notice
 from dstrain.protocols import Callback, Engine, Entry, Progress, Stateful
 
-_FROZEN = "frozen"
-_SECTIONS = {"model": ("models", MODEL), "optimizer": ("optimizers", OPTIMIZER)}
-
 
 @dataclass(frozen=True)
 class Contents:
     """What goes into every checkpoint of a run."""
 
-    engine: Engine
+    engines: Mapping[str, Engine]
     statefuls: Mapping[str, Stateful]
     run: dict[str, Any]
     assets: Mapping[str, bytes]
-    frozen: Callable[[], Iterable[Entry]]  # stored in the first checkpoint and linked from there
+    frozen: Mapping[str, Callable[[], Iterable[Entry]]]  # stored once, and linked from there
 
 
 @dataclass
@@ -70,12 +67,12 @@ class Saver(Callback):
         is_leaving = progress.stop_requested or progress.interruption
         room = 0 if is_leaving else free_host_memory() // (2 * self.ranks.seat.local_size)
         writer = PartWriter(self.shelf.draft(progress.step), self.ranks.rank, room)
-        writer.add(_in_sections(self.contents.engine.state()))
+        writer.add(engine_entries(self.contents.engines))
         writer.add(
             (("state", name), one.state_dict()) for name, one in self.contents.statefuls.items()
         )
         if self.previous is None:
-            writer.add(_in_sections(self.contents.frozen()), _FROZEN)
+            writer.add(entries_of(self.contents.frozen), FROZEN)
         self._pending = self._thread.submit(
             self._finish, writer, progress.step, self.best_step(), started
         )
@@ -89,6 +86,9 @@ class Saver(Callback):
             pending.result()
 
     def on_start(self, progress: Progress) -> None:
+        # A state that cannot be stored is better met now than at the first save.
+        for name, one in self.contents.statefuls.items():
+            PartWriter(self.shelf.folder, 0, room=2**62).add([((name,), one.state_dict())])
         self._step_began = time.monotonic()
 
     def on_step(self, progress: Progress) -> None:
@@ -152,26 +152,39 @@ class Saver(Callback):
             self.seconds_until_killed = None
 
 
-def _in_sections(entries: Iterable[Entry]) -> Iterator[Entry]:
-    return (((*_SECTIONS[path[0]], *path[1:]), value) for path, value in entries)
+def engine_entries(engines: Mapping[str, Engine]) -> Iterator[Entry]:
+    return entries_of({name: engine.state for name, engine in engines.items()})
+
+
+def entries_of(models: Mapping[str, Callable[[], Iterable[Entry]]]) -> Iterator[Entry]:
+    """What an engine calls "model", "average" and "optimizer", in the format's sections."""
+    for name, entries in models.items():
+        sections = {
+            "model": ("models", name),
+            "average": ("models", name + AVERAGE),
+            "optimizer": ("optimizers", optimizer_of(name)),
+        }
+        yield from (((*sections[first], *rest), value) for (first, *rest), value in entries())
 
 
 def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
     """Hard links keep each checkpoint complete in itself, at no cost in space."""
     manifest = read_manifest(previous)
-    files = {name: facts for name, facts in manifest["files"].items() if name.startswith(_FROZEN)}
+    files = {name: facts for name, facts in manifest["files"].items() if name.startswith(FROZEN)}
     for name in files:
         try:
             os.link(previous / name, draft / name)
         except OSError:
             shutil.copyfile(previous / name, draft / name)
-    model = manifest["models"][MODEL]
     frozen = {
-        "parameters": {
-            name: tensor
-            for name, tensor in model["parameters"].items()
-            if any(file in files for file, *_ in tensor[TENSOR]["slices"])
+        model_name: {key: model[key] for key in ("pinned", "adapter") if key in model}
+        | {
+            "parameters": {
+                name: tensor
+                for name, tensor in model["parameters"].items()
+                if any(file in files for file, *_ in tensor[TENSOR]["slices"])
+            }
         }
+        for model_name, model in manifest["models"].items()
     }
-    frozen |= {key: model[key] for key in ("pinned", "adapter") if key in model}
-    return {"files": files, "models": {MODEL: frozen}}
+    return {"files": files, "models": frozen}

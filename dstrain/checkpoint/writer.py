@@ -1,18 +1,22 @@
 """One rank's part of a checkpoint: its tensors in files, and a description of them."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from dstrain.checkpoint.manifest import FLOAT, describe_tensor
+from dstrain.errors import UserError
 from dstrain.files import checksum, flush_to_disk, share_like_other_files
 from dstrain.protocols import Entry, Slice
 
+FROZEN = "frozen"  # starts the names of the files that later checkpoints link to
 _FILE_BYTES = 2**29
 
 
@@ -66,14 +70,21 @@ class PartWriter:
                     name: self._describe(item, f"{key}/{name}", file_prefix)
                     for name, item in value.items()
                 }
-            case list() | tuple():
+            case np.ndarray() | np.generic():
+                return self._describe(value.tolist(), key, file_prefix)
+            case list() | tuple() | deque():
                 return [
                     self._describe(item, f"{key}/{index}", file_prefix)
                     for index, item in enumerate(value)
                 ]
             case float() if not math.isfinite(value):
                 return {FLOAT: str(value)}
-        return value
+            case None | bool() | int() | float() | str():
+                return value
+        raise UserError(
+            f"{key} is a {type(value).__name__}, which a checkpoint cannot hold\n"
+            "Return only JSON values and tensors from state_dict."
+        )
 
     def _hold(self, key: str, values: torch.Tensor, file_prefix: str) -> str:
         if self._file_bytes + values.nbytes > _FILE_BYTES or not self._file.startswith(file_prefix):

@@ -1,7 +1,6 @@
 """What the commands that run on several ranks share."""
 
 import argparse
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 
@@ -21,18 +20,16 @@ def run_on_ranks(
     )
     parser.add_run_options()
     find_launcher()
-    launched = is_launched()
-    with _failing_together() if launched else contextlib.nullcontext():
+    try:
         config, own = parser.parse_run(arguments)
-        if own.nproc and launched and SUPERVISED not in os.environ:
+        if own.nproc and is_launched() and SUPERVISED not in os.environ:
             raise UserError("--nproc starts ranks, but a launcher already has\nLeave --nproc out.")
-    if own.nproc and own.nproc > 1 and not launched:
+    except UserError:
+        if is_launched():  # so that the mistake is reported once, not once for each rank
+            from dstrain.distributed.ranks import join
+
+            join()
+        raise
+    if own.nproc and own.nproc > 1 and not is_launched():
         return supervise([parser.command, *arguments], own.nproc)
     return work(config, own)
-
-
-def _failing_together() -> contextlib.AbstractContextManager[None]:
-    """So that a mistake in the flags is reported once, not once for each rank."""
-    from dstrain.distributed.ranks import join
-
-    return join().together()

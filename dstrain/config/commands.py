@@ -1,4 +1,4 @@
-"""Which options `eval` and `predict` read, so that one run file can serve every command."""
+"""Which options each way of running reads. One run file can serve `train`, `eval` and `predict`."""
 
 from dstrain.config.options import RunConfig, options_where
 from dstrain.errors import UserError
@@ -7,7 +7,7 @@ from dstrain.messages import notice
 _BOTH = (
     *("model_name_or_path", "model_revision", "task", "tokenizer_name_or_path"),
     *("trust_remote_code", "dataset_config", "dataset_num_proc", "per_device_eval_batch_size"),
-    *("ds_config", "backend", "precision", "deterministic"),
+    *("ds_config", "backend", "precision", "deterministic", "ddp_backend", "ddp_init_method"),
     *options_where("group", "Examples"),
 )
 _DATA = {"eval": "eval_dataset", "predict": "dataset"}
@@ -15,6 +15,34 @@ _READ = {
     "eval": (*_BOTH, "dataset_test_split", "skip_bad_rows", *options_where("group", "Preferences")),
     "predict": (*_BOTH, "dataset_train_split", "max_new_tokens"),
 }
+
+
+_NOT_FOR_A_TRAINER = (
+    "Model",
+    "LoRA",
+    "Preferences",
+    "Classification",
+    "Generation",
+    "Data",
+    "Examples",
+)
+
+
+def check_fit_trainer(options: RunConfig) -> None:
+    names = {name for group in _NOT_FOR_A_TRAINER for name in options_where("group", group)}
+    names -= {"freeze", "load_weights_from", "shuffle"}
+    if given := sorted(filter(options.is_changed, names)):
+        raise UserError(
+            f"a Trainer has no use for {', '.join(given)}: it is handed its model and data\n"
+            "Leave that out, or call dstrain.train() for a Hugging Face model."
+        )
+
+
+def check_fit_train(options: RunConfig) -> None:
+    if given := list(filter(options.is_changed, options_where("group", "Python API"))):
+        raise UserError(
+            f"--{given[0]} is for dstrain.Trainer, which trains your own module\nLeave it out."
+        )
 
 
 def options_for(command: str, options: RunConfig) -> RunConfig:

@@ -10,7 +10,7 @@ from dstrain.errors import UserError, suggest
 _ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
 _ABOUT_EVALUATION = (
     *("eval_steps", "eval_strategy", "eval_on_start", "eval_samples"),
-    "per_device_eval_batch_size",
+    *("per_device_eval_batch_size", "max_eval_batches"),
 )
 
 
@@ -71,6 +71,10 @@ def _schedule_problems(options: RunConfig) -> Iterator[str]:
         yield f"the {schedule} schedule has no warm-up; drop it, or use constant_with_warmup"
     for name in options.lr_scheduler_kwargs.keys() - kind.arguments:
         yield f"--lr_scheduler_kwargs: {schedule} takes no {name}; {suggest(name, kind.arguments)}"
+    if options.is_changed("lr_scaling") and not options.lr_reference_batch_size:
+        yield "--lr_scaling needs --lr_reference_batch_size"
+    if options.random_seed and options.is_given("seed"):
+        yield "--seed and --random_seed are both given; keep one"
     if schedule == PLATEAU and not (options.eval_steps or options.eval_strategy):
         yield f"{PLATEAU} follows evaluations; give --eval_dataset and --eval_steps"
 
@@ -98,7 +102,7 @@ def _output_problems(options: RunConfig) -> Iterator[str]:
     if options.eval_dataset is None and not options.validation_split:
         for name in (*_ABOUT_EVALUATION, *_ABOUT_THE_BEST):
             if getattr(options, name):
-                yield f"--{name} needs --eval_dataset or --validation_split"
+                yield f"--{name} needs --eval_dataset or --validation_split (a Trainer: eval_data)"
     for action in ("eval", "save"):
         strategy, steps = (getattr(options, f"{action}_{word}") for word in ("strategy", "steps"))
         if strategy == "steps" and not steps:

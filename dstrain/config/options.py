@@ -49,6 +49,8 @@ _length = _group("Length", RESULT)
 _optimizer = _group("Optimizer", RESULT)
 _layout = _group("Layout", LAYOUT)
 _output = _group("Output", OUTPUT)
+_trainer = _group("Python API", LAYOUT)
+_diagnostics = _group("Diagnostics", OUTPUT)
 _checkpoints = _group("Checkpoints", OUTPUT)
 
 
@@ -203,6 +205,19 @@ class RunConfig(BaseModel):
     warmup_ratio: v.Fraction = _optimizer(0.0, "The same, as a share of all steps.")
     seed: v.Seed = _optimizer(42, "Decides the order of the data, dropout and new weights.")
 
+    random_seed: bool = _optimizer(
+        False, "Draw a seed for all ranks; a rerun in the same output_dir keeps it.", OUTPUT
+    )
+    lr_reference_batch_size: v.Count | None = _optimizer(
+        None, "Scale the learning rate by the global batch over this."
+    )
+    lr_scaling: Annotated[Literal["linear", "sqrt"], v.FoldCase] = _optimizer(
+        "linear", "How it is scaled."
+    )
+    ema_decay: Annotated[v.Positive, Field(lt=1)] | None = _optimizer(
+        None, "Keep a moving average of the weights, and evaluate and export that."
+    )
+
     ds_config: v.Location | dict[str, Any] | None = _layout(
         None, "A DeepSpeed config: a path, a shipped name such as zero3, or inline JSON."
     )
@@ -218,6 +233,22 @@ class RunConfig(BaseModel):
         False, "Use only deterministic kernels, for exact reruns on GPUs."
     )
 
+    ddp_backend: Annotated[Literal["gloo", "nccl"], v.FoldCase] | None = _layout(
+        None, "The process group's backend. Default: nccl on GPUs, else gloo."
+    )
+    ddp_init_method: str | None = _layout(
+        None, "Where ranks meet, such as file:///shared/x. Default: the launcher's address."
+    )
+    torch_empty_cache_steps: v.Count | None = _layout(
+        None, "Return cached memory every this many steps."
+    )
+
+    dataloader_num_workers: v.Whole = _trainer(0, "Processes on each rank that load examples.")
+    sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", RESULT)
+    ddp_find_unused_parameters: bool = _trainer(
+        False, "Give a weight that a batch leaves unused a gradient of zero.", RESULT
+    )
+
     output_dir: v.Location | None = _output(
         None, "Default: runs/<model>-<hash of the result options>."
     )
@@ -227,12 +258,26 @@ class RunConfig(BaseModel):
         None, "epoch evaluates at the end of every epoch."
     )
     eval_on_start: bool = _output(False, "Evaluate before the first step too.")
+    max_eval_batches: v.Count | None = _output(
+        None, "Evaluate on only the first this many global batches."
+    )
     report_to: Annotated[tuple[Annotated[Literal["none", "wandb"], v.FoldCase], ...], v.Commas] = (
         _output((), "Where else to log: wandb, or none.")
     )
     run_name: str | None = _output(
         None, "The run's name in the console and wandb. Default: that of output_dir."
     )
+
+    fast_dev_run: bool = _diagnostics(
+        False, "Try one step, one evaluation batch and a save; keep nothing."
+    )
+    model_summary: bool = _diagnostics(
+        False, "Print the parameters of each of the model's children."
+    )
+    histogram_steps: v.Count | None = _diagnostics(
+        None, "Write histograms of weights and gradients every this many steps."
+    )
+    phase_timers: bool = _diagnostics(False, "Log the seconds spent on each part of a step.")
 
     save_steps: v.Count | None = _checkpoints(None, "Save every this many steps, and at the last.")
     save_strategy: Annotated[Literal["steps", "epoch", "no"], v.FoldCase] | None = _checkpoints(
@@ -266,6 +311,7 @@ class RunConfig(BaseModel):
             ) from None
 
     def is_given(self, name: str) -> bool:
+        """Whether the option was set, even if to its default."""
         return name in self.model_fields_set
 
     def is_changed(self, name: str) -> bool:

@@ -9,12 +9,12 @@ from typing import Any
 from dstrain.data.dealing import Dealer
 from dstrain.data.order import Draw, Examples, Sampler
 from dstrain.planning.facts import Position
-from dstrain.protocols import Callback, Progress, Step, Task
+from dstrain.protocols import Callback, CollatingTask, Progress, Step
 
 
 @dataclass(frozen=True)
 class StepMaker:
-    task: Task
+    task: CollatingTask
     dealer: Dealer
     rank: int
 

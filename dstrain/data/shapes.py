@@ -56,7 +56,8 @@ class Recogniser:
         fields = folded(written)
         keys = folded(dict.fromkeys(written, "")).keys()  # those that hold null too
         rules = [rule for rule in self._named if keys & set(rule[1])] or self._usual
-        for read, columns in rules:
+        # Rules that fit whole come first, so that a row is read as it is in training.
+        for read, columns in sorted(rules, key=lambda rule: not fields.keys() >= set(rule[1])):
             if fields.keys() >= set(columns[: self._needed]):
                 shape = read(dict.fromkeys(columns, "") | fields, *columns)
                 if isinstance(shape, Conversation) and self._options.train_on == "last_turn":

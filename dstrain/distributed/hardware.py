@@ -1,6 +1,7 @@
 """The devices and cores of this machine."""
 
 import ctypes
+import gc
 import os
 import platform
 from pathlib import Path
@@ -50,6 +51,14 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and not is_users_choice:
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def release_cached_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_features() -> set[str]:

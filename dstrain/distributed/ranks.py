@@ -4,18 +4,22 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 
 from dstrain import messages
+from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import Seat, is_launched
 from dstrain.distributed.hardware import claim_device
 from dstrain.errors import UserError, first_line
+from dstrain.files import cache_folder, fingerprint
 
 T = TypeVar("T")
 
@@ -23,6 +27,8 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # For waiting on a download, a tokenisation or a disk. A dead rank still ends the wait at once,
 # because its sockets close.
 _PATIENCE = timedelta(days=7)
+_UNUSED_TAG = 7357
+_init_method: str | None = None  # that the process group was started with, if by this module
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Ranks:
 
     def sum(self, values: Sequence[Any]) -> list[float]:
         """Total each number, or one-element tensor, over all ranks."""
+        if self.size == 1:
+            return list(map(float, values))
         scalars = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
         totals = torch.stack(scalars)
         dist.all_reduce(totals)
@@ -55,6 +63,12 @@ class Ranks:
         sizes = [int(size) for size in self._all_gather(torch.tensor([len(encoded)]))]
         padded = torch.nn.functional.pad(encoded, (0, max(sizes) - len(encoded)), value=ord(" "))
         return [json.loads(text.numpy().tobytes()) for text in self._all_gather(padded)]
+
+    def gather_objects(self, value: T) -> list[T]:
+        """The same for what only pickle can carry."""
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, value, group=self._patient_group)
+        return gathered
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -87,6 +101,30 @@ class Ranks:
                     result = work()
         return result
 
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Run the user's `work` on rank 0, then on the others. Another job's waits its turn."""
+        place = f"{Path.cwd()} {getattr(work, '__qualname__', type(work).__name__)}"
+        lock = cache_folder() / "locks" / fingerprint(place)
+        if not self.is_main:
+            self.gather(None)
+        with FileLock(lock):
+            result = work()
+        if self.is_main:
+            self.gather(None)
+        self.gather(None)
+        return result
+
+    def hang_up(self) -> None:
+        """Make the other ranks' collectives fail: gloo hangs up when a wait times out."""
+        background = vars(self).get("for_background", self)
+        for group in {dist.group.WORLD, self._patient_group, background._patient_group}:
+            for peer in (
+                set(range(self.size)) - {self.rank} if dist.get_backend(group) == "gloo" else ()
+            ):
+                with suppress(RuntimeError):
+                    request: Any = dist.irecv(torch.zeros(1), peer, group, tag=_UNUSED_TAG)
+                    request.wait(timedelta(milliseconds=1))
+
     def all_arrive(self, within: timedelta) -> bool:
         """A barrier that gives up."""
         try:
@@ -104,20 +142,39 @@ class Ranks:
 def join() -> Ranks:
     """The ranks of this job: an existing process group, the launcher's, or this process alone."""
     if not dist.is_initialized():
-        _start_process_group()
+        _start_process_group(None, None)
     return _ranks_of(dist.group.WORLD)
 
 
-def _start_process_group() -> None:
-    launched = is_launched()
-    rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
+def join_as_asked(options: RunConfig) -> Ranks:
+    backend, method = options.ddp_backend, options.ddp_init_method
+    if backend == "nccl" and not torch.cuda.is_available():
+        raise UserError("nccl needs a GPU, and there is none\nLeave --ddp_backend out.")
+    if not dist.is_initialized():
+        _start_process_group(backend, method)
+    elif (backend and backend not in dist.get_backend()) or method not in (None, _init_method):
+        raise UserError(
+            f"a {dist.get_backend()} process group exists already\n"
+            "Leave --ddp_backend and --ddp_init_method out, or let dstrain start it."
+        )
+    return join()
+
+
+def _start_process_group(backend: str | None, method: str | None) -> None:
+    global _init_method
+    has_peers = bool(method) or is_launched()
+    place = os.environ if has_peers else {}
+    if method and not method.startswith(("env://", "tcp://", "file://")):
+        raise UserError(f"--ddp_init_method is {method}\nStart it with env://, tcp:// or file://.")
     dist.init_process_group(
-        "nccl" if torch.cuda.is_available() else "gloo",
-        store=None if launched else dist.HashStore(),
-        rank=rank,
-        world_size=size,
+        backend or ("nccl" if torch.cuda.is_available() else "gloo"),
+        init_method=method,
+        store=None if has_peers else dist.HashStore(),
+        rank=int(place.get("RANK", 0)),
+        world_size=int(place.get("WORLD_SIZE", 1)),
         timeout=COLLECTIVE_TIMEOUT,
     )
+    _init_method = method
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Starting ranks on this machine, for `--nproc`.
+"""Starting ranks on this machine, for `--nproc` and `spawn`.
 
 torch's elastic launcher would do, but it answers a user's mistake with a traceback of its own,
 turns every exit status into 1, and kills ranks that are still saving.
@@ -9,8 +9,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from dstrain.distributed.environment import SUPERVISED
 
@@ -19,19 +22,25 @@ _GRACE_SECONDS = 15  # for the other ranks to report, once one has failed
 
 
 def supervise(arguments: Sequence[str], nproc: int) -> int:
-    """Run `dstrain <arguments>` as `nproc` ranks. Return the status of the first that fails."""
-    common = os.environ | {
+    """Run `dstrain <arguments>` as `nproc` ranks."""
+    return run_ranks([sys.executable, "-m", "dstrain", *arguments], nproc, None, {})
+
+
+def run_ranks(
+    command: Sequence[str], nproc: int, port: int | None, variables: Mapping[str, str]
+) -> int:
+    """Return the status of the first rank that fails, or 0."""
+    common = {
+        **os.environ,
+        **variables,
         SUPERVISED: "1",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(port or free_port()),
         "WORLD_SIZE": str(nproc),
         "LOCAL_WORLD_SIZE": str(nproc),
     }
     ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "dstrain", *arguments],
-            env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-        )
+        subprocess.Popen(command, env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(nproc)
     ]
 
@@ -39,17 +48,25 @@ def supervise(arguments: Sequence[str], nproc: int) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    for number in PREEMPTION_SIGNALS:
-        signal.signal(number, pass_on)
-
-    while True:
-        statuses = [rank.poll() for rank in ranks]
-        if any(statuses) or None not in statuses:
-            break
-        time.sleep(0.1)
-    _reap(ranks)
+    with handling_preemption(pass_on):
+        while not any(statuses := [rank.poll() for rank in ranks]) and None in statuses:
+            time.sleep(0.1)
+        _reap(ranks)
     status = next(filter(None, statuses), 0)
     return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def handling_preemption(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    is_possible = threading.current_thread() is threading.main_thread()
+    earlier = {
+        number: signal.signal(number, handler) for number in PREEMPTION_SIGNALS if is_possible
+    }
+    try:
+        yield
+    finally:
+        for number, own in earlier.items():
+            signal.signal(number, signal.SIG_DFL if own is None else own)
 
 
 def _reap(ranks: Sequence[subprocess.Popen[bytes]]) -> None:

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,12 +12,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.checkpoint.adapter import plain_name
+from dstrain.checkpoint.snapshot import assembled
 from dstrain.distributed.ranks import Ranks
-from dstrain.engines.experts import expert_blocks, give_every_expert_a_gradient
+from dstrain.engines.average import Average
+from dstrain.engines.experts import (
+    expert_blocks,
+    give_every_expert_a_gradient,
+    zero_that_depends_on,
+)
 from dstrain.engines.loss_scale import LossScale
-from dstrain.errors import UserError
+from dstrain.errors import UserError, suggest
 from dstrain.messages import notice
-from dstrain.protocols import Engine, Entry, Slice, Update
+from dstrain.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,12 +35,17 @@ COUNTERS = ("step", "mu_product", "eta", "mu")
 class Runner(nn.Module):
     """Runs any function of the model as one forward pass, which is what DDP and ZeRO hook."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, touches_all: bool = False) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.touches_all = model, touches_all
 
-    def forward(self, compute: Callable[[nn.Module], T]) -> T:
-        return compute(self.model)
+    def forward(self, compute: Callable[[nn.Module], Any]) -> Any:
+        if not (self.touches_all and torch.is_grad_enabled()):
+            return compute(self.model)
+        # Made first, so that it is the last to run in the backward pass.
+        zero = zero_that_depends_on(self.model)
+        sums = compute(self.model)
+        return replace(sums, losses={name: loss + zero for name, loss in sums.losses.items()})
 
 
 def set_training(model: nn.Module, is_training: bool) -> None:
@@ -43,6 +55,7 @@ def set_training(model: nn.Module, is_training: bool) -> None:
 
 class BaseEngine(Engine, ABC):
     optimizer: Optimizer  # the one that does the arithmetic
+    is_replicated: bool  # whether every rank owns all of the fp32 weights
 
     def __init__(self, model: nn.Module, ranks: Ranks, loss_scale: LossScale) -> None:
         self.model = model
@@ -53,19 +66,41 @@ class BaseEngine(Engine, ABC):
         self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
         for block in expert_blocks(model):
             give_every_expert_a_gradient(block)
-        model.train()  # peft's new layers are in training mode, whatever the model's is
+        set_training(model, True)
         self._skips_in_a_row = 0
+        self._average: Average | None = None
+        self._is_averaged = self._is_inspected = self._has_stepped = False
 
-    def step(self, hyperparameters: Mapping[str, Any], again: Callable[[], object]) -> Update:
+    def keep_average(self, decay: float) -> None:
+        self._average = Average(decay, self._owned(for_writing=False))
+
+    def step(
+        self,
+        hyperparameters: Mapping[str, Any],
+        again: Callable[[], object],
+        inspect: Callable[[], object],
+    ) -> Update:
+        self._check_not_averaged()
         for group in self.optimizer.param_groups:
-            group.update({name: value for name, value in hyperparameters.items() if name in group})
+            own = hyperparameters[GROUPS][group[GROUP]] if GROUPS in hyperparameters else {}
+            group.update({key: x for key, x in {**hyperparameters, **own}.items() if key in group})
+
+        def inspecting() -> None:
+            self._is_inspected = True
+            inspect()
+            self._is_inspected = False
+
         # The norm is over all ranks, so they all take the same way through this method.
-        while not math.isfinite(norm := self._update(again)) and self.loss_scale.lower():
+        while (
+            not math.isfinite(norm := self._update(again, inspecting)) and self.loss_scale.lower()
+        ):
             notice(f"fp16 overflow; running the step again at loss scale {self.loss_scale.value:g}")
             again()
         if math.isfinite(norm):
-            self._skips_in_a_row = 0
+            self._skips_in_a_row, self._has_stepped = 0, True
             self.loss_scale.count_clean_update()
+            if self._average:
+                self._average.update(self._owned(for_writing=False))
             return Update(norm, applied=True)
         self._skips_in_a_row += 1
         if self.loss_scale.is_dynamic:
@@ -82,8 +117,48 @@ class BaseEngine(Engine, ABC):
         notice("the gradient is not finite, so this update is skipped")
         return Update(math.nan, applied=False)
 
+    def parameter(self, name: str) -> Tensor:
+        self._check_name(name, self.trained | self.frozen)
+        if name in self.frozen:
+            with self._whole(self.frozen[name]):
+                return self.frozen[name].detach().to("cpu", torch.float32, copy=True)
+        (whole,) = [self._assembled(own) for key, own in self._owned(False) if key == name]
+        return whole
+
+    def weights(self) -> dict[str, Tensor]:
+        """All parameters, whole."""
+        trained = {name: self._assembled(own) for name, own in self._owned(for_writing=False)}
+        return trained | {name: self.parameter(name) for name in self.frozen}
+
+    def gradient(self, name: str) -> Tensor:
+        self._check_name(name, self.trained)
+        if not self._is_inspected:
+            raise UserError(
+                f"the gradient of {name} is not there to be read now\n"
+                "Read it in on_backward, in its model's phase."
+            )
+        return self._scaled_gradient(self.trained[name]).float().cpu() / self.loss_scale.value
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        if not self._average or self._is_averaged:
+            yield
+            return
+        self._swap_average()
+        try:
+            yield
+        except BaseException:
+            if self.is_replicated or self.ranks.size == 1:  # else it would be a collective
+                self._swap_average()
+            raise
+        self._swap_average()
+
     def state(self) -> Iterator[Entry]:
+        self._check_not_averaged()
         yield from self._trained_state()
+        for name, own in self._average.slices.items() if self._average else ():
+            share = even_share(own.values, self.ranks) if self.is_replicated else own
+            yield ("average", "parameters", name), share
         scale = self.loss_scale
         yield ("optimizer", "skips_in_a_row"), self._skips_in_a_row
         if scale.is_dynamic:
@@ -106,6 +181,8 @@ class BaseEngine(Engine, ABC):
     def load_state(self, state: Mapping[str, Any]) -> None:
         weights, optimizer = state["model"]["parameters"], state.get("optimizer", {})
         self._check_fit(weights)
+        if optimizer and not optimizer.get("state") and self._has_stepped:
+            self.optimizer.state.clear()  # the state is from before the first step
         self._load_trained(weights, optimizer.get("state", {}))
         for name, parameter in self.frozen.items():
             if name in weights:
@@ -113,13 +190,26 @@ class BaseEngine(Engine, ABC):
                     parameter.copy_(weights[name].read_whole())
         for name, buffer in self._persistent_buffers().items():
             buffer.copy_(state["model"]["buffers"][name].read_whole())
+        if self._average:
+            self._average.load(state.get("average", state["model"])["parameters"])
         self._skips_in_a_row = optimizer.get("skips_in_a_row", 0)
         if self.loss_scale.is_dynamic and (scale := optimizer.get("loss_scale")):
             self.loss_scale.value, self.loss_scale.clean_updates = scale["value"], scale["clean"]
 
     @abstractmethod
-    def _update(self, again: Callable[[], object]) -> float:
+    def close(self) -> None:
+        """Take the engine's hooks off the model."""
+
+    @abstractmethod
+    def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:
         """Apply the gradient if it is finite, clear it, and return its norm before clipping."""
+
+    @abstractmethod
+    def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
+        """Views of the fp32 weights that this rank updates. Go through them to the end."""
+
+    @abstractmethod
+    def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor: ...
 
     @abstractmethod
     def _trained_state(self) -> Iterator[Entry]: ...
@@ -130,6 +220,25 @@ class BaseEngine(Engine, ABC):
     def _whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
         """While inside, the parameter has all its elements, and may be written to."""
         return nullcontext()
+
+    def _swap_average(self) -> None:
+        assert self._average is not None
+        self._average.swap_with(self._owned(for_writing=True))
+        self._is_averaged = not self._is_averaged
+
+    def _check_not_averaged(self) -> None:
+        if self._is_averaged:
+            raise UserError(
+                "the model has its averaged weights now, in an evaluation or after a failed one\n"
+                "Do this in another hook, or make a new Trainer."
+            )
+
+    def _assembled(self, own: Slice) -> Tensor:
+        return own.values.to("cpu", copy=True) if self.is_replicated else assembled(own, self.ranks)
+
+    def _check_name(self, name: str, known: Collection[str]) -> None:
+        if name not in known:
+            raise UserError(f"the model has no such parameter as {name}; {suggest(name, known)}")
 
     def _check_fit(self, weights: Mapping[str, Any]) -> None:
         parameters = self.trained | self.frozen

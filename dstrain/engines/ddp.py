@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from dstrain.checkpoint.stored import materialise
 from dstrain.distributed.ranks import Ranks
@@ -23,9 +24,10 @@ from dstrain.engines.base import (
     torch_scalar,
 )
 from dstrain.engines.loss_scale import LossScale
+from dstrain.errors import UserError
 from dstrain.optim.optimizers import describe_torch_optimizer, torch_optimizer
 from dstrain.planning.plan import Plan
-from dstrain.protocols import Entry
+from dstrain.protocols import Entry, Slice
 
 T = TypeVar("T")
 
@@ -49,8 +51,17 @@ class DDPBackend:
     def inference(self, model: nn.Module) -> "PlainInference":
         return PlainInference(model.to(self.ranks.device).eval(), self.plan, self.ranks)
 
-    def engine(self, model: nn.Module, loss_scale: LossScale) -> "DDPEngine":
-        return DDPEngine(model.to(self.ranks.device), self.plan, self.ranks, loss_scale)
+    def build(self, build_model: Callable[[], T]) -> T:
+        return build_model()
+
+    def place(self, model: nn.Module) -> nn.Module:
+        return model.to(self.ranks.device)
+
+    def make_optimizer(self, model: nn.Module) -> Optimizer:
+        return torch_optimizer(model, self.plan.options)
+
+    def engine(self, model: nn.Module, optimizer: Optimizer, loss_scale: LossScale) -> "DDPEngine":
+        return DDPEngine(model, optimizer, self.plan, self.ranks, loss_scale)
 
 
 class PlainInference:
@@ -69,13 +80,22 @@ class PlainInference:
 
 
 class DDPEngine(BaseEngine):
-    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks, loss_scale: LossScale) -> None:
+    is_replicated = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        plan: Plan,
+        ranks: Ranks,
+        loss_scale: LossScale,
+    ) -> None:
         super().__init__(model, ranks, loss_scale)
-        self.optimizer = torch_optimizer(model, plan.options)
+        self.optimizer = optimizer
         self._inference = PlainInference(model, plan, ranks)
         self._max_norm = plan.options.max_grad_norm
         self._max_value = plan.options.max_grad_value
-        self._runner: nn.Module = Runner(model)
+        self._runner: nn.Module = Runner(model, plan.options.ddp_find_unused_parameters)
         if ranks.size > 1:
             self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
         self._shares: list[Tensor] = []
@@ -93,9 +113,30 @@ class DDPEngine(BaseEngine):
     def backward(self, loss: Tensor) -> None:
         self._shares.append(loss.detach())
         # DDP averages over ranks, where shares must add up.
-        (loss * (self.ranks.size * self.loss_scale.value)).backward()
+        loss.backward(torch.full_like(loss, self.ranks.size * self.loss_scale.value))
 
-    def _update(self, again: Callable[[], object]) -> float:
+    def close(self) -> None:
+        self._runner = Runner(self.model)
+        self.model.zero_grad()
+
+    def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
+        return ((name, Slice(tuple(p.shape), 0, p.detach())) for name, p in self.trained.items())
+
+    def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor:
+        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+    def _check_all_reduced(self) -> None:
+        """DDP says so only at the next step, by when the ranks' weights differ."""
+        for name, parameter in self.trained.items() if self.ranks.size > 1 else ():
+            if parameter.grad is None:
+                raise UserError(
+                    f"{name} got no gradient on rank {self.ranks.rank}\n"
+                    "Freeze it, or set ddp_find_unused_parameters."
+                )
+
+    def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:
+        self._check_all_reduced()
+        inspect()
         norm = self._unscale_and_clip()
         if math.isfinite(norm) and isinstance(self.optimizer, torch.optim.LBFGS):
             self.optimizer.step(self._loss_closure(again))
@@ -130,7 +171,8 @@ class DDPEngine(BaseEngine):
         return loss_with_gradient
 
     def _clear(self) -> None:
-        self.model.zero_grad()
+        for parameter in self.trained.values():
+            parameter.grad = None
         self._shares.clear()
 
     def _trained_state(self) -> Iterator[Entry]:

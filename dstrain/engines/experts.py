@@ -1,4 +1,4 @@
-"""Blocks whose experts may go unused on some ranks, which would leave the others waiting."""
+"""Weights that may go unused on some ranks, as experts do, which would leave the others waiting."""
 
 from typing import Any
 
@@ -28,6 +28,12 @@ def give_every_expert_a_gradient(block: nn.Module) -> None:
         return forward(_ZeroGradients.apply(hidden, *trained), *arguments, **keywords)
 
     block.forward = touching
+
+
+def zero_that_depends_on(model: nn.Module) -> Tensor:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    zero: Tensor = _ZeroGradients.apply(trained[0].new_zeros(()), *trained)
+    return zero
 
 
 class _ZeroGradients(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """A saved LoRA adapter, before it is loaded."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from dstrain.config.options import RunConfig, options_where
 from dstrain.data.classes import Classes
 from dstrain.errors import UserError
 
+KEY_PREFIX = "base_model.model."
 _OTHER_FILES = (
     *(ADAPTED_CONFIG, "tokenizer_config.json", "tokenizer.json", "tokenizer.model"),
     *("special_tokens_map.json", "chat_template.jinja"),
@@ -89,6 +91,17 @@ class Adapter:
             default=0,
         )
 
+    def holds(self, name: str) -> bool:
+        """Whether it brings its own value for this weight of the model."""
+        module, _, leaf = name.rpartition(".")
+        spellings = {f"{KEY_PREFIX}{name}", f"{KEY_PREFIX}{module}.base_layer.{leaf}"}
+        return not spellings.isdisjoint(self.keys)
+
+    @functools.cached_property
+    def keys(self) -> set[str]:
+        with safe_open(self.weights, "pt") as file:
+            return set(file.keys())
+
     def check_agrees(self, options: RunConfig) -> None:
         """Its own settings hold, so an option may only repeat them."""
         problems = []
@@ -109,5 +122,5 @@ class Adapter:
 
     def _rows_of(self, *modules: str) -> list[int]:
         with safe_open(self.weights, "pt") as file:
-            keys = [key for key in file.keys() if any(map(key.__contains__, modules))]  # noqa: SIM118
+            keys = [key for key in self.keys if any(map(key.__contains__, modules))]
             return [file.get_slice(key).get_shape()[0] for key in keys if "lora_" not in key]

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,13 @@ class Blueprint:
         elif not options.use_peft:
             for name in filter(options.is_changed, options_where("group", "LoRA")):
                 raise UserError(f"--{name} is for LoRA\nPass --use_peft, or leave it out.")
+        if (
+            options.task == "classification"
+            and getattr(source.config, "summary_type", "") == "last"
+        ):
+            raise UserError(
+                f"{source.name} would classify a row by its padding\nName another model."
+            )
         if options.eval_samples:
             source.room_to_generate(options)
 
@@ -67,8 +74,15 @@ class Blueprint:
         own = self.source.classes
         return bool(own and self.classes and own != self.classes)
 
+    @property
+    def replaces_base_head(self) -> bool:
+        own = replace(self.source, adapter=None).classes
+        return bool(own and self.classes and own != self.classes)
+
     def config(self) -> Any:
         config = copy.deepcopy(self.source.config)
+        if self.source.has_own_head:
+            config.tie_word_embeddings = False
         text = config.get_text_config()
         if self.source.from_scratch:
             text.vocab_size = self.source.vocabulary_size(self.options)

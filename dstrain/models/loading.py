@@ -18,6 +18,7 @@ from dstrain.errors import UserError, first_line
 from dstrain.messages import notice
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.fresh import Whole, draw_weights
+from dstrain.models.tokenizer import GREW
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,7 @@ class Loader:
         if self._blueprint.classes and source.tokenizer.pad_token is None:
             source.tokenizer.pad_token_id = model.config.pad_token_id
         assets = _assets(model, source.tokenizer)
-        if (
-            model.config.get_text_config() is not model.config
-            and not model.config.is_encoder_decoder
-        ):
-            _freeze_all_but_the_text_model(model)
+        _freeze_all_but_the_text_model(model)
         _keep_every_layer(model)
         if options.disable_dropout:
             _disable_dropout(model)
@@ -55,14 +52,18 @@ class Loader:
         if options.use_peft or source.adapter:
             from dstrain.models import lora  # peft is slow to import
 
+            names = dict(model.named_parameters(remove_duplicate=False))
             wrapped = lora.add_adapter(model, source, options, new)
             assets[ADAPTER_CONFIG] = lora.adapter_config(wrapped, source)
-            adapter = lora.describe_adapter(wrapped)
+            # peft stores resized embeddings even where it does not train them.
+            carried = {name for name in names if source.adapter and source.adapter.holds(name)}
+            adapter, new = lora.describe_adapter(wrapped, carried), new | carried
+            _freeze_all_but_the_text_model(model)
             if options.disable_dropout and source.adapter:
                 _disable_dropout(model)
         freeze(model, options.freeze)
         if options.gradient_checkpointing:
-            _enable_gradient_checkpointing(model)
+            enable_gradient_checkpointing(model)
         return Loaded(model, assets, new, adapter)
 
     def _read(self, dtype: torch.dtype) -> tuple[Any, set[str]]:
@@ -72,7 +73,7 @@ class Loader:
         if source.from_scratch:
             model = blueprint.auto_class.from_config(blueprint.config(), **common)
             return model, set(dict(model.named_parameters(remove_duplicate=False)))
-        head = self._last_layer() if blueprint.replaces_head else None
+        head = self._last_layer() if blueprint.replaces_base_head else None
         if head:  # ZeRO-3's loader needs the first of these, and the plain loader the second
             common["key_mapping"] = {rf"^{re.escape(head)}\.": "replaced."}
             common["ignore_mismatched_sizes"] = True
@@ -89,10 +90,12 @@ class Loader:
         }
         missing = {name for name, parameter in names.items() if parameter not in read}
         missing |= {name for name in names if name.rpartition(".")[0] == head}
-        if missing and not source.adapter:
+        if lacking := {
+            name for name in missing if not (source.adapter and source.adapter.holds(name))
+        }:
             why = "has other classes, so it lacks" if blueprint.replaces_head else "lacks"
             notice(
-                f"{source.name} {why} {len(missing)} weight(s), such as {min(missing)}; "
+                f"{source.name} {why} {len(lacking)} weight(s), such as {min(lacking)}; "
                 "they start random"
             )
         return model, missing
@@ -102,13 +105,14 @@ class Loader:
         return [str(name) for name, module in modules if isinstance(module, nn.Linear)][-1]
 
     def _fit_vocabulary(self, model: Any) -> set[str]:
-        """Return the weights that grew. New rows start at the mean of the old."""
+        """Return the weights with rows for new tokens, which start at the mean of the old."""
         options = self._blueprint.options
         rows = self._blueprint.source.vocabulary_size(options)
-        if rows <= model.config.get_text_config().vocab_size:
+        if rows > model.config.get_text_config().vocab_size:
+            torch.manual_seed(options.seed)
+            model.resize_token_embeddings(rows)
+        elif not getattr(self._blueprint.source.tokenizer, GREW, False):
             return set()
-        torch.manual_seed(options.seed)
-        model.resize_token_embeddings(rows)
         ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
         grown = {parameter for module in ends for parameter in module.parameters()}
         return {name for name, p in model.named_parameters(remove_duplicate=False) if p in grown}
@@ -124,6 +128,8 @@ def _stop_where_turns_end(model: Any, tokenizer: Any) -> None:
 
 def _freeze_all_but_the_text_model(model: Any) -> None:
     """Text gives a vision tower no gradient: DDP would wait for one, and ZeRO would decay it."""
+    if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
+        return
     heads = (model.get_output_embeddings(), getattr(model, "score", None))
     parts = filter(None, (model.get_decoder(), *heads))
     used = {parameter for part in parts for parameter in part.parameters()}
@@ -166,7 +172,12 @@ def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:
         raise UserError("--freeze leaves nothing to train\nNarrow the patterns.")
 
 
-def _enable_gradient_checkpointing(model: Any) -> None:
+def enable_gradient_checkpointing(model: Any) -> None:
+    if not hasattr(model, "gradient_checkpointing_enable"):
+        raise UserError(
+            "--gradient_checkpointing is for Hugging Face models\n"
+            "Call torch.utils.checkpoint in your module's forward instead."
+        )
     # transformers renamed the method in 5.23. Under either name it is not re-entrant.
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     try:

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from dstrain.checkpoint.adapter import plain_name
 from dstrain.config.options import RunConfig
 from dstrain.errors import UserError, first_line, suggest
+from dstrain.models.adapters import KEY_PREFIX, Adapter
 from dstrain.models.source import ModelSource
 
 _TASK_TYPES = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}
@@ -31,9 +32,11 @@ def add_adapter(model: Any, source: ModelSource, options: RunConfig, new: Collec
         with warnings.catch_warnings(action="ignore"):
             # Not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
             if source.adapter:
-                return peft.PeftModel.from_pretrained(
+                wrapped = peft.PeftModel.from_pretrained(
                     model, source.adapter.folder, is_trainable=True, autocast_adapter_dtype=False
                 )
+                _check_all_loaded(wrapped, source.adapter, source)
+                return wrapped
             config = _config(model, options, new)
             return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -49,21 +52,32 @@ def adapter_config(wrapped: Any, source: ModelSource) -> bytes:
     return json.dumps(dataclasses.asdict(config), indent=2, default=sorted).encode()
 
 
-def describe_adapter(wrapped: Any) -> dict[str, Any]:
+def describe_adapter(wrapped: Any, carried: Collection[str] = ()) -> dict[str, Any]:
     """Each weight's key in peft's file, and how the layers are merged."""
     names = [name for name, _ in wrapped.named_parameters(remove_duplicate=False)]
     marks = {name: torch.tensor([number]) for number, name in enumerate(names)}
     saved = peft.get_peft_model_state_dict(wrapped, marks, save_embedding_layers=False)
     layers = wrapped.get_base_model().named_modules()
     return {
-        "keys": {
-            key: plain_name(names[int(mark)].removeprefix("base_model.model."))
+        "keys": {KEY_PREFIX + name: name for name in carried}
+        | {
+            key: plain_name(names[int(mark)].removeprefix(KEY_PREFIX))
             for key, mark in saved.items()
         },
         "layers": {
             name: _merge_rule(layer) for name, layer in layers if isinstance(layer, lora.LoraLayer)
         },
     }
+
+
+def _check_all_loaded(wrapped: Any, adapter: Adapter, source: ModelSource) -> None:
+    """peft only warns of a weight that has no place, and would leave the model as it was."""
+    places = describe_adapter(wrapped)["keys"]
+    if strays := [key for key in adapter.keys - places.keys() if ".lora_" in key]:
+        raise UserError(
+            f"{source.base} has no place for {min(strays)} of the adapter\n"
+            "Merge the adapter into its model with peft, and name that."
+        )
 
 
 def _merge_rule(layer: Any) -> dict[str, Any] | None:

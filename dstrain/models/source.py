@@ -1,11 +1,13 @@
 """A model on the hub or on disk, before its weights are loaded."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
@@ -20,6 +22,7 @@ from dstrain.models.tokenizer import adapt_tokenizer
 
 DEFAULT_MAX_LENGTH = 4096
 _DEFAULT_NEW_TOKENS = 256
+_ENDS = {"shared.weight", "lm_head.weight"}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -87,14 +90,30 @@ class ModelSource:
         is_classifier = "ForSequenceClassification" in "".join(self.config.architectures or ())
         return Classes.of_model(self.config) if is_classifier else None
 
-    @property
+    @functools.cached_property
     def positions(self) -> int | None:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not limit or limit < 0:
             return None
-        # RoBERTa and its kin count two positions that no token can have.
-        usable = self.tokenizer.model_max_length
-        return int(usable if self.is_encoder and limit - usable == 2 else limit)
+        return int(limit) - _unusable_positions(self.config) if self.is_encoder else int(limit)
+
+    @functools.cached_property
+    def has_own_head(self) -> bool:
+        """Flan-T5's config says that its head is tied, and only its weights show that it is not.
+
+        transformers compares the two as it loads, which it cannot do under ZeRO-3.
+        """
+        if self.from_scratch or not self.config.is_encoder_decoder:
+            return False
+        rows = {}
+        for path in self._weight_files():
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    rows |= {key: file.get_slice(key)[:8] for key in _ENDS & set(file.keys())}
+            else:
+                weights = torch.load(path, "cpu", weights_only=True)
+                rows |= {key: weights[key][:8].clone() for key in _ENDS & weights.keys()}
+        return len(rows) == 2 and not torch.equal(*rows.values())
 
     def vocabulary_size(self, options: RunConfig) -> int:
         """The rows that the embedding will have, once tokens that the options add are in it."""
@@ -187,6 +206,16 @@ class ModelSource:
             f"{self.base} has no weights\n"
             f"Name a model that has {_WEIGHT_FILES[0]}, or pass --from_scratch."
         )
+
+
+def _unusable_positions(config: Any) -> int:
+    """RoBERTa and its kin number their positions from after the padding token's id."""
+    if type(config) not in transformers.MODEL_MAPPING:
+        return 0
+    with torch.device("meta"):
+        embeddings = getattr(transformers.AutoModel.from_config(config), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return 0 if padding is None else int(padding) + 1
 
 
 def _check_name(name: str, revision: str | None, from_scratch: bool) -> None:

@@ -10,6 +10,7 @@ from dstrain.config.options import RunConfig
 from dstrain.errors import UserError, first_line
 from dstrain.files import read_config_text
 
+GREW = "dstrain_added_tokens"  # the attribute that says whether the options added any
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
@@ -18,10 +19,12 @@ CHATML = (
 
 
 def adapt_tokenizer(tokenizer: Any, options: RunConfig) -> None:
+    size = len(tokenizer)
     if options.chat_template_path:
         tokenizer.chat_template, markers = _template_from(options.chat_template_path)
         tokenizer.add_tokens(markers, special_tokens=True)
     tokenizer.add_tokens(list(options.added_tokens))
+    setattr(tokenizer, GREW, len(tokenizer) > size)
 
 
 def _template_from(source: str) -> tuple[Any, list[str]]:

@@ -1,6 +1,6 @@
 """The learning rate as a function of the step, the same on every backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from dstrain.config.schedules import PLATEAU, SCHEDULES
 from dstrain.config.spellings import reason_of
-from dstrain.errors import UserError, first_line
+from dstrain.errors import UserError, first_line, metric_in
 from dstrain.optim import deepspeed_schedules
 from dstrain.planning.plan import Plan
-from dstrain.protocols import Callback, Metrics, Progress
-
-Schedule = Callable[[int], Mapping[str, Any]]
+from dstrain.protocols import Callback, Metrics, Progress, Schedule
 
 
 class Plateau(Callback):
@@ -29,7 +27,7 @@ class Plateau(Callback):
         return {"lr": self._optimizer.param_groups[0]["lr"]}
 
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
-        self._scheduler.step(metrics[self._metric])
+        self._scheduler.step(metric_in(metrics, self._metric))
 
     def state_dict(self) -> dict[str, Any]:
         counters = ("best", "num_bad_epochs", "cooldown_counter")
@@ -65,7 +63,7 @@ def _construct(plan: Plan, metric: str, greater_is_better: bool) -> Schedule:
     options = plan.options
     name, peak, arguments = (
         options.lr_scheduler_type,
-        options.learning_rate,
+        options.learning_rate * plan.rate_factor,
         options.lr_scheduler_kwargs,
     )
     if name == PLATEAU:

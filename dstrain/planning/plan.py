@@ -25,6 +25,22 @@ class Plan:
         return self.document.tree if self.document else None
 
     @property
+    def shards_weights(self) -> bool:
+        return self.backend == "deepspeed" and bool(self.document and self.document.stage == 3)
+
+    @property
+    def evaluation_limit(self) -> int | None:
+        """The most examples of a data set that an evaluation during training takes."""
+        batches = 1 if self.options.fast_dev_run else self.options.max_eval_batches
+        return batches and batches * self.batch.global_size
+
+    @property
+    def rate_factor(self) -> float:
+        """What the learning rate is scaled by, for the size of the global batch."""
+        size, power = self.batch.global_size, 0.5 if self.options.lr_scaling == "sqrt" else 1.0
+        return float((size / (self.options.lr_reference_batch_size or size)) ** power)
+
+    @property
     def layout(self) -> str:
         if self.backend == "ddp" or self.document is None:
             return "DDP"

@@ -21,7 +21,8 @@ from dstrain.runs.identity import differences
 from dstrain.runs.resume import Start
 
 RUN_FORMAT_VERSION = 1
-METRICS, SAMPLES, REFERENCES = "metrics.jsonl", "samples.jsonl", "references.cache"
+METRICS, SAMPLES, HISTOGRAMS = "metrics.jsonl", "samples.jsonl", "histograms.jsonl"
+EPOCHS, REFERENCES = "epochs.json", "references.cache"
 _RECORD = "run.json"
 _RESULTS = (
     *(_RECORD, METRICS, "ds_config.json", "checkpoint-*", "config.json", "*.safetensors"),
@@ -99,7 +100,7 @@ class RunFolder:
         self.shelf.point(best_step)
 
     @_writing()
-    def describe(self, plan: Plan, identity: Mapping[str, Any], max_length: int) -> None:
+    def describe(self, plan: Plan, identity: Mapping[str, Any], max_length: int | None) -> None:
         batch = plan.batch
         options = plan.options.as_json() | {
             "backend": plan.backend,

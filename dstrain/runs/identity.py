@@ -20,7 +20,7 @@ _PLACES = (
 # With any of these changed, the stored tensors or the place in the data would mean something else.
 _NEVER_CHANGED = (
     *("model_name_or_path", "task", "from_scratch", "freeze", "added_tokens", "ref_model"),
-    *("optim", "optim_args", "streaming", *options_where("group", "Classification")),
+    *("optim", "optim_args", "streaming", "ema_decay", *options_where("group", "Classification")),
     *(name for name in options_where("group", "LoRA") if name != "lora_dropout"),
 )
 
@@ -30,7 +30,7 @@ def result_options(options: RunConfig) -> dict[str, Any]:
     return {name: everything[name] for name in options_where("decides", RESULT)}
 
 
-def default_output_dir(options: RunConfig) -> str:
+def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
     """The same on any layout, and for any length, so that a rerun finds its run."""
     defaults = result_options(RunConfig())
     # Defaults are left out, so that an option added by a later version moves no run.
@@ -42,7 +42,9 @@ def default_output_dir(options: RunConfig) -> str:
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if micro and accumulation and not options.global_batch_size:
         deciding["examples_per_rank"] = micro * accumulation
-    model = re.sub(r"[^\w.-]", "_", Path(str(options.model_name_or_path)).resolve().name)
+    if module:
+        deciding[module] = more
+    model = re.sub(r"[^\w.-]", "_", module or Path(str(options.model_name_or_path)).resolve().name)
     return f"runs/{model}-{fingerprint(deciding)[:8]}"
 
 
@@ -73,12 +75,14 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
         altered = (
             f"--model_name_or_path {new['model_name_or_path']} holds another model than it did"
         )
+        if not new["model_name_or_path"]:
+            altered = "the model has other parameters than it had"
         found["model_name_or_path"] = changed.get("model_name_or_path", altered)
     explained = found.keys() & {*options_where("group", "Examples"), "model_name_or_path"}
     if before["data_fingerprint"] != now["data_fingerprint"] and (
         "dataset" in changed or not explained
     ):
-        altered = f"--dataset {new['dataset']} gives other examples than it did"
+        altered = f"--dataset {new['dataset'] or '(train_data)'} gives other examples than it did"
         found["dataset"] = changed.get("dataset", altered)
     if before.get("classes", []) != now["classes"]:
         found.setdefault("class_names", "the rows have other classes than they had")

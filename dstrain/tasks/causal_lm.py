@@ -7,11 +7,11 @@ import torch
 
 from dstrain.data.examples import Example
 from dstrain.models.paths import ForwardPath, TokenBatch
-from dstrain.protocols import Sums, Task
+from dstrain.protocols import CollatingTask, Sums
 
 
 @dataclass(frozen=True)
-class CausalLM(Task):
+class CausalLM(CollatingTask):
     path: ForwardPath
     device: torch.device
     balance_weight: float = 0.0  # of a mixture of experts

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dstrain.data.classes import Classes
 from dstrain.data.examples import Labelled
-from dstrain.protocols import Metrics, Sums, Task
+from dstrain.protocols import CollatingTask, Metrics, Sums
 from dstrain.tasks.padding import masked_inputs, padded
 
 
@@ -24,7 +24,7 @@ class LabelledBatch:
 
 
 @dataclass(frozen=True)
-class _Labelling(Task):
+class _Labelling(CollatingTask):
     classes: Classes
     pad_token_id: int
     filler: Labelled  # an input that the model accepts

@@ -11,7 +11,7 @@ from torch import Tensor
 from dstrain.config.options import RunConfig
 from dstrain.data.examples import Preference
 from dstrain.models.paths import ForwardPath, TokenBatch
-from dstrain.protocols import Sums, Task
+from dstrain.protocols import CollatingTask, Sums
 from dstrain.tasks.references import References
 
 METRICS = (
@@ -27,7 +27,7 @@ class PairBatch:
 
 
 @dataclass(frozen=True)
-class DPO(Task):
+class DPO(CollatingTask):
     path: ForwardPath
     device: torch.device
     options: RunConfig

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.data.examples import IGNORED, Transduction
-from dstrain.protocols import Sums, Task
+from dstrain.protocols import CollatingTask, Sums
 from dstrain.tasks.padding import masked_inputs, padded
 
 _FILLER = Transduction(np.zeros(1, np.int32), np.zeros(1, np.int32))
@@ -24,7 +24,7 @@ class Seq2SeqBatch:
 
 
 @dataclass(frozen=True)
-class Seq2Seq(Task):
+class Seq2Seq(CollatingTask):
     pad_token_id: int
     device: torch.device
 

@@ -15,7 +15,7 @@ def test_the_bar_shows_loss_speed_and_time_left(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)
-    console, progress = Console(), Progress(total_steps=8)
+    console, progress = Console("tokens", 0), Progress(total_steps=8)
     console.on_start(progress)
     progress.step = 2
     console.on_log(progress, {"loss": 1.25, "tokens_per_second": 4321})

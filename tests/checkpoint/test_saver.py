@@ -17,7 +17,7 @@ from dstrain import UserError
 from dstrain.checkpoint import saver, writer
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.distributed.environment import Launcher
-from dstrain.loop import Loop
+from dstrain.evaluation import Evaluation
 from tests.rig import oracle, tiny
 from tests.rig.runs import (
     DDP1,
@@ -80,10 +80,11 @@ def test_each_rank_writes_only_its_own_slices(train, job, layout):
 def scripted_evaluations(losses):
     """Evaluation's result by step, for tests of what is decided from it."""
 
-    def evaluate(self, progress):
-        self._tell("on_evaluate", progress, {"eval_loss": losses[progress.step - 1]})
+    def evaluate(self, progress, callbacks):
+        for callback in callbacks:
+            callback.on_evaluate(progress, {"eval_loss": losses[progress.step - 1]})
 
-    return mock.patch.object(Loop, "_evaluate", evaluate)
+    return mock.patch.object(Evaluation, "__call__", evaluate)
 
 
 @contextlib.contextmanager
@@ -223,7 +224,7 @@ def test_the_best_is_not_carried_over_to_other_evaluation_data(train, job, tmp_p
 
 def under_an_impatient_launcher():
     return mock.patch(
-        "dstrain.build.find_launcher", lambda: Launcher((), seconds_until_killed=1e-6)
+        "dstrain.build.loop.find_launcher", lambda: Launcher((), seconds_until_killed=1e-6)
     )
 
 

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import dstrain
 from dstrain import UserError
@@ -184,3 +184,27 @@ def test_mistakes(train, job, options, message):
 def test_there_must_be_an_adapter_to_merge(train, sgd_job, tmp_path):
     with pytest.raises(UserError, match="has no adapter to merge"):
         dstrain.export(train(DDP1, sgd_job, max_steps=1).output_dir, tmp_path / "m", merge=True)
+
+
+def test_an_adapter_with_another_number_of_classes_loads_again(train, evaluate, job, tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    model = tiny.save_model(tmp_path / "model", tiny.bert_config(num_labels=2), auto=auto)
+    file = tiny.write_rows(tmp_path / "rows.jsonl", tiny.labelled(9))
+    run = train(DDP1, job, model_name_or_path=model, dataset=file, eval_dataset=file)
+    scored = evaluate(DDP1, model_name_or_path=run.output_dir, eval_dataset=file, precision="fp32")
+    assert scored["eval_loss"] == pytest.approx(run.metrics["eval_loss"], abs=1e-5)
+
+
+def test_an_adapter_that_has_no_place_in_its_model_is_refused(train, job, sgd_job):
+    file = train(DDP1, job, max_steps=1).output_dir / "adapter_model.safetensors"
+    save_file(
+        {key.replace("layers", "blocks"): one.clone() for key, one in load_file(file).items()}, file
+    )
+    with pytest.raises(UserError, match="has no place for"):
+        train(DDP1, sgd_job, model_name_or_path=file.parent)
+
+
+def test_tokens_added_into_spare_rows_are_trained(train, job, tmp_path):
+    model = tiny.save_model(tmp_path / "model", tiny.llama_config(vocab_size=110))
+    run = train(DDP1, job, model_name_or_path=model, added_tokens="<new>", max_steps=1)
+    assert "base_model.model.model.embed_tokens.weight" in adapter_outcome(run.output_dir).weights

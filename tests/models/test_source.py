@@ -7,6 +7,7 @@ import shutil
 import threading
 
 import pytest
+import transformers
 
 from dstrain import RunConfig, UserError
 from dstrain.models.source import ModelSource
@@ -55,6 +56,14 @@ def test_max_length(model):
     assert (source.max_length(None), source.max_length(16)) == (128, 16)
     with pytest.raises(UserError, match="has 128 positions"):
         source.max_length(129)
+
+
+def test_robertas_positions_start_after_its_padding(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    transformers.RobertaConfig(max_position_embeddings=66, num_hidden_layers=1).save_pretrained(
+        folder
+    )
+    assert ModelSource.open(RunConfig(model_name_or_path=folder)).max_length(None) == 64
 
 
 class RefusingHub(http.server.BaseHTTPRequestHandler):

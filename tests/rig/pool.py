@@ -67,6 +67,7 @@ def _serve(rank, size, port, pipe):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    multiprocessing.set_start_method(None, force=True)  # as in a script that a launcher started
     with contextlib.suppress(EOFError):
         while True:
             function, args, kwargs = pipe.recv()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from dstrain import UserError
 from tests.rig import oracle, tiny
@@ -74,3 +75,26 @@ def test_a_task_that_the_model_cannot_do_is_refused(train, job, model):
         train(DDP1, job, task="causal_lm")
     with pytest.raises(UserError, match="llama model, not an encoder-decoder"):
         train(DDP1, job, task="seq2seq", model_name_or_path=model)
+
+
+@on(DDP1, ZERO3)
+def test_a_head_that_only_the_weights_show_to_be_untied_is_kept(train, job, tmp_path, layout):
+    """As Flan-T5's is."""
+    network = AUTO.from_pretrained(job["model_name_or_path"])
+    network.lm_head.weight = torch.nn.Parameter(torch.randn_like(network.shared.weight) / 10)
+    folder = tiny.save_model(tmp_path / "flan", tiny.t5_config(), auto=AUTO)
+    weights = {name: weight.detach() for name, weight in network.named_parameters()}
+    save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
+    job = job | {"model_name_or_path": folder}
+    assert_same(outcome_of(train(layout, job).output_dir, AUTO), expected(job, dropout_rate=0.0))
+
+
+def test_predict_reads_the_column_that_training_does(predict, job, tmp_path):
+    def reply(row):
+        file = tiny.write_rows(tmp_path / "rows.jsonl", [row])
+        model = job["model_name_or_path"]
+        return predict(DDP1, model_name_or_path=model, dataset=file, max_new_tokens=2)
+
+    assert len(reply({"source": "", "question": "w1", "answer": "w2"})) == 1
+    with pytest.raises(UserError, match="source is empty"):
+        reply({"source": "", "question": "w1"})

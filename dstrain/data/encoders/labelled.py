@@ -28,6 +28,7 @@ _LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "sentiment",
 class LabelledEncoder(Encoder):
     classes: Classes | None = None  # None until the training rows have been read
     models_own: Classes | None = None
+    counts_stops: bool = False  # BART and T5 need as many stop tokens in every row of a batch
 
     task = "classification"
 
@@ -52,7 +53,7 @@ class LabelledEncoder(Encoder):
         return replace(self, classes=self.models_own)
 
     def _deciding(self) -> list[Any]:
-        return [*super()._deciding(), self.classes and self.classes.names]
+        return [*super()._deciding(), self.classes and self.classes.names, self.counts_stops]
 
     def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
         example, was_cut = self._text(fields)
@@ -81,6 +82,10 @@ class LabelledEncoder(Encoder):
         if not columns:
             raise no_shape(written, "--text_column, --text_pair_column and --label_column")
         texts = [as_text(fields.get(column), column) for column in columns]
+        if self.counts_stops and any(self.tokenizer.eos_token in text for text in texts):
+            raise BadRow(
+                f"the text holds {self.tokenizer.eos_token}, the model's stop token\nRemove it."
+            )
         tokens, was_cut = self._encoder_input(*texts)
         types = np.array(tokens.get("token_type_ids", ()), np.int32)
         return Labelled(self._checked(tokens["input_ids"]), types, ""), was_cut

@@ -73,5 +73,7 @@ class Seq2SeqEncoder(Encoder):
         source, target = self.options.prompt_column, self.options.completion_column
         named = tuple(name.strip().lower() for name in (source or "prompt", target or "completion"))
         candidates = (named,) if source or target else _COLUMNS
-        keys, needed = folded(dict.fromkeys(written, "")).keys(), 1 if self.is_predicting else 2
-        return next((pair for pair in candidates if keys >= set(pair[:needed])), None)
+        keys = folded(dict.fromkeys(written, "")).keys()
+        whole = [pair for pair in candidates if keys >= set(pair)]
+        halves = [pair for pair in candidates if pair[0] in keys and self.is_predicting]
+        return next(iter(whole + halves), None)

@@ -11,10 +11,11 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from transformers.integrations import deepspeed as hf_deepspeed
 
 from dstrain.config.ds.document import Document
@@ -91,10 +92,23 @@ class DeepSpeedBackend:
             return PlainInference(model.to(self._ranks.device).eval(), self._plan, self._ranks)
         return ShardedInference(model, self._plan)
 
-    def engine(self, model: nn.Module, loss_scale: LossScale) -> BaseEngine:
+    def build(self, build_model: Callable[[], T]) -> T:
+        from dstrain.engines.zero.building import build_sharded
+
+        if self._document.stage < 3:
+            return build_model()
+        return self.load(lambda _: cast(T, build_sharded(build_model, self._document.tree)))
+
+    def place(self, model: nn.Module) -> nn.Module:
+        return model  # DeepSpeed moves it
+
+    def make_optimizer(self, model: nn.Module) -> Optimizer:
+        return self._kernel.make(model)
+
+    def engine(self, model: nn.Module, optimizer: Optimizer, loss_scale: LossScale) -> BaseEngine:
         from dstrain.engines.zero.engine import ZeroEngine
 
-        return ZeroEngine(model, self._kernel.make(model), self._plan, self._ranks, loss_scale)
+        return ZeroEngine(model, optimizer, self._plan, self._ranks, loss_scale)
 
 
 def _import_deepspeed(ranks: Ranks) -> None:

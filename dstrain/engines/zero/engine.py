@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dstrain.checkpoint.stored import StoredTensor
 from dstrain.distributed.ranks import Ranks
 from dstrain.engines.base import (
     COUNTERS,
@@ -32,6 +33,8 @@ T = TypeVar("T")
 
 
 class ZeroEngine(BaseEngine):
+    is_replicated = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -41,7 +44,11 @@ class ZeroEngine(BaseEngine):
         loss_scale: LossScale,
     ) -> None:
         super().__init__(model, ranks, loss_scale)
-        self._engine = _initialize(model, optimizer, copy.deepcopy(plan.ds_config))
+        self._engine = _initialize(
+            Runner(model, plan.options.ddp_find_unused_parameters),
+            optimizer,
+            copy.deepcopy(plan.ds_config),
+        )
         self._shards = internals.shards_of(self._engine, self.trained)
         self.optimizer = self._shards.optimizer
         if plan.options.max_grad_value:
@@ -61,8 +68,19 @@ class ZeroEngine(BaseEngine):
         # DeepSpeed averages over ranks, where shares must add up.
         self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
-    def _update(self, again: Callable[[], object]) -> float:
-        self._engine.step()
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
+        for flat, pieces in self._shards.partitions(for_writing):
+            yield from ((piece.name, _cut(flat, piece)) for piece in pieces)
+
+    def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor:
+        return internals.whole_gradient(self._engine, parameter)
+
+    def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:
+        with internals.once_reduced(self._engine, inspect):
+            self._engine.step()
         if not self._engine.was_step_applied():
             return math.nan
         return float(self._engine.get_global_grad_norm())
@@ -76,7 +94,8 @@ class ZeroEngine(BaseEngine):
             for piece in pieces:
                 yield ("model", "parameters", piece.name), _cut(flat, piece)
                 for key, value in state.items():
-                    share = plain_scalar(value) if key in COUNTERS else _cut(value, piece)
+                    is_sliced = isinstance(value, Tensor) and value.shape == flat.shape
+                    share = _cut(value, piece) if is_sliced else plain_scalar(value)
                     yield ("optimizer", "state", piece.name, key), share
 
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
@@ -91,7 +110,7 @@ class ZeroEngine(BaseEngine):
         state = self.optimizer.state[flat]
         if key in COUNTERS and internals.is_deepspeeds(self.optimizer):
             state[key] = int(stored)
-        elif key in COUNTERS:
+        elif not isinstance(stored, StoredTensor):
             state[key] = torch_scalar(key, stored, self.optimizer, flat.device)
         else:
             if key not in state:
@@ -107,7 +126,7 @@ class ShardedInference:
         for section in ("optimizer", "scheduler"):
             config.pop(section, None)
         config["zero_optimization"].pop("offload_optimizer", None)
-        self._engine = _initialize(model.eval(), None, config)
+        self._engine = _initialize(Runner(model.eval()), None, config)
 
     def infer(self, compute: Callable[[nn.Module], T]) -> T:
         return _infer(self._engine, compute)
@@ -118,13 +137,13 @@ def whole(parameter: nn.Parameter) -> AbstractContextManager[Any]:
     return context
 
 
-def _initialize(model: nn.Module, optimizer: Optimizer | None, config: Any) -> Any:
-    for block in expert_blocks(model):
+def _initialize(runner: Runner, optimizer: Optimizer | None, config: Any) -> Any:
+    for block in [runner] if runner.touches_all else expert_blocks(runner):
         # Gathered whole, since ranks that call different experts would ask for different weights.
         deepspeed.utils.set_z3_leaf_module(block, True)
     with contextlib.redirect_stdout(io.StringIO()):
         engine, *_ = deepspeed.initialize(
-            model=Runner(model),
+            model=runner,
             optimizer=optimizer,
             # Displaces the config's scheduler with none: the loop sets the learning rate.
             lr_scheduler=(lambda _: None) if optimizer else None,

@@ -1,6 +1,7 @@
 """All that reaches into DeepSpeed's private attributes. pyproject.toml bounds its version."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.engines.zero import gloo
+from dstrain.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,30 @@ def shards_of(
 ) -> ReplicatedShards | PartitionedShards:
     kind = PartitionedShards if engine.zero_optimization_stage() == 3 else ReplicatedShards
     return kind(engine, {parameter: name for name, parameter in trained.items()})
+
+
+@contextmanager
+def once_reduced(engine: Any, inspect: Callable[[], object]) -> Iterator[None]:
+    """Inside `step`, call `inspect` between the last reduction and the update."""
+
+    def inspect_first(*arguments: Any) -> None:
+        inspect()
+        type(engine)._take_model_step(engine, *arguments)
+
+    engine._take_model_step = inspect_first
+    try:
+        yield
+    finally:
+        del engine._take_model_step
+
+
+def whole_gradient(engine: Any, parameter: nn.Parameter) -> Tensor:
+    if engine.zero_round_robin_gradients() and engine.zero_optimization_stage() < 3:
+        raise UserError(
+            "DeepSpeed cannot put a gradient together under round_robin_gradients\nTurn that off."
+        )
+    gradient: Tensor = deepspeed.utils.safe_get_full_grad(parameter)
+    return gradient
 
 
 def release_parameters(engine: Any) -> None:

@@ -1,0 +1,93 @@
+"""What a checkpoint holds, as one dict of whole tensors or as bytes. Nothing is pickled."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dstrain.checkpoint.manifest import TENSOR, VERSION, write_manifest
+from dstrain.checkpoint.writer import FROZEN, PartWriter
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+from dstrain.protocols import Entry, Slice
+
+_SECTIONS = ("models", "optimizers", "state")
+_TREE = "tree"
+
+
+def assembled(part: Slice, ranks: Ranks) -> Tensor:
+    """The whole tensor on the CPU, from every rank's slice of it."""
+    whole = part.values.new_zeros(part.shape, device=ranks.device)
+    whole.view(-1)[part.start : part.start + part.values.numel()] = part.values
+    dist.all_reduce(whole)
+    return whole.cpu()
+
+
+def gather_tree(entries: Iterable[Entry], ranks: Ranks) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*parents, key), value in entries:
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[key] = assembled(value, ranks) if isinstance(value, Slice) else _copied(value)
+    return tree
+
+
+def write_checkpoint(state: Mapping[str, Any], folder: Path) -> None:
+    if not isinstance(state, Mapping) or state.get("version", VERSION + 1) > VERSION:
+        raise UserError("this is not a state that this dstrain made\nTake it from state_dict().")
+    writer = PartWriter(folder, rank=0, room=0)
+    writer.add(((section,), state.get(section, {})) for section in _SECTIONS)
+    writer.add(
+        (
+            (("models", model, "parameters", name), tensor)
+            for model, own in state[FROZEN].get("models", {}).items()
+            for name, tensor in own["parameters"].items()
+        ),
+        FROZEN,
+    )
+    writer.write_held()
+    if writer.failure:
+        raise UserError(f"{writer.failure}\nFree some space in {folder.parent}.")
+    head = {"step": state["step"], "run": state["run"], "files": writer.files}
+    write_manifest(folder, head | writer.tree)
+
+
+def to_bytes(state: Mapping[str, Any]) -> bytes:
+    """A safetensors file, in which one more tensor holds the JSON that says where the others go."""
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):  # NumPy's values, or a deque
+            return tensor.tolist() if hasattr(tensor, "tolist") else list(tensor)
+        tensors[key := str(len(tensors))] = tensor.contiguous()
+        return {TENSOR: key}
+
+    text = json.dumps(state, default=set_aside).encode()
+    tensors[_TREE] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    return safetensors.torch.save(tensors)
+
+
+def from_bytes(content: bytes) -> dict[str, Any]:
+    try:
+        tensors = safetensors.torch.load(content)
+        text = tensors[_TREE].numpy().tobytes()
+    except (safetensors.SafetensorError, KeyError):
+        raise UserError(
+            "these bytes are not a Trainer's state\nTake them from to_bytes()."
+        ) from None
+    return dict(json.loads(text, object_hook=lambda node: tensors.get(node.get(TENSOR, ""), node)))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,72 @@
+"""Planning a run of the user's own module, whose data is counted in examples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dstrain.config.commands import check_fit_trainer
+from dstrain.config.options import RunConfig
+from dstrain.custom.splits import Split
+from dstrain.errors import UserError
+from dstrain.messages import notice
+from dstrain.planning.batch import global_batch_size
+from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
+from dstrain.planning.plan import Plan
+from dstrain.planning.resolver import resolve
+from dstrain.planning.settings import Settings
+
+
+@dataclass
+class ModulePlanner:
+    settings: Settings
+    machine: Machine
+    splits: Sequence[Split]
+    shape: ModelShape
+
+    @staticmethod
+    def completed(options: RunConfig, has_evaluation: bool) -> RunConfig:
+        """With evaluation data, each epoch is evaluated unless steps are given."""
+        check_fit_trainer(options)
+        if not has_evaluation:
+            return options
+        cadence = {} if options.eval_steps or options.eval_strategy else {"eval_strategy": "epoch"}
+        return options.with_options({"eval_dataset": "eval_data", **cadence})
+
+    def __post_init__(self) -> None:
+        sizes = {split.batch_size for split in self.splits if split.batch_size}
+        if len(sizes | {self.settings.options.global_batch_size} - {None}) > 1 and sizes:
+            raise UserError(
+                "a DataLoader's batch size is the global batch, but another size is given too\n"
+                "Make them agree, or pass its data set instead."
+            )
+        if sizes:
+            self.settings = self.settings.with_defaults(
+                {"global_batch_size": min(sizes)}, "the DataLoader"
+            )
+
+    def set_length(self, max_steps: int | None, epochs: float | None) -> None:
+        if max_steps is None and epochs is None:
+            return
+        if max_steps is not None and epochs is not None:
+            raise UserError("max_steps and num_train_epochs are both given\nKeep one.")
+        options = self.settings.options
+        kept = options.model_fields_set - {"max_steps", "num_train_epochs"}
+        given = {name: getattr(options, name) for name in kept}
+        options = RunConfig(**given, max_steps=max_steps, num_train_epochs=epochs)
+        self.settings = replace(self.settings, options=options)
+
+    def plan(
+        self, start: Position, kept_batch_size: int | None, is_provisional: bool = False
+    ) -> Plan:
+        size, _ = global_batch_size(self.settings, self.machine.world_size, kept_batch_size)
+        if not self.settings.options.max_steps and not is_provisional:
+            self.splits = [split.with_count() for split in self.splits]
+        steps = [split.count_steps(size) or 1 for split in self.splits] or [1]
+        # To the resolver, an epoch of several splits is one of as many full steps.
+        (index,) = start.streams or (0,)
+        behind = (sum(steps[:index]) + math.ceil(start.offset / size)) * size
+        data, start = DataShape(sum(steps) * size, longest=1), replace(start, offset=behind)
+        plan = resolve(self.settings, self.shape, data, self.machine, start, kept_batch_size)
+        for text in plan.notices:
+            notice(text)
+        return plan

@@ -1,0 +1,50 @@
+"""Building the user's own module under ZeRO-3, which shards each layer as soon as it is made."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+from torch.overrides import TorchFunctionMode
+
+from dstrain.errors import UserError
+
+_INITIALISERS = {
+    *("normal_", "uniform_", "kaiming_uniform_", "constant_", "zero_", "fill_", "copy_"),
+    *("mul_", "div_", "add_", "sub_", "clamp_", "erfinv_", "__setitem__", "__imul__"),
+}
+
+
+def build_sharded(build: Callable[[], Any], config: dict[str, Any]) -> Any:
+    try:
+        with deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(config)), _GatherToInitialise():
+            return build()
+    except ValueError as error:
+        if "dimensions" not in str(error):  # what torch.nn.init says of a sharded matrix
+            raise
+        raise _too_late() from error
+
+
+class _GatherToInitialise(TorchFunctionMode):
+    """A parent that initialises its children's weights would write to empty placeholders."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
+        is_write = getattr(func, "__name__", "") in _INITIALISERS
+        if not (is_write and isinstance(tensor, torch.Tensor) and tensor.shape == (0,)):
+            return func(*args, **kwargs)
+        if hasattr(tensor, "ds_id"):
+            with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):
+                return func(*args, **kwargs)
+        if func.__name__ == "copy_" and not args[1].numel():  # a rank's empty shard
+            return func(*args, **kwargs)
+        raise _too_late()
+
+
+def _too_late() -> UserError:
+    return UserError(
+        "the model initialises a child's weight in a way that ZeRO-3 cannot follow, because the "
+        "weight is sharded by then\nDo it in a function that you pass to self.apply()."
+    )

@@ -1,0 +1,86 @@
+"""`dstrain.train`: a run from its options to its exported model."""
+
+import time
+from typing import Any
+
+from dstrain import demo
+from dstrain.build.finetuning import build_finetuning
+from dstrain.build.job import Job
+from dstrain.build.tasks import metric_names
+from dstrain.config.options import RunConfig
+from dstrain.distributed.environment import find_launcher
+from dstrain.distributed.failure import failing_as_one
+from dstrain.distributed.ranks import Ranks, join_as_asked
+from dstrain.errors import UserError
+from dstrain.inputs import Inputs, open_inputs, settle_options, this_machine
+from dstrain.planning.settings import Settings
+from dstrain.running import TrainResult, check_may_run, claimed_folder, run, with_seed
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.identity import identify
+from dstrain.runs.resume import find_start
+
+
+def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
+    """Fine-tune a Hugging Face model, or go on with the run that `output_dir` holds.
+
+    Takes a RunConfig, options by name, or both. Under a launcher, call it on every rank. With
+    neither a model nor data it runs the demo. A mistake in the input raises UserError.
+    """
+    began = time.monotonic()
+    find_launcher()
+    asked = (config or RunConfig()).with_options(options)
+    ranks = join_as_asked(asked)
+    machine = this_machine(ranks.size, ranks.seat.local_size)
+    with ranks.together():
+        settings = settle_options(asked, machine)
+    settings = with_seed(settings, ranks)
+    is_demo = settings.options.model_name_or_path is None
+    if is_demo:
+        settings = _with_demo(settings, ranks)
+    inputs = ranks.one_first(lambda: open_inputs(settings, machine))
+    with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
+        job = _prepare(inputs, folder, ranks, began)
+        result = run(job, lambda _: build_finetuning(job, inputs))
+        if is_demo and not result.interruption:
+            ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
+    return result
+
+
+def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
+    is_model_at_hand = all(ranks.gather(ranks.one_first(demo.is_model_at_hand)))
+    return ranks.one_first(lambda: demo.fill_in(settings, is_model_at_hand))
+
+
+def _prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Job:
+    options = inputs.settings.options
+    start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
+    with ranks.together():
+        plan = inputs.plan(start.position, start.batch_size)
+    source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
+    weight_files = ranks.one_first(source.fetch_weights)
+    model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))
+    identity = identify(
+        plan, model_fingerprint, corpus.fingerprint, classes.names if classes else ()
+    )
+    if len(set(ranks.gather(corpus.fingerprint))) > 1:
+        raise UserError(
+            "the data differs from one machine to another\nGive them all the same files."
+        )
+    deadline = began + options.max_time if options.max_time else None
+    names = metric_names(inputs.blueprint)
+    metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
+    job = Job(
+        source.name,
+        plan,
+        identity,
+        folder,
+        start,
+        ranks,
+        deadline,
+        metrics,
+        corpus.evaluation_fingerprint,
+        corpus.encoder.max_length,
+        next(iter(metrics), "eval_loss"),
+    )
+    check_may_run(job)
+    return job

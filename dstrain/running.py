@@ -1,0 +1,158 @@
+"""The course of a run in its output folder, whatever it trains: resume, loop, export."""
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from dstrain.build.job import Job, Workload
+from dstrain.build.loop import build_best, build_loop
+from dstrain.callbacks.best import Best
+from dstrain.callbacks.epochs import read_epochs
+from dstrain.callbacks.metrics_file import read_metrics
+from dstrain.checkpoint.export import open_verified, write_model
+from dstrain.config.options import RunConfig
+from dstrain.distributed.ranks import Ranks
+from dstrain.messages import notice, say
+from dstrain.planning.settings import Settings
+from dstrain.protocols import Progress
+from dstrain.runs.folder import EPOCHS, METRICS, RunFolder
+from dstrain.runs.identity import check_resumable
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """How a run ended. It is the same on every rank."""
+
+    output_dir: Path
+    step: int
+    metrics: dict[str, float]
+    """The last value logged of each metric."""
+    interruption: str | None
+    """What made the run save and leave before its end; None if it finished."""
+    epochs: list[dict[str, float]] = field(default_factory=list)
+    """From a Trainer, each epoch's mean training figures and its last evaluation."""
+    best_history: list[tuple[int, float]] = field(default_factory=list)
+    """Each step at which the watched metric reached a new best, and its value."""
+
+
+def with_seed(settings: Settings, ranks: Ranks) -> Settings:
+    """Draw the seed that --random_seed asks for, unless the run in --output_dir has one."""
+    options = settings.options
+    if not options.random_seed:
+        return settings
+
+    def draw() -> int:
+        record = RunFolder(Path(options.output_dir)).record() if options.output_dir else {}
+        return int(record.get("options", {}).get("seed", secrets.randbits(32)))
+
+    settings = settings.with_defaults({"seed": ranks.on_main(draw)}, "--random_seed")
+    say(f"Seed       {settings.options.seed}")
+    return settings
+
+
+@contextlib.contextmanager
+def claimed_folder(options: RunConfig, ranks: Ranks) -> Iterator[RunFolder]:
+    """For --fast_dev_run, a folder beside the real one that is removed afterwards."""
+    path = Path(str(options.output_dir))
+    if options.fast_dev_run:
+        path = path.resolve().with_name(f".fast-dev-run-{ranks.on_main(secrets.token_hex)[:8]}")
+    try:
+        with RunFolder(path).claimed(ranks):
+            yield RunFolder(path)
+    finally:
+        if options.fast_dev_run and ranks.is_main:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def check_may_run(job: Job) -> None:
+    if checkpoint := job.start.checkpoint:
+        options = job.plan.options
+        for change in check_resumable(checkpoint.run, job.identity, options, checkpoint.folder):
+            notice(change)
+    job.ranks.on_main(lambda: job.folder.check_not_anothers(job.identity, job.start))
+
+
+def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult:
+    folder, ranks, position = job.folder, job.ranks, job.start.position
+    if job.plan.options.fast_dev_run:
+        job = replace(job, plan=replace(job.plan, total_steps=position.step + 1))
+    final_step = ranks.on_main(folder.final_step)
+    progress = Progress(job.plan.total_steps, position.step, float(position.epoch))
+    best = build_best(job)
+    has_steps_left = progress.step < progress.total_steps and not (best and best.is_out_of_patience)
+    if final_step and not job.start.checkpoint:  # its checkpoints have been deleted
+        progress.step, has_steps_left = final_step, False
+    if final_step == progress.step and not has_steps_left and not job.start.displaced:
+        say(
+            f"This run finished at step {progress.step}; there is nothing to do unless max_steps "
+            f"or num_train_epochs is raised. Its model is in {folder.path}."
+        )
+        return _result(job, progress, best)
+
+    _announce(job)
+    loop = build_loop(job, build_workload(progress), best, progress) if has_steps_left else None
+    ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
+    ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.max_length))
+    if loop:
+        loop.run(progress)
+    if progress.interruption:
+        say(
+            f"Stopped by {progress.interruption} at step {progress.step} of "
+            f"{progress.total_steps}, and saved. Run the same command to go on."
+        )
+    else:
+        ranks.on_main(lambda: _finish(job, progress.step, best))
+    return _result(job, progress, best)
+
+
+def _announce(job: Job) -> None:
+    plan = job.plan
+    say(f"Run        {plan.options.run_name or job.folder.path}: {job.model_name}")
+    say(
+        f"Layout     {plan.layout}, {job.ranks.size} rank(s) on {job.ranks.device.type}, "
+        f"{plan.precision}"
+    )
+    say(f"Batch      {plan.batch}; {plan.total_steps} steps")
+    if checkpoint := job.start.checkpoint:
+        say(f"Resuming   from {checkpoint.folder}, at step {checkpoint.step}")
+
+
+def _finish(job: Job, step: int, best: Best | None) -> None:
+    shelf, resumed = job.folder.shelf, job.start.checkpoint
+    source = resumed.folder if resumed and resumed.step == step else shelf.path(step)
+    if job.plan.options.load_best_model_at_end and best and best.step:
+        if best.step in shelf.steps():
+            source = shelf.path(best.step)
+        else:
+            notice(
+                f"the best checkpoint, of step {best.step}, is not in {shelf.folder}; exporting "
+                "the last"
+            )
+    write_model(open_verified(source), job.folder.path)
+    job.folder.mark_finished(step)
+    kept = (
+        "Nothing is kept"
+        if job.plan.options.fast_dev_run
+        else f"The model of {source.name} is in {job.folder.path}"
+    )
+    say(f"Finished at step {step}. {kept}.")
+
+
+def _result(job: Job, progress: Progress, best: Best | None) -> TrainResult:
+    def last_values() -> dict[str, float]:
+        return {
+            name: value
+            for line in read_metrics(job.folder.path / METRICS)
+            for name, value in line.items()
+        }
+
+    metrics, epochs = job.ranks.on_main(
+        lambda: (last_values(), read_epochs(job.folder.path / EPOCHS))
+    )
+    history = [(step, value) for step, value in best.history] if best else []
+    return TrainResult(
+        job.folder.path, progress.step, metrics, progress.interruption, epochs, history
+    )
