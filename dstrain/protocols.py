@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -34,12 +34,14 @@ class Step:
     starts_epoch: bool = False
 
 
-@dataclass(frozen=True)
-class Sums:
-    """What one micro-batch adds to its step."""
+class Sums(NamedTuple):
+    """What one micro-batch adds to its step.
+
+    A tuple, because DeepSpeed readies the backward pass by hooks on the tensors that it can find.
+    """
 
     losses: Mapping[str, Tensor]  # each is divided by the step's total of the same name
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # for `Task.figures`
+    metrics: Mapping[str, Tensor] = {}  # for `Task.figures`
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from dstrain.callbacks.epochs import Epochs
 from dstrain.custom.adapter import Adapted
 from dstrain.custom.feed import EvaluationFeed, Loading, TrainingFeed
 from dstrain.custom.losses import OwnLoss, Supervised
+from dstrain.custom.norms import BatchNorms
 from dstrain.custom.optimizing import UsersSchedule, make_optimizer, number_groups, scaled_by_group
 from dstrain.custom.recipe import Recipe
 from dstrain.custom.splits import Split, seed_everything
-from dstrain.custom.sync_norm import SyncedNorms
 from dstrain.custom.task import Task
 from dstrain.distributed.ranks import Ranks
 from dstrain.engines.base import BaseEngine
@@ -43,7 +43,7 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
             "several models cannot be trained on ZeRO-3, since each needs the others whole\n"
             "Use stage 2 or lower."
         )
-    models = {}
+    models: dict[str, nn.Module] = {}
     for name, model in recipe.models.items():
         if not isinstance(model, nn.Module):
             backend = build_backend(plan, ranks)
@@ -87,7 +87,8 @@ class MountedModules:
         self.models = dict(model.named_children()) if recipe.has_phases else {MODEL: model}
         self.engines: dict[str, BaseEngine] = {}
         self._twins: dict[str, Any] = {}
-        self._norms = SyncedNorms(model) if plan.options.sync_batchnorm else None
+        is_cast = plan.backend == "deepspeed" and plan.precision != "fp32"
+        self._norms = BatchNorms(model, plan.options.sync_batchnorm, is_cast)
         backend = build_backend(plan, ranks)
         for name, one in self.models.items() if trains else ():
             if not any(parameter.requires_grad for parameter in one.parameters()):
@@ -185,8 +186,7 @@ class MountedModules:
         return weights
 
     def close(self) -> None:
-        if self._norms:
-            self._norms.remove()
+        self._norms.remove()
         for engine in self.engines.values():
             engine.close()
 

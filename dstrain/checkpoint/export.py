@@ -123,8 +123,12 @@ def _write_whole(model: dict[str, Any], folder: Path, dtype_name: str, max_bytes
         _write_shards(tensors | ties, folder, max_bytes)
         return
     _write_shards(tensors, folder, max_bytes)
-    changes = {"dtype": dtype_name} | ({"tie_word_embeddings": False} if is_untied else {})
-    config = _changed(json.loads((folder / "config.json").read_text()), changes)
+    config = json.loads((folder / "config.json").read_text())
+    # To T5 the key means something else, and it finds an untied head by itself.
+    untying = (
+        {"tie_word_embeddings": False} if is_untied and not config.get("is_encoder_decoder") else {}
+    )
+    config = _changed(config, {"dtype": dtype_name} | untying)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 

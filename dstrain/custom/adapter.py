@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dstrain.custom.batches import cast, describe
 from dstrain.custom.feed import WEIGHT, MicroBatch
-from dstrain.custom.sync_norm import SyncedNorms
+from dstrain.custom.norms import BatchNorms
 from dstrain.custom.task import Task as UsersTask
 from dstrain.errors import UserError
 from dstrain.protocols import Metrics, Sums, Task
@@ -25,13 +25,12 @@ class Adapted(Task):
     model: nn.Module  # as the user sees it: the one, or a ModuleDict of several
     metrics: Mapping[str, Any]
     dtype: torch.dtype | None  # that batches are cast to; None if the task casts them
-    phase: str | None = None  # None in evaluation
-    norms: SyncedNorms | None = None
+    phase: str | None  # None in evaluation
+    norms: BatchNorms
 
     def sums(self, model: nn.Module, batch: MicroBatch) -> Sums:
         step = self.task.train_step if self.phase else self.task.evaluate_step
-        if self.norms:
-            self.norms.is_filler = not batch.size
+        self.norms.is_filler = not batch.size
         with self._training_only(model):
             returned = step(self.model, self._data(batch), replace(batch.context, phase=self.phase))
         named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dstrain.errors import UserError
 
@@ -45,9 +45,9 @@ def inputs_and_target(batch: Any) -> tuple[Any, Any]:
     return batch, batch
 
 
-def call_model(model: Any, inputs: Any) -> Any:
+def call_model(model: nn.Module, inputs: Any) -> Any:
     """A tuple is its arguments and a mapping its keywords, unless it takes them as one."""
-    names, takes_any, takes_keywords = _signature(type(model))
+    names, takes_any, takes_keywords = _signature(model.__class__.forward)
     if isinstance(inputs, Mapping):
         known = {key: value for key, value in inputs.items() if takes_keywords or key in names}
         if known and len(known) >= required_inputs(model):
@@ -65,19 +65,19 @@ def without_target(model: Any, batch: Any) -> Any:
     return batch if has_only_inputs else inputs_and_target(batch)[0]
 
 
-def required_inputs(model: Any) -> int:
-    return _required_inputs(type(model))
+def required_inputs(model: nn.Module) -> int:
+    return _required_inputs(model.__class__.forward)
 
 
 @functools.cache
-def _required_inputs(kind: Any) -> int:
-    _, *parameters = inspect.signature(kind.forward).parameters.values()
+def _required_inputs(forward: Any) -> int:
+    _, *parameters = inspect.signature(forward).parameters.values()
     return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
 
 
 @functools.cache
-def _signature(kind: Any) -> tuple[list[str], bool, bool]:
-    _, *parameters = inspect.signature(kind.forward).parameters.values()
+def _signature(forward: Any) -> tuple[list[str], bool, bool]:
+    _, *parameters = inspect.signature(forward).parameters.values()
     kinds = {parameter.kind for parameter in parameters}
     variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     names = [parameter.name for parameter in parameters if parameter.kind not in variable]

@@ -52,8 +52,9 @@ class Supervised(Task):
             return target.numel()
         ignored, weights = self._setting("ignore_index"), self._setting("weight")
         counted = target[target != (IGNORED if ignored is None else ignored)]
-        is_by_class = isinstance(weights, Tensor) and self._is_by_class
-        return float(weights.cpu()[counted.cpu()].sum()) if is_by_class else len(counted)
+        if isinstance(weights, Tensor) and self._is_by_class:
+            return float(weights.cpu()[counted.cpu()].sum())
+        return len(counted)
 
     @property
     def _is_by_class(self) -> bool:

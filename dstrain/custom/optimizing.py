@@ -15,7 +15,7 @@ from dstrain.errors import UserError, metric_in
 from dstrain.messages import notice
 from dstrain.optim.groups import parameter_groups
 from dstrain.planning.plan import Plan
-from dstrain.protocols import GROUP, GROUPS, Callback, Metrics, Progress, Schedule
+from dstrain.protocols import GROUP, GROUPS, Callback, Metrics, Progress, Schedule, Stateful
 
 
 def is_optimizer_class(factory: Any) -> bool:
@@ -81,7 +81,7 @@ class _ByGroup(Callback):
             self.schedule.on_evaluate(progress, metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.schedule.state_dict()) if isinstance(self.schedule, Callback) else {}
+        return dict(self.schedule.state_dict()) if isinstance(self.schedule, Stateful) else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:

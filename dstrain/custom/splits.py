@@ -41,9 +41,7 @@ class Split:
     def of(cls, name: str, data: Any, options: Mapping[str, Any], is_training: bool) -> "Split":
         if type(data) is tuple and data and all(hasattr(part, "shape") for part in data):
             if len(set(map(len, data))) > 1:
-                raise UserError(
-                    f"the tensors of {name} differ in length\nMake them agree."
-                )
+                raise UserError(f"the tensors of {name} differ in length\nMake them agree.")
             data = torch_data.TensorDataset(*map(torch.as_tensor, data))
         if isinstance(data, str) or not (
             hasattr(data, "__getitem__") or isinstance(data, Iterable) or callable(data)
@@ -143,8 +141,8 @@ class Split:
 def _prepare_for(epoch: int, seed: int, data: Any, batch_sampler: Any) -> None:
     sampler = getattr(batch_sampler, "sampler", None)
     for part in (data, batch_sampler, sampler):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
+        if set_epoch := getattr(part, "set_epoch", None):
+            set_epoch(epoch)
     if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
         generator.manual_seed(seed + epoch)
 

@@ -8,18 +8,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from filelock import FileLock
 
 from dstrain import messages
-from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import Seat, is_launched
 from dstrain.distributed.hardware import claim_device
 from dstrain.errors import UserError, first_line
 from dstrain.files import cache_folder, fingerprint
+
+if TYPE_CHECKING:
+    from dstrain.config.options import RunConfig
 
 T = TypeVar("T")
 
@@ -146,7 +148,7 @@ def join() -> Ranks:
     return _ranks_of(dist.group.WORLD)
 
 
-def join_as_asked(options: RunConfig) -> Ranks:
+def join_as_asked(options: "RunConfig") -> Ranks:
     backend, method = options.ddp_backend, options.ddp_init_method
     if backend == "nccl" and not torch.cuda.is_available():
         raise UserError("nccl needs a GPU, and there is none\nLeave --ddp_backend out.")

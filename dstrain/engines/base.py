@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,14 +14,12 @@ from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.snapshot import assembled
 from dstrain.distributed.ranks import Ranks
 from dstrain.engines.average import Average
-from dstrain.engines.experts import (
-    expert_blocks,
-    give_every_expert_a_gradient,
-    zero_that_depends_on,
-)
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.runner import Runner, RunnerInOneBlock, set_training
+from dstrain.engines.unused import give_every_weight_a_gradient, uneven_blocks
 from dstrain.errors import UserError, suggest
 from dstrain.messages import notice
+from dstrain.planning.plan import Plan
 from dstrain.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
 
 T = TypeVar("T")
@@ -32,40 +29,20 @@ MAX_SKIPS_IN_A_ROW = 3
 COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-class Runner(nn.Module):
-    """Runs any function of the model as one forward pass, which is what DDP and ZeRO hook."""
-
-    def __init__(self, model: nn.Module, touches_all: bool = False) -> None:
-        super().__init__()
-        self.model, self.touches_all = model, touches_all
-
-    def forward(self, compute: Callable[[nn.Module], Any]) -> Any:
-        if not (self.touches_all and torch.is_grad_enabled()):
-            return compute(self.model)
-        # Made first, so that it is the last to run in the backward pass.
-        zero = zero_that_depends_on(self.model)
-        sums = compute(self.model)
-        return replace(sums, losses={name: loss + zero for name, loss in sums.losses.items()})
-
-
-def set_training(model: nn.Module, is_training: bool) -> None:
-    if model.training != is_training:
-        model.train(is_training)
-
-
 class BaseEngine(Engine, ABC):
     optimizer: Optimizer  # the one that does the arithmetic
     is_replicated: bool  # whether every rank owns all of the fp32 weights
 
-    def __init__(self, model: nn.Module, ranks: Ranks, loss_scale: LossScale) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks, loss_scale: LossScale) -> None:
         self.model = model
         self.ranks = ranks
         self.loss_scale = loss_scale
         named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         self.trained = {name: p for name, p in named.items() if p.requires_grad}
         self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
-        for block in expert_blocks(model):
-            give_every_expert_a_gradient(block)
+        may_leave_unused = plan.options.ddp_find_unused_parameters
+        self._runner: nn.Module = (RunnerInOneBlock if may_leave_unused else Runner)(model)
+        self._undo = list(map(give_every_weight_a_gradient, uneven_blocks(self._runner)))
         set_training(model, True)
         self._skips_in_a_row = 0
         self._average: Average | None = None
@@ -196,9 +173,10 @@ class BaseEngine(Engine, ABC):
         if self.loss_scale.is_dynamic and (scale := optimizer.get("loss_scale")):
             self.loss_scale.value, self.loss_scale.clean_updates = scale["value"], scale["clean"]
 
-    @abstractmethod
     def close(self) -> None:
         """Take the engine's hooks off the model."""
+        while self._undo:
+            self._undo.pop()()
 
     @abstractmethod
     def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:

@@ -17,13 +17,12 @@ from dstrain.engines.base import (
     COUNTERS,
     DTYPES,
     BaseEngine,
-    Runner,
     even_share,
     plain_scalar,
-    set_training,
     torch_scalar,
 )
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.runner import Runner, set_training
 from dstrain.errors import UserError
 from dstrain.optim.optimizers import describe_torch_optimizer, torch_optimizer
 from dstrain.planning.plan import Plan
@@ -90,12 +89,11 @@ class DDPEngine(BaseEngine):
         ranks: Ranks,
         loss_scale: LossScale,
     ) -> None:
-        super().__init__(model, ranks, loss_scale)
+        super().__init__(model, plan, ranks, loss_scale)
         self.optimizer = optimizer
         self._inference = PlainInference(model, plan, ranks)
         self._max_norm = plan.options.max_grad_norm
         self._max_value = plan.options.max_grad_value
-        self._runner: nn.Module = Runner(model, plan.options.ddp_find_unused_parameters)
         if ranks.size > 1:
             self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
         self._shares: list[Tensor] = []
@@ -116,6 +114,7 @@ class DDPEngine(BaseEngine):
         loss.backward(torch.full_like(loss, self.ranks.size * self.loss_scale.value))
 
     def close(self) -> None:
+        super().close()
         self._runner = Runner(self.model)
         self.model.zero_grad()
 

@@ -81,8 +81,6 @@ class Blueprint:
 
     def config(self) -> Any:
         config = copy.deepcopy(self.source.config)
-        if self.source.has_own_head:
-            config.tie_word_embeddings = False
         text = config.get_text_config()
         if self.source.from_scratch:
             text.vocab_size = self.source.vocabulary_size(self.options)

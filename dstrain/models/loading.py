@@ -39,6 +39,7 @@ class Loader:
         model, new = self._read(dtype)
         draw_weights(model, self._twin, new, options.seed, self._whole)
         new |= self._fit_vocabulary(model)
+        self._untie_head(model, dtype)
         if options.chat_template_path:
             _stop_where_turns_end(model, source.tokenizer)
         if self._blueprint.classes and source.tokenizer.pad_token is None:
@@ -99,6 +100,14 @@ class Loader:
                 "they start random"
             )
         return model, missing
+
+    def _untie_head(self, model: Any, dtype: torch.dtype) -> None:
+        """transformers ties it all the same under ZeRO-3, and whenever the vocabulary grows."""
+        head, source = model.get_output_embeddings(), self._blueprint.source
+        is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+        if is_tied and (own := source.untied_head()) is not None:
+            added = own.mean(0).expand(model.config.vocab_size - len(own), -1)
+            head.weight = nn.Parameter(torch.cat([own, added]).to(head.weight.device, dtype))
 
     def _last_layer(self) -> str:
         modules = self._twin.named_modules()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from dstrain.config.options import RunConfig
@@ -97,23 +98,18 @@ class ModelSource:
             return None
         return int(limit) - _unusable_positions(self.config) if self.is_encoder else int(limit)
 
-    @functools.cached_property
-    def has_own_head(self) -> bool:
-        """Flan-T5's config says that its head is tied, and only its weights show that it is not.
-
-        transformers compares the two as it loads, which it cannot do under ZeRO-3.
-        """
+    def untied_head(self) -> torch.Tensor | None:
+        """Flan-T5's config says that its head is tied, and only its weights show that it is not."""
         if self.from_scratch or not self.config.is_encoder_decoder:
-            return False
-        rows = {}
+            return None
+        ends: dict[str, torch.Tensor] = {}
         for path in self._weight_files():
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    rows |= {key: file.get_slice(key)[:8] for key in _ENDS & set(file.keys())}
-            else:
-                weights = torch.load(path, "cpu", weights_only=True)
-                rows |= {key: weights[key][:8].clone() for key in _ENDS & weights.keys()}
-        return len(rows) == 2 and not torch.equal(*rows.values())
+            is_safe = path.suffix == ".safetensors"
+            mapped = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
+            ends |= {key: mapped[key] for key in _ENDS & mapped.keys()}
+        return (
+            ends["lm_head.weight"] if len(ends) == 2 and not torch.equal(*ends.values()) else None
+        )
 
     def vocabulary_size(self, options: RunConfig) -> int:
         """The rows that the embedding will have, once tokens that the options add are in it."""

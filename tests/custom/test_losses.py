@@ -118,6 +118,7 @@ def test_bf16_casts_the_batches(script, layout):
 
     actual, outputs = script(layout, train, precision="bf16", sync_batchnorm=True, max_steps=2)
     assert actual.losses == pytest.approx(plain(normed(), steps=2).losses, rel=2**-6)
+    assert script(layout, train, precision="bf16", max_steps=1)[1].isfinite().all()
     assert (outputs.shape, outputs.dtype) == ((23, 3), torch.float32)
 
 

@@ -1,6 +1,7 @@
 """Ranks that stay alive from test to test, since starting them costs more than most tests do."""
 
 import contextlib
+import functools
 import gc
 import io
 import multiprocessing
@@ -68,6 +69,11 @@ def _serve(rank, size, port, pipe):
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     multiprocessing.set_start_method(None, force=True)  # as in a script that a launcher started
+    with contextlib.suppress(ImportError):
+        import cpuinfo
+
+        # Each of DeepSpeed's CPU optimizers asks again, and an answer takes over a second.
+        cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
     with contextlib.suppress(EOFError):
         while True:
             function, args, kwargs = pipe.recv()

@@ -15,16 +15,10 @@ from torch.optim import Optimizer
 
 from dstrain.checkpoint.stored import StoredTensor
 from dstrain.distributed.ranks import Ranks
-from dstrain.engines.base import (
-    COUNTERS,
-    BaseEngine,
-    Runner,
-    plain_scalar,
-    set_training,
-    torch_scalar,
-)
-from dstrain.engines.experts import expert_blocks
+from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.runner import Runner, set_training
+from dstrain.engines.unused import uneven_blocks
 from dstrain.engines.zero import internals
 from dstrain.planning.plan import Plan
 from dstrain.protocols import Entry, Slice
@@ -43,9 +37,9 @@ class ZeroEngine(BaseEngine):
         ranks: Ranks,
         loss_scale: LossScale,
     ) -> None:
-        super().__init__(model, ranks, loss_scale)
+        super().__init__(model, plan, ranks, loss_scale)
         self._engine = _initialize(
-            Runner(model, plan.options.ddp_find_unused_parameters),
+            self._runner,
             optimizer,
             copy.deepcopy(plan.ds_config),
         )
@@ -69,6 +63,7 @@ class ZeroEngine(BaseEngine):
         self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
     def close(self) -> None:
+        super().close()
         self._engine.destroy()
 
     def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
@@ -137,8 +132,8 @@ def whole(parameter: nn.Parameter) -> AbstractContextManager[Any]:
     return context
 
 
-def _initialize(runner: Runner, optimizer: Optimizer | None, config: Any) -> Any:
-    for block in [runner] if runner.touches_all else expert_blocks(runner):
+def _initialize(runner: nn.Module, optimizer: Optimizer | None, config: Any) -> Any:
+    for block in uneven_blocks(runner):
         # Gathered whole, since ranks that call different experts would ask for different weights.
         deepspeed.utils.set_z3_leaf_module(block, True)
     with contextlib.redirect_stdout(io.StringIO()):
