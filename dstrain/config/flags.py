@@ -76,6 +76,9 @@ def _overlay(from_file: dict[str, Any], flags: dict[str, Any]) -> RunConfig:
         {"warmup_steps", "warmup_ratio"},
     ]
     displaced = {name for names in rivals if names & given.keys() for name in names}
+    # The file's dataset_config goes with the data sets that it was written for.
+    if (sources := from_file.keys() & {"dataset", "eval_dataset"}) and sources <= given.keys():
+        displaced.add("dataset_config")
     return RunConfig(**{name: from_file[name] for name in from_file.keys() - displaced} | given)
 
 

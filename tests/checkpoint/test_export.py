@@ -89,3 +89,18 @@ def test_what_an_earlier_version_stored_still_resumes(train, tmp_path, layout, n
     assert oracle.eval_loss(run.output_dir, inputs["dataset"]) == pytest.approx(
         stored["eval_loss"], abs=1e-5
     )
+
+
+@on(DDP2, ZERO3)
+def test_a_stored_adapter_average_and_references_still_resume(train, tmp_path, layout):
+    folder = shutil.copytree(FIXTURES / "version-1-dpo-lora", tmp_path / "out")
+    stored = json.loads((folder / "expected.json").read_text())
+    pairs = folder / "pairs.jsonl"
+    inputs = {"model_name_or_path": FIXTURES / "model", "dataset": pairs, "eval_dataset": pairs}
+    run = train(layout, stored["options"] | inputs, output_dir=folder)
+    assert "at step 2" in train.output
+    assert "scoring the pairs" not in train.output
+    assert run.metrics["eval_loss"] == pytest.approx(stored["eval_loss"], abs=1e-5)
+    dstrain.export(folder / "checkpoint-2", tmp_path / "merged", merge=True)
+    merged_loss = oracle.eval_loss(tmp_path / "merged", FIXTURES / "rows.jsonl")
+    assert merged_loss == pytest.approx(stored["merged_loss"], abs=1e-5)

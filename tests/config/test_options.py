@@ -158,3 +158,12 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
     assert shown.stdout.startswith(f"usage: dstrain {command}")
     assert not imported & {"torch", "transformers", "datasets", "deepspeed", "numpy"}
+
+
+def test_local_data_displaces_the_run_files_hub_configuration(tmp_path):
+    (tmp_path / "run.yaml").write_text("dataset: a/b\neval_dataset: a/b\ndataset_config: main\n")
+    parser = Parser("train", None)
+    parser.add_run_options()
+    one = [str(tmp_path / "run.yaml"), "--dataset", "rows.jsonl"]
+    assert parser.parse_run(one)[0].dataset_config == "main"
+    assert parser.parse_run([*one, "--eval_dataset", "test.jsonl"])[0].dataset_config is None

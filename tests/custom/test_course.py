@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import shutil
 import weakref
 
 import pytest
@@ -12,10 +13,11 @@ import torch.nn.functional as F
 import dstrain
 from dstrain import UserError
 from tests.rig import oracle
-from tests.rig.modules import At, X, Y, network, outcome, plain, trainer
+from tests.rig.modules import At, X, Y, network, outcome, plain, stored_pair, trainer
 from tests.rig.runs import (
     DDP1,
     DDP2,
+    ROOT,
     ZERO1,
     ZERO2,
     ZERO2_OFFLOAD,
@@ -385,3 +387,12 @@ def test_state_that_cannot_be_stored_is_met_before_the_first_step(script, tmp_pa
     with pytest.raises(UserError, match="callback/Odd/when is a range"):
         script(DDP2, lambda o: trainer(o, callbacks=[odd]).train())
     assert not metrics(tmp_path / "run0")
+
+
+@on(DDP2, ZERO2)
+def test_what_an_earlier_version_stored_still_resumes(script, tmp_path, layout):
+    folder = shutil.copytree(ROOT / "tests/checkpoint/fixtures/version-1-trainer", tmp_path / "out")
+    epochs = json.loads((folder / "expected.json").read_text())
+    result = script(layout, lambda options: stored_pair(options).train(), output_dir=folder)
+    assert "at step 4" in script.output
+    assert result.epochs == [pytest.approx(row, abs=1e-5) for row in epochs]

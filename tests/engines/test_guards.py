@@ -37,14 +37,14 @@ AT_FAULT = "model.layers.1.mlp.up_proj.weight"
 
 @contextlib.contextmanager
 def with_engine(action):
-    from dstrain import build
+    from dstrain.build import finetuning
 
-    def build_engine(job, original=build._build_engine):
-        engine = original(job)
+    def build_engine(*arguments, original=finetuning.build_engine):
+        engine = original(*arguments)
         action(engine)
         return engine
 
-    with mock.patch.object(build, "_build_engine", build_engine):
+    with mock.patch.object(finetuning, "build_engine", build_engine):
         yield
 
 

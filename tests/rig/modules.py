@@ -1,5 +1,7 @@
 """A small classifier, its plain PyTorch loop, and running a user's script on a layout."""
 
+import functools
+
 import cloudpickle
 import torch
 from torch import nn
@@ -82,3 +84,17 @@ class At(dstrain.Callback):
 
 def call_pickled(call):
     return cloudpickle.dumps(cloudpickle.loads(call)())
+
+
+class Echo(dstrain.Task):
+    def train_step(self, model, batch, context):
+        return nn.functional.mse_loss(model["decoder"](model["encoder"](batch)), batch)
+
+
+def stored_pair(options, *callbacks):
+    """The Trainer that made a fixture, so it must stay as it is."""
+    models = {"encoder": network(), "decoder": nn.Linear(3, 5)}
+    rows = torch.arange(115.0).view(23, 5) % 7 / 8
+    decay = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
+    own = {"scheduler": {"decoder": decay}, "scheduler_interval": "epoch", "callbacks": callbacks}
+    return trainer(options, models, Echo(), {"a": rows[:4], "b": rows[4:]}, **own)
