@@ -70,17 +70,17 @@ def _prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> J
     names = metric_names(inputs.blueprint)
     metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
     job = Job(
-        source.name,
-        plan,
-        identity,
-        folder,
-        start,
-        ranks,
-        deadline,
-        metrics,
-        corpus.evaluation_fingerprint,
-        corpus.encoder.max_length,
-        next(iter(metrics), "eval_loss"),
+        model_name=source.name,
+        plan=plan,
+        identity=identity,
+        folder=folder,
+        start=start,
+        ranks=ranks,
+        deadline=deadline,
+        metrics=metrics,
+        evaluation_fingerprint=corpus.evaluation_fingerprint,
+        max_length=corpus.encoder.max_length,
+        watched_by_default=next(iter(metrics), "eval_loss"),
     )
     check_may_run(job)
     return job

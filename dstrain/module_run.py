@@ -110,22 +110,17 @@ class ModuleRun:
             if result.step > job.start.position.step:
                 self._loaded = folder.shelf.path(result.step)
                 self._forget_restored()
-            if (
-                self._options.load_best_model_at_end
-                and result.best_history
-                and not result.interruption
-            ):
+            has_best = result.best_history and not result.interruption
+            if self._options.load_best_model_at_end and has_best:
                 self._load_weights(open_named(str(folder.path / BEST), self._ranks))
                 self._loaded = None  # so that further training goes on from the last step
         self._began = time.monotonic()
         return result
 
     def evaluate(self, data: Any) -> dict[str, float]:
-        splits = (
-            self._tests
-            if data is None
-            else self._recipe.open_splits(data, "eval", self._options, self._ranks)
-        )
+        splits = self._tests
+        if data is not None:
+            splits = self._recipe.open_splits(data, "eval", self._options, self._ranks)
         if not splits:
             raise UserError("there is nothing to evaluate on\nGive eval_data, or pass the data.")
         mounted = self._ready()
@@ -240,20 +235,17 @@ class ModuleRun:
             # An earlier call to train() may have moved the end: that shortens nothing.
             identity["total_steps"] = max(plan.total_steps, stored.run["total_steps"])
         deadline = self._began + options.max_time if options.max_time else None
-        name = type(self.model).__name__
-        watched = f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss"
         return Job(
-            name,
-            plan,
-            identity,
-            folder,
-            start,
-            ranks,
-            deadline,
-            None,
-            self._tests_fingerprint,
-            None,
-            watched,
+            model_name=type(self.model).__name__,
+            plan=plan,
+            identity=identity,
+            folder=folder,
+            start=start,
+            ranks=ranks,
+            deadline=deadline,
+            metrics=None,
+            evaluation_fingerprint=self._tests_fingerprint,
+            watched_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
         )
 
     def _workload(self, job: Job, progress: Progress) -> Workload:

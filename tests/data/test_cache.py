@@ -47,7 +47,7 @@ def test_the_cache_is_never_stale(tmp_path, writes):
 def test_a_damaged_cache_is_made_again(tmp_path, writes):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(5))
     expected = first_epoch(rows)
-    os.truncate(next(tmp_path.glob("cache/data/*/labels")), 8)
+    os.truncate(next(tmp_path.glob("cache/data/*/values")), 8)
     assert first_epoch(rows) == expected
 
 

@@ -154,10 +154,12 @@ def check_is_sharded(model):
 
 
 def watching_the_load():
-    from dstrain import build
+    from dstrain.models import loading
 
-    load = build.load_causal_lm
-    return mock.patch.object(build, "load_causal_lm", lambda *args: check_is_sharded(load(*args)))
+    def draw(model, *arguments, original=loading.draw_weights):
+        original(check_is_sharded(model), *arguments)
+
+    return mock.patch.object(loading, "draw_weights", draw)
 
 
 @on(ZERO3)
