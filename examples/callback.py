@@ -28,7 +28,7 @@ class StopWhenFlat(dstrain.Callback):
 torch.manual_seed(0)
 x = torch.randn(256, 3)
 y = x @ torch.tensor([[1.0], [-2.0], [0.5]])
-config = dstrain.RunConfig(optim="sgd", learning_rate=0.1, max_steps=10_000)
+config = dstrain.RunConfig(optim="sgd", learning_rate=0.1, max_steps=10_000, precision="fp32")
 dstrain.Trainer(
     nn.Linear(3, 1), nn.MSELoss(), (x, y), config=config, callbacks=[StopWhenFlat()]
 ).train()
