@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.tally import Tally, add_into
 from dstrain.meter import Meter, Outcome
 from dstrain.protocols import Callback, Engine, Feed, Metrics, Progress, Schedule, Step, Task
-from dstrain.seeding import seed_generators
+from dstrain.seeding import seed_everything
 
 
 @dataclass(frozen=True)
@@ -120,9 +119,7 @@ class Loop:
 
     def _seed_dropout(self, phase: Phase, step: Step) -> None:
         """Random state is derived, never stored, so a resume draws the same numbers."""
-        entropy = np.random.SeedSequence([self.seed, step.number, self.ranks.rank])
-        seed = int(entropy.generate_state(len(self.phases))[self.phases.index(phase)])
-        seed_generators(seed)
+        seed = seed_everything(self.seed, step.number, self.ranks.rank, phase.name)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 

@@ -2,16 +2,20 @@
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 
-def seed_generators(seed: int) -> None:
+def seed_everything(*context: object) -> int:
+    """Seed them by plain values, such as the run's seed and a step. Return the seed used."""
+    seed = zlib.crc32(repr(context).encode())
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+    return seed
 
 
 @contextlib.contextmanager

@@ -1,5 +1,5 @@
-# Preferring right solutions of GSM8K (Cobbe et al. 2021) to wrong ones. The pairs are derived from
-# the model solutions in openai/grade-school-math, and are not human preferences.
+# Preferring right solutions of GSM8K (Cobbe et al. 2021) to wrong ones. The pairs are derived by a
+# script from the data of openai/grade-school-math, and are not human preferences.
 #   dstrain train examples/gsm8k_dpo.yaml --dataset preferences.jsonl --nproc 2
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: gsm8k/preferences.jsonl

@@ -22,7 +22,7 @@ from dstrain.custom.losses import OwnLoss, Supervised
 from dstrain.custom.norms import BatchNorms
 from dstrain.custom.optimizing import UsersSchedule, make_optimizer, number_groups, scaled_by_group
 from dstrain.custom.recipe import Recipe
-from dstrain.custom.splits import Split, seed_everything
+from dstrain.custom.splits import Split
 from dstrain.custom.task import Task
 from dstrain.distributed.ranks import Ranks
 from dstrain.engines.base import BaseEngine
@@ -34,6 +34,7 @@ from dstrain.optim.schedules import make_schedule
 from dstrain.planning.plan import Plan
 from dstrain.protocols import MODEL, Inference, Progress, Schedule
 from dstrain.runs.folder import EPOCHS
+from dstrain.seeding import seed_everything
 
 
 def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:

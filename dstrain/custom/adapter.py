@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dstrain.custom.batches import cast, describe
 from dstrain.custom.feed import WEIGHT, MicroBatch
 from dstrain.custom.norms import BatchNorms
+from dstrain.custom.task import Context
 from dstrain.custom.task import Task as UsersTask
 from dstrain.errors import UserError
 from dstrain.protocols import Metrics, Sums, Task
@@ -31,8 +32,9 @@ class Adapted(Task):
     def sums(self, model: nn.Module, batch: MicroBatch) -> Sums:
         step = self.task.train_step if self.phase else self.task.evaluate_step
         self.norms.is_filler = not batch.size
+        context = Context(batch.context.step, batch.context.epoch, batch.context.split, self.phase)
         with self._training_only(model):
-            returned = step(self.model, self._data(batch), replace(batch.context, phase=self.phase))
+            returned = step(self.model, self._data(batch), context)
         named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         losses = {}
         if self.phase or "loss" in named:
@@ -77,10 +79,13 @@ class Adapted(Task):
             total = total if isinstance(value, tuple) else total * count
             return torch.stack([total, torch.as_tensor(count).to(total)]).to(batch.device)
 
+    def _training_only(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if model is self.model else self._holding_others(model)
+
     @contextlib.contextmanager
-    def _training_only(self, model: nn.Module) -> Iterator[None]:
+    def _holding_others(self, model: nn.Module) -> Iterator[None]:
         """In one model's phase the others follow its mode, and collect no gradient."""
-        others = [] if model is self.model else [m for m in self.model.children() if m is not model]
+        others = [other for other in self.model.children() if other is not model]
         held = [p for other in others for p in other.parameters() if p.requires_grad]
         for other in others:
             if other.training != model.training:

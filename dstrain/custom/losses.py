@@ -104,4 +104,6 @@ class OwnLoss(Task):
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return None
-        return int(((labels[..., 1:] if self._shifts_labels else labels) != IGNORED).sum())
+        return int(
+            ((labels[..., 1:] if self._shifts_labels else labels) != IGNORED).count_nonzero()
+        )

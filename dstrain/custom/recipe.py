@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from dstrain.config.options import RunConfig
 from dstrain.custom.fingerprints import described
 from dstrain.custom.optimizing import is_optimizer_class
-from dstrain.custom.splits import Split, seed_everything
+from dstrain.custom.splits import Split
 from dstrain.custom.task import Task
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, suggest
 from dstrain.protocols import MODEL, Callback
+from dstrain.seeding import seed_everything
 
 _OF_THE_OPTIMIZER = ("optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon")
 _OF_THE_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")

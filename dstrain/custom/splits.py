@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,16 +13,12 @@ from torch.utils import data as torch_data
 from dstrain.data.order import permutation
 from dstrain.errors import UserError, suggest
 from dstrain.messages import notice
-from dstrain.seeding import seed_generators
+from dstrain.seeding import seed_everything
 
 _LOADER_OPTIONS = (
     *("num_workers", "pin_memory", "prefetch_factor", "timeout"),
     *("worker_init_fn", "multiprocessing_context"),
 )
-
-
-def seed_everything(*context: Any) -> None:
-    seed_generators(zlib.crc32(repr(context).encode()))
 
 
 @dataclass(frozen=True)
@@ -115,11 +110,12 @@ class Split:
         """Each example draws its own random numbers, so augmentation is the same on any layout."""
         if not self.is_indexed:
             return self.collate(keys)
-        is_fixed, examples = _is_fixed(self.data), []
-        for key in keys:
-            if not is_fixed:
-                seed_everything(seed, self.name, epoch, key)
-            examples.append(self.data[key])
+
+        def drawn(key: int) -> Any:
+            seed_everything(seed, self.name, epoch, int(key))
+            return self.data[key]
+
+        examples = list(map(self.data.__getitem__ if _is_fixed(self.data) else drawn, keys))
         if self.collate is not torch_data.default_collate:
             seed_everything(seed, self.name, epoch, keys)
         return self.collate(examples)

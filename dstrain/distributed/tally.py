@@ -18,6 +18,8 @@ class Tally:
     _sizes: dict[str, int] = field(default_factory=dict)
 
     def __call__(self, sums: Mapping[str, Tensor]) -> dict[str, list[float]]:
+        if self.ranks.size == 1:
+            return {name: sums[name].flatten().double().tolist() for name in sorted(sums)}
         news = {name: sums[name].numel() for name in sums.keys() - self._sizes.keys()}
         flat = torch.zeros(
             1 + sum(self._sizes.values()), dtype=torch.float64, device=self.ranks.device
@@ -28,8 +30,7 @@ class Tally:
         for name, part in zip(self._sizes, parts, strict=True):
             if name in sums:
                 part.copy_(sums[name].detach().flatten())
-        if self.ranks.size > 1:
-            dist.all_reduce(flat)
+        dist.all_reduce(flat)
         any_news, *parts = flat.cpu().split(sizes)
         if not any_news:
             return {name: part.tolist() for name, part in zip(self._sizes, parts, strict=True)}

@@ -29,6 +29,7 @@ from dstrain.planning.plan import Plan
 from dstrain.protocols import Entry, Slice
 
 T = TypeVar("T")
+_CLIPPING_EPSILON = 1e-6  # that torch adds to the norm
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class DDPEngine(BaseEngine):
             for gradient in gradients:
                 gradient /= self.loss_scale.value
         norm = total_norm(gradients)
-        if self._max_norm:
+        if self._max_norm and not float(norm) + _CLIPPING_EPSILON <= self._max_norm:
             nn.utils.clip_grads_with_norm_(parameters, self._max_norm, norm)
         if self._max_value:
             nn.utils.clip_grad_value_(parameters, self._max_value)
