@@ -1,8 +1,10 @@
 """The group of ranks, and ways for it to fail as one."""
 
+import atexit
 import functools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -30,6 +32,7 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # because its sockets close.
 _PATIENCE = timedelta(days=7)
 _UNUSED_TAG = 7357
+_SECONDS_TO_SETTLE = 0.2
 _init_method: str | None = None  # that the process group was started with, if by this module
 
 
@@ -184,6 +187,9 @@ def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     rank, size = world.rank(), world.size()
     if rank:
         messages.mute()
+    # gloo's threads need the GIL to let go of the last collective's tensors. One that gets it only
+    # once Python is shutting down aborts the process, after a run that went well.
+    atexit.register(time.sleep, _SECONDS_TO_SETTLE)
     seat = Seat.of(rank, size)
     return Ranks(rank, size, seat, claim_device(seat), _new_patient_group())
 
