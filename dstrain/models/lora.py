@@ -1,7 +1,6 @@
 """Putting a LoRA adapter into a model, and describing it so that an export needs no model."""
 
 import copy
-import dataclasses
 import json
 import warnings
 from collections.abc import Collection
@@ -49,7 +48,7 @@ def adapter_config(wrapped: Any, source: ModelSource) -> bytes:
     config = copy.copy(wrapped.peft_config[_ADAPTER])
     config.base_model_name_or_path, config.revision = source.location, source.commit
     config.inference_mode = True
-    return json.dumps(dataclasses.asdict(config), indent=2, default=sorted).encode()
+    return json.dumps(config.to_dict(), indent=2, default=sorted).encode()
 
 
 def describe_adapter(wrapped: Any, carried: Collection[str] = ()) -> dict[str, Any]:
