@@ -33,6 +33,7 @@ from dstrain.errors import UserError, first_line
 from dstrain.files import fingerprint
 from dstrain.inputs import settle_common, this_machine
 from dstrain.messages import muted, notice
+from dstrain.parameters import whole_shape
 from dstrain.planning.facts import ModelShape, Position
 from dstrain.protocols import Progress, Stateful
 from dstrain.running import TrainResult, check_may_run, claimed_folder, run, with_seed
@@ -69,10 +70,7 @@ class ModuleRun:
 
         code = fingerprint(recipe.described())
         self.model = build_model(recipe, provisional, ranks)
-        shapes = {
-            name: tuple(getattr(p, "ds_shape", p.shape))
-            for name, p in self.model.named_parameters()
-        }
+        shapes = {name: tuple(whole_shape(p)) for name, p in self.model.named_parameters()}
         self._model_fingerprint = fingerprint(shapes)
         self._planner.shape = ModelShape.from_parameters(shapes.values())
         own = ranks.on_main(lambda: [code, shapes, self._data_fingerprint])

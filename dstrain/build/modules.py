@@ -31,6 +31,7 @@ from dstrain.evaluation import Evaluation
 from dstrain.messages import say
 from dstrain.models.loading import enable_gradient_checkpointing, freeze
 from dstrain.optim.schedules import make_schedule
+from dstrain.parameters import whole_shape
 from dstrain.planning.plan import Plan
 from dstrain.protocols import MODEL, Inference, Progress, Schedule
 from dstrain.runs.folder import EPOCHS
@@ -72,9 +73,7 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
 def without_weights(model: nn.Module) -> nn.Module:
     """A copy to be filled later. Take it before an engine puts its hooks on the model."""
     blanks = {
-        id(p): nn.Parameter(
-            torch.empty(getattr(p, "ds_shape", p.shape), device="meta"), p.requires_grad
-        )
+        id(p): nn.Parameter(torch.empty(whole_shape(p), device="meta"), p.requires_grad)
         for p in model.parameters()
     }
     return copy.deepcopy(model, blanks)

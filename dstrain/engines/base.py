@@ -19,6 +19,7 @@ from dstrain.engines.runner import Runner, RunnerInOneBlock, set_training
 from dstrain.engines.unused import give_every_weight_a_gradient, uneven_blocks
 from dstrain.errors import UserError, suggest
 from dstrain.messages import notice
+from dstrain.parameters import whole_shape
 from dstrain.planning.plan import Plan
 from dstrain.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
 
@@ -220,8 +221,7 @@ class BaseEngine(Engine, ABC):
 
     def _check_fit(self, weights: Mapping[str, Any]) -> None:
         parameters = self.trained | self.frozen
-        # Under ZeRO-3 a parameter is an empty placeholder that carries its real shape.
-        shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in parameters.items()}
+        shapes = {name: tuple(whole_shape(p)) for name, p in parameters.items()}
         for name in (*self.trained, *weights):
             stored = weights[name].shape if name in weights else None
             if stored != shapes.get(name):

@@ -3,12 +3,12 @@
 from torch import nn
 
 from dstrain.messages import say_table
+from dstrain.parameters import whole_shape
 
 
 def show_summary(model: nn.Module) -> None:
     def row(name: str, module: nn.Module) -> list[str]:
-        # Under ZeRO-3 a parameter is an empty placeholder that carries its real size.
-        sizes = {p: getattr(p, "ds_numel", p.numel()) for p in module.parameters()}
+        sizes = {p: whole_shape(p).numel() for p in module.parameters()}
         trained = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
         return [name, type(module).__name__, f"{sum(sizes.values()):,}", f"{trained:,}"]
 
