@@ -3,13 +3,9 @@
 from collections.abc import Mapping
 
 from dstrain.build.job import Job, Workload
+from dstrain.build.observers import build_diagnostics, build_observers
 from dstrain.cadence import Cadence
 from dstrain.callbacks.best import Best
-from dstrain.callbacks.console import Console
-from dstrain.callbacks.diagnostics import EmptyCache, Histograms, PhaseTimers
-from dstrain.callbacks.metrics_file import MetricsFile
-from dstrain.callbacks.preemption import STOP_FILE, Preemption
-from dstrain.callbacks.wandb import Wandb
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.saver import Contents, Saver
 from dstrain.config.consistency import tracks_best
@@ -22,7 +18,6 @@ from dstrain.loop import Loop, Phase
 from dstrain.meter import Meter
 from dstrain.models.summary import show_summary
 from dstrain.protocols import MODEL, Callback, Progress, Stateful
-from dstrain.runs.folder import HISTOGRAMS, METRICS
 
 DEFAULT_SAVE_SECONDS = 15 * 60
 
@@ -51,14 +46,14 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
     parts: dict[str, object] = {
         "feed": work.feed,
         "meter": meter,
-        **_build_diagnostics(job, work),
+        **build_diagnostics(job, work),
         **work.users_callbacks,
         **{
             "schedule" if name == MODEL else f"schedule/{name}": one.schedule
             for name, one in work.trainees.items()
         },
         "best": best,
-        **_build_observers(job, work.unit),
+        **build_observers(job, work.unit),
         **work.extras,
     }
     work.statefuls.update(
@@ -96,41 +91,6 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         ranks=ranks,
         seed=options.seed,
     )
-
-
-def _build_diagnostics(job: Job, work: Workload) -> dict[str, Callback]:
-    options, ranks = job.plan.options, job.ranks
-    diagnostics: dict[str, Callback] = {}
-    if options.phase_timers:
-        diagnostics["timers"] = PhaseTimers(ranks.device)
-    if options.torch_empty_cache_steps:
-        diagnostics["empty_cache"] = EmptyCache(options.torch_empty_cache_steps)
-    if options.histogram_steps:
-        names = {
-            model: [
-                name if model == MODEL else f"{model}.{name}" for name in trainee.engine.trained
-            ]
-            for model, trainee in work.trainees.items()
-        }
-        path = job.folder.path / HISTOGRAMS if ranks.is_main else None
-        diagnostics["histograms"] = Histograms(options.histogram_steps, names, path)
-    return diagnostics
-
-
-def _build_observers(job: Job, unit: str) -> dict[str, Callback]:
-    options, folder, is_main = job.plan.options, job.folder.path, job.ranks.is_main
-    stop_file = folder / STOP_FILE if is_main else None
-    observers: dict[str, Callback] = {
-        "preemption": Preemption(stop_file, job.deadline, find_launcher())
-    }
-    if is_main:
-        # A small module takes thousands of steps a second.
-        console = Console(unit, seconds_between_lines=5 if unit == "examples" else 0)
-        observers |= {"metrics": MetricsFile(folder / METRICS), "console": console}
-    if is_main and "wandb" in options.report_to:
-        config = options.as_json() | {"ds_config": job.plan.ds_config}
-        observers["wandb"] = Wandb(folder, options.run_name or folder.name, config)
-    return observers
 
 
 def _save_cadence(options: RunConfig, ranks: Ranks) -> Cadence:

@@ -16,11 +16,14 @@ EXIT_CANCELLED = 130
 
 _COMMANDS = {
     "train": "Train a model, or resume the run in --output_dir",
-    "plan": "Show the resolved DeepSpeed config and the batch arithmetic",
+    "plan": "Show whether a run will fit, and how it will be laid out",
     "data": "Show what would be trained on",
+    "check": "Take a few steps beside a plain reference, to see that the run is right",
+    "profile": "Show where a step's time and memory go",
     "eval": "Score a model on --eval_dataset",
     "predict": "Generate or classify for each row of --dataset",
     "export": "Turn a checkpoint into a Hugging Face folder",
+    "report": "Plot one run or several on an HTML page",
 }
 _HELP = "\n".join(
     [

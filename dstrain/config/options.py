@@ -26,6 +26,7 @@ RESULT, LAYOUT, OUTPUT = Decides
 Precision = Literal["fp32", "bf16", "fp16"]
 TaskName = Annotated[Literal["causal_lm", "dpo", "classification", "seq2seq"], v.FoldCase]
 PreferenceLoss = Annotated[Literal["sigmoid", "ipo", "hinge", "sft"], v.FoldCase]
+Tracker = Annotated[Literal["none", "wandb", "tensorboard"], v.FoldCase]
 ProblemType = Annotated[Literal["single_label_classification", "regression"], v.FoldCase]
 
 
@@ -48,7 +49,10 @@ _batch = _group("Batch", LAYOUT)
 _length = _group("Length", RESULT)
 _optimizer = _group("Optimizer", RESULT)
 _layout = _group("Layout", LAYOUT)
+_speed = _group("Speed", LAYOUT)
 _output = _group("Output", OUTPUT)
+_tracking = _group("Tracking", OUTPUT)
+_hub = _group("Hub", OUTPUT)
 _trainer = _group("Python API", LAYOUT)
 _diagnostics = _group("Diagnostics", OUTPUT)
 _checkpoints = _group("Checkpoints", OUTPUT)
@@ -219,7 +223,7 @@ class RunConfig(BaseModel):
     )
 
     ds_config: v.Location | dict[str, Any] | None = _layout(
-        None, "A DeepSpeed config: a path, a shipped name such as zero3, or inline JSON."
+        None, "A DeepSpeed config: a path, a shipped name such as zero3, inline JSON, or auto."
     )
     backend: Annotated[Literal["auto", "deepspeed", "ddp"], v.FoldCase] = _layout(
         "auto", "auto is DeepSpeed if there is a ds_config and DeepSpeed is installed."
@@ -227,7 +231,15 @@ class RunConfig(BaseModel):
     precision: Annotated[Literal["auto", Precision], v.FoldCase] = _layout(
         "auto", "auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."
     )
-    gradient_checkpointing: bool = _layout(False, "Recompute activations to save memory.")
+    memory_limit: v.Bytes | None = _layout(
+        None, "The most memory a rank may use, such as 6GiB. Default: what its device has."
+    )
+    gradient_checkpointing: Annotated[bool | Literal["auto"], v.FoldCase] = _layout(
+        False, "Recompute activations to save memory; auto, in as few layers as memory demands."
+    )
+    gradient_checkpointing_layers: v.Count | None = _layout(
+        None, "Recompute them in only this many layers."
+    )
     torch_optimizer: bool = _layout(False, "Use torch's optimizer, not a DeepSpeed kernel.")
     deterministic: bool = _layout(
         False, "Use only deterministic kernels, for exact reruns on GPUs."
@@ -239,9 +251,16 @@ class RunConfig(BaseModel):
     ddp_init_method: str | None = _layout(
         None, "Where ranks meet, such as file:///shared/x. Default: the launcher's address."
     )
+    ddp_timeout: v.Seconds = _layout(
+        1800.0, "End the job when a rank keeps the others waiting this long, such as 10m."
+    )
     torch_empty_cache_steps: v.Count | None = _layout(
         None, "Return cached memory every this many steps."
     )
+
+    fused_kernels: bool = _speed(True, "Fuse a decoder's norms, rotary embedding and activation.")
+    torch_compile: bool = _speed(False, "Compile those kernels, or your own module, with torch.")
+    tf32: bool = _speed(False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.")
 
     dataloader_num_workers: v.Whole = _trainer(0, "Processes on each rank that load examples.")
     sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", RESULT)
@@ -261,12 +280,20 @@ class RunConfig(BaseModel):
     max_eval_batches: v.Count | None = _output(
         None, "Evaluate on only the first this many global batches."
     )
-    report_to: Annotated[tuple[Annotated[Literal["none", "wandb"], v.FoldCase], ...], v.Commas] = (
-        _output((), "Where else to log: wandb, or none.")
-    )
     run_name: str | None = _output(
-        None, "The run's name in the console and wandb. Default: that of output_dir."
+        None, "The run's name in the console, trackers and reports. Default: that of output_dir."
     )
+
+    report_to: Annotated[tuple[Tracker, ...], v.Commas] = _tracking(
+        (), "Where else to log: wandb, tensorboard, or none."
+    )
+    wandb_project: str | None = _tracking(None, "Default: WANDB_PROJECT, else dstrain.")
+    wandb_entity: str | None = _tracking(None, "The team or user. Default: WANDB_ENTITY.")
+    wandb_tags: v.Words = _tracking((), "Labels for the run. Default: WANDB_TAGS.")
+
+    push_to_hub: bool = _hub(False, "Upload the final model to the Hugging Face hub.")
+    hub_model_id: str | None = _hub(None, "Its name there. Default: that of output_dir.")
+    hub_private_repo: bool = _hub(False, "Create it as a private repository.")
 
     fast_dev_run: bool = _diagnostics(
         False, "Try one step, one evaluation batch and a save; keep nothing."

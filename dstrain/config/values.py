@@ -73,6 +73,17 @@ def _seconds(value: Any) -> Any:
     return sum(float(amount) * unit_seconds[unit] for amount, unit in re.findall(part, text))
 
 
+def _bytes(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])(ib|b|i|)|(\d+)b?", value.lower().replace(" ", ""))
+    if not size:
+        raise ValueError("should be a size such as 6GiB or 500MB")
+    amount, prefix, unit, plain = size.groups()
+    base = 1000 if unit == "b" else 1024  # a bare 6G is binary, as it is to SLURM and Docker
+    return int(plain or float(amount) * base ** (1 + "kmgt".index(prefix)))
+
+
 def _sources(value: Any) -> Any:
     """One source, a list of them, or a mapping of them by name."""
     if isinstance(value, str) and not _names_files(_expand_home(value)):
@@ -111,6 +122,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+Bytes = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
 Location = Annotated[
     str, Field(min_length=1), BeforeValidator(_path_text), AfterValidator(_expand_home)
 ]

@@ -10,6 +10,16 @@ from dstrain.planning.settings import Backend
 
 
 @dataclass(frozen=True)
+class Tradeoffs:
+    """How memory and time are traded for each other. None of it changes what is learnt."""
+
+    checkpointed_layers: int = 0  # the first this many recompute their activations
+    feed_forward_tiles: int = 1  # the pieces in which those layers run their feed-forward part
+    reduces_once: bool = False  # ZeRO-2 and 3 hold whole gradients until a step's last micro-batch
+    kept_parameters: int = 0  # the elements that ZeRO-3 leaves gathered all through a step
+
+
+@dataclass(frozen=True)
 class Plan:
     options: RunConfig
     backend: Backend
@@ -19,6 +29,7 @@ class Plan:
     warmup_steps: int
     document: Document | None  # the DeepSpeed config as the engine gets it, with origins
     notices: tuple[str, ...]
+    tradeoffs: Tradeoffs = Tradeoffs()
 
     @property
     def ds_config(self) -> dict[str, Any] | None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from dstrain.config.ds.adoption import TRUE_BATCH_KEY, disagreement
 from dstrain.config.ds.document import AUTO, ZERO, Document, leaves
@@ -15,6 +14,7 @@ from dstrain.planning.batch import global_batch_size, split_batch, steps_for
 from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
 from dstrain.planning.plan import Plan
 from dstrain.planning.settings import Settings
+from dstrain.planning.zero_sizes import fill_zero_sizes
 
 # Where "auto" is a value that DeepSpeed itself understands.
 DEEPSPEEDS_OWN_AUTO = (
@@ -53,7 +53,7 @@ def resolve(
     _fill_precision(document, plan, settings)
     _fill_optimizer(document, plan, settings)
     _fill_scheduler(document, plan, settings)
-    _fill_zero_sizes(document, model, plan)
+    fill_zero_sizes(document, model, plan)
     _suit_the_engine(document, plan)
     _leave_the_rest_to_deepspeed(document)
     return replace(plan, document=document, notices=(*plan.notices, *document.notices))
@@ -165,29 +165,6 @@ def _state(document: Document, path: str, value: object, origin: str) -> None:
         document.rewrite(path, value, origin)
     elif type(written) is not type(value):
         document.set(path, value, document.name)
-
-
-def _fill_zero_sizes(document: Document, model: ModelShape, plan: Plan) -> None:
-    width = model.hidden_size
-    swap_folder = str(Path(plan.options.output_dir or ".", "offload"))
-    rules = {
-        "reduce_bucket_size": (width**2, f"hidden size {width}, squared"),
-        "stage3_prefetch_bucket_size": (int(0.9 * width**2), f"0.9 x hidden size {width}, squared"),
-        "stage3_param_persistence_threshold": (10 * width, f"10 x hidden size {width}"),
-        "allgather_bucket_size": (500_000_000, "DeepSpeed's default"),
-        "stage3_max_live_parameters": (1_000_000_000, "DeepSpeed's default"),
-        "stage3_max_reuse_distance": (1_000_000_000, "DeepSpeed's default"),
-        "sub_group_size": (100_000_000, "bounds the optimizer's temporary copy to 400 MB"),
-        "stage3_gather_16bit_weights_on_model_save": (False, "dstrain exports without a gather"),
-    }
-    for key, (value, origin) in rules.items():
-        if document.get(f"{ZERO}.{key}") == AUTO:
-            document.set(f"{ZERO}.{key}", value, origin)
-    for what in ("optimizer", "param"):
-        if document.offload_device(what) == "nvme":
-            document.fill(f"{ZERO}.offload_{what}.nvme_path", swap_folder, "inside --output_dir")
-    if document.get("steps_per_print") == AUTO:
-        document.set("steps_per_print", plan.options.logging_steps, "--logging_steps")
 
 
 def _suit_the_engine(document: Document, plan: Plan) -> None:

@@ -1,0 +1,30 @@
+"""The sizes that "auto" stands for in ZeRO's buckets and buffers."""
+
+from pathlib import Path
+
+from dstrain.config.ds.document import AUTO, ZERO, Document
+from dstrain.planning.facts import ModelShape
+from dstrain.planning.plan import Plan
+
+
+def fill_zero_sizes(document: Document, model: ModelShape, plan: Plan) -> None:
+    width = model.hidden_size
+    swap_folder = str(Path(plan.options.output_dir or ".", "offload"))
+    rules = {
+        "reduce_bucket_size": (width**2, f"hidden size {width}, squared"),
+        "stage3_prefetch_bucket_size": (int(0.9 * width**2), f"0.9 x hidden size {width}, squared"),
+        "stage3_param_persistence_threshold": (10 * width, f"10 x hidden size {width}"),
+        "allgather_bucket_size": (500_000_000, "DeepSpeed's default"),
+        "stage3_max_live_parameters": (1_000_000_000, "DeepSpeed's default"),
+        "stage3_max_reuse_distance": (1_000_000_000, "DeepSpeed's default"),
+        "sub_group_size": (100_000_000, "bounds the optimizer's temporary copy to 400 MB"),
+        "stage3_gather_16bit_weights_on_model_save": (False, "dstrain exports without a gather"),
+    }
+    for key, (value, origin) in rules.items():
+        if document.get(f"{ZERO}.{key}") == AUTO:
+            document.set(f"{ZERO}.{key}", value, origin)
+    for what in ("optimizer", "param"):
+        if document.offload_device(what) == "nvme":
+            document.fill(f"{ZERO}.offload_{what}.nvme_path", swap_folder, "inside --output_dir")
+    if document.get("steps_per_print") == AUTO:
+        document.set("steps_per_print", plan.options.logging_steps, "--logging_steps")
