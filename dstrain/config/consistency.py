@@ -17,7 +17,7 @@ _ABOUT_EVALUATION = (
 def check_consistency(options: RunConfig) -> None:
     problems = [*_optimizer_problems(options), *_schedule_problems(options)]
     problems += [*_model_problems(options), *_task_problems(options)]
-    problems += [*_data_problems(options), *_output_problems(options)]
+    problems += [*_data_problems(options), *_layout_problems(options), *_output_problems(options)]
     if problems:
         raise UserError.listing("some options do not fit together", problems)
 
@@ -31,6 +31,16 @@ def _model_problems(options: RunConfig) -> Iterator[str]:
         yield "--use_peft would leave the random weights of --from_scratch untrained; keep one"
     if options.from_scratch and options.load_weights_from:
         yield "--from_scratch and --load_weights_from both give the starting weights; keep one"
+
+
+def _layout_problems(options: RunConfig) -> Iterator[str]:
+    asked = options.gradient_checkpointing
+    is_stated = options.is_given("gradient_checkpointing") and asked is not True
+    if options.gradient_checkpointing_layers and is_stated:
+        yield (
+            f"--gradient_checkpointing {str(asked).lower()} and --gradient_checkpointing_layers "
+            "both say how many layers recompute; keep one"
+        )
 
 
 def _task_problems(options: RunConfig) -> Iterator[str]:

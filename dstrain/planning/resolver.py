@@ -14,6 +14,7 @@ from dstrain.planning.batch import global_batch_size, split_batch, steps_for
 from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
 from dstrain.planning.plan import Plan
 from dstrain.planning.settings import Settings
+from dstrain.planning.tradeoffs import choose_tradeoffs
 from dstrain.planning.zero_sizes import fill_zero_sizes
 
 # Where "auto" is a value that DeepSpeed itself understands.
@@ -44,6 +45,7 @@ def resolve(
     plan = Plan(
         options, settings.backend, settings.precision, batch, steps, warmup, None, settings.notices
     )
+    plan = replace(plan, tradeoffs=choose_tradeoffs(settings, batch, model, data, machine))
     if settings.document is None:
         return plan
 
