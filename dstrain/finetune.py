@@ -30,20 +30,24 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     find_launcher()
     asked = (config or RunConfig()).with_options(options)
     ranks = join_as_asked(asked)
+    inputs = open_run(asked, ranks)
+    with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
+        job = prepare(inputs, folder, ranks, began)
+        result = run(job, lambda _: build_finetuning(job, inputs))
+        if asked.model_name_or_path is None and not result.interruption:
+            ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
+    return result
+
+
+def open_run(asked: RunConfig, ranks: Ranks) -> Inputs:
+    """The model and the data, or the demo's, as far as they open without weights."""
     machine = this_machine(ranks.size, ranks.seat.local_size)
     with ranks.together():
         settings = settle_options(asked, machine)
     settings = with_seed(settings, ranks)
-    is_demo = settings.options.model_name_or_path is None
-    if is_demo:
+    if settings.options.model_name_or_path is None:
         settings = _with_demo(settings, ranks)
-    inputs = ranks.one_first(lambda: open_inputs(settings, machine))
-    with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
-        job = _prepare(inputs, folder, ranks, began)
-        result = run(job, lambda _: build_finetuning(job, inputs))
-        if is_demo and not result.interruption:
-            ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
-    return result
+    return ranks.one_first(lambda: open_inputs(settings, machine))
 
 
 def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
@@ -51,7 +55,7 @@ def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
     return ranks.one_first(lambda: demo.fill_in(settings, is_model_at_hand))
 
 
-def _prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Job:
+def prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Job:
     options = inputs.settings.options
     start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
     with ranks.together():
