@@ -1,4 +1,4 @@
-"""Which options each way of running reads. One run file can serve `train`, `eval` and `predict`."""
+"""Which options each way of running reads. One run file can serve every command."""
 
 from dstrain.config.options import RunConfig, options_where
 from dstrain.errors import UserError
@@ -16,6 +16,17 @@ _READ = {
     "predict": (*_BOTH, "dataset_train_split", "max_new_tokens"),
 }
 
+# `check` and `profile` keep nothing and tell nobody, so they leave these out.
+_NOT_REHEARSED = (
+    *(name for group in ("Tracking", "Hub") for name in options_where("group", group)),
+    *("fast_dev_run", "histogram_steps", "max_time", "resume_from_checkpoint", "allow_changed"),
+    *options_where("group", "Generation"),
+)
+# These they refuse wherever `train` would, and then do not act on.
+_ONLY_VALIDATED = (
+    *(name for group in ("Output", "Checkpoints") for name in options_where("group", group)),
+    "per_device_eval_batch_size",
+)
 
 _NOT_FOR_A_TRAINER = (
     "Model",
@@ -52,6 +63,16 @@ def options_for(command: str, options: RunConfig) -> RunConfig:
             f"{command} needs a model and rows\nGive --model_name_or_path and --{data}."
         )
     read = options.model_fields_set & {data, *_READ[command]}
-    if unread := sorted(filter(options.is_changed, options.model_fields_set - read)):
-        notice(f"{command} has no use for {', '.join(f'--{name}' for name in unread)}")
+    _tell_of_unread(command, options, options.model_fields_set - read)
     return RunConfig(**{name: getattr(options, name) for name in read})
+
+
+def options_to_rehearse(command: str, options: RunConfig) -> RunConfig:
+    _tell_of_unread(command, options, {*_NOT_REHEARSED, *_ONLY_VALIDATED} - {"output_dir"})
+    kept = options.model_fields_set.difference(_NOT_REHEARSED)
+    return RunConfig(**{name: getattr(options, name) for name in kept})
+
+
+def _tell_of_unread(command: str, options: RunConfig, names: set[str]) -> None:
+    if unread := sorted(filter(options.is_changed, names)):
+        notice(f"{command} has no use for {', '.join(f'--{name}' for name in unread)}")

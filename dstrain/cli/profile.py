@@ -1,0 +1,114 @@
+"""Take a few steps of a run, and show where their time and memory go. Nothing is saved."""
+
+import argparse
+import contextlib
+import json
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from dstrain.cli.ranks import run_on_ranks
+from dstrain.config.flags import Parser, positive_integer
+from dstrain.config.options import RunConfig
+from dstrain.messages import say, say_table
+
+if TYPE_CHECKING:
+    from dstrain.profiling.findings import Profile
+
+_TITLES = {"data": "data wait", "idle": "idle ranks"}
+_NAME_WIDTH = 60
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("profile", __doc__)
+    for flag, default, purpose in (
+        ("--steps", 2, "Time this many steps, and trace as many more."),
+        ("--top", 10, "List this many operators."),
+    ):
+        described = f"{purpose} Default: {default}."
+        parser.add_argument(
+            flag, type=positive_integer, default=default, metavar="N", help=described
+        )
+    parser.add_argument(
+        "--trace",
+        default="dstrain-trace.json",
+        metavar="FILE",
+        help="The trace for Perfetto; .gz compresses it. Default: %(default)s.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
+    return run_on_ranks(parser, arguments, _profile)
+
+
+def _profile(config: RunConfig, own: argparse.Namespace) -> int:
+    from dstrain.profiling.run import profile
+
+    with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
+        found = profile(config, steps=own.steps, trace=own.trace)
+    if own.json:
+        say(json.dumps({"seconds": found.seconds, **asdict(found)}, default=str))
+    else:
+        show(found, own.top)
+    return 0
+
+
+def show(found: "Profile", top: int) -> None:
+    utilisation = "" if found.utilisation is None else f", {found.utilisation:.0%} utilisation"
+    whole_run = timedelta(seconds=round(found.step_seconds * found.total_steps))
+    say(
+        f"\nA step takes {found.step_seconds:.3f} s: {found.tokens_per_second:,.0f} tokens/s"
+        f"{utilisation}, peak memory {_size(found.peak_bytes)} a rank.\n"
+        f"The run's {found.total_steps:,} steps would take about {whole_run}.\n"
+    )
+    _show_parts(found)
+    _show_operators(found, top)
+    say("\nAdvice")
+    for text in found.advice:
+        say(textwrap.fill(f"- {text}", 100, subsequent_indent="  ", break_on_hyphens=False))
+    say(f"\nThe trace is in {found.trace}. Open it at https://ui.perfetto.dev.")
+
+
+def _show_parts(found: "Profile") -> None:
+    has_peers, rows = len(found.ranks) > 1, []
+    for part, seconds in found.seconds.items():
+        by_rank = sorted((own[part], rank) for rank, own in enumerate(found.ranks))
+        ends = [f"{value:.3f} (rank {rank})" for value, rank in (by_rank[0], by_rank[-1])]
+        share = f"{found.shares[part]:.1%}"
+        rows.append([_TITLES.get(part, part), f"{seconds:.3f}", share, *ends * has_peers])
+    total = ["all", f"{sum(found.seconds.values()):.3f}", "", *["", ""] * has_peers]
+    header = ["A traced step", "Seconds", "Share", *["Least", "Most"] * has_peers]
+    say_table(header, [*rows, total])
+
+
+def _show_operators(found: "Profile", top: int) -> None:
+    whole = sum(one.seconds for one in found.operators)
+    say("")
+    say_table(
+        ["Top operators by time", "Seconds", "Share", "Calls"],
+        [
+            [
+                one.name[:_NAME_WIDTH],
+                f"{one.seconds:.3f}",
+                f"{one.seconds / whole:.1%}",
+                f"{one.calls:,.0f}",
+            ]
+            for one in found.operators[:top]
+        ],
+    )
+    largest = sorted(found.operators, key=lambda one: (-one.bytes_at_peak, -one.allocated_bytes))
+    say("")
+    say_table(
+        ["Top operators by memory", "Held at the peak", "Allocated in a step"],
+        [
+            [one.name[:_NAME_WIDTH], _size(one.bytes_at_peak), _size(one.allocated_bytes)]
+            for one in largest[:top]
+            if one.allocated_bytes
+        ],
+    )
+
+
+def _size(count: int) -> str:
+    power = min(3, max(1, (count.bit_length() - 1) // 10))
+    return f"{count / 1024**power:,.1f} {' KMG'[power]}iB"

@@ -1,0 +1,1 @@
+"""`dstrain.profile`: where the time and the memory of a step go."""

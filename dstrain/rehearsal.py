@@ -1,0 +1,110 @@
+"""A few steps of the real run, in a scratch folder that is removed afterwards."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dstrain.build.finetuning import build_finetuning
+from dstrain.build.job import Job, Workload
+from dstrain.build.loop import build_loop
+from dstrain.config.commands import options_to_rehearse
+from dstrain.config.options import RunConfig
+from dstrain.distributed.environment import find_launcher
+from dstrain.distributed.failure import failing_as_one
+from dstrain.distributed.ranks import Ranks, join_as_asked
+from dstrain.finetune import open_run, prepare
+from dstrain.inputs import Inputs
+from dstrain.loop import Loop
+from dstrain.messages import say
+from dstrain.protocols import Progress
+from dstrain.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Take:
+    """The loop that `train` would run, but that it neither evaluates nor saves unasked."""
+
+    job: Job
+    work: Workload
+    loop: Loop
+    progress: Progress
+
+    def run(self) -> None:
+        self.loop.run(self.progress)
+        if self.progress.interruption:
+            raise KeyboardInterrupt
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    inputs: Inputs
+    ranks: Ranks
+    folder: RunFolder
+
+    def job(self) -> Job:
+        """As `train` has it. It resumes from what an earlier take saved."""
+        return prepare(self.inputs, self.folder, self.ranks, time.monotonic())
+
+    def take(self, job: Job, steps: int) -> Take:
+        job = replace(job, plan=replace(job.plan, total_steps=steps, warmup_steps=0))
+        inputs = replace(self.inputs, corpus=replace(self.inputs.corpus, evaluation={}))
+        position = job.start.position
+        progress = Progress(steps, position.step, float(position.epoch))
+        work = build_finetuning(job, inputs)
+        loop = build_loop(job, work, None, progress)
+        loop.log_due, loop.eval_due, loop.save_due = (lambda _: True), _never, _never
+        loop.eval_on_start, save = False, loop.save
+
+        def save_unless_leaving(progress: Progress) -> None:
+            if not (progress.stop_requested or progress.interruption):
+                save(progress)
+
+        loop.save = save_unless_leaving
+        self.ranks.on_main(lambda: self.folder.describe(job.plan, job.identity, job.max_length))
+        return Take(job, work, loop, progress)
+
+
+@contextlib.contextmanager
+def rehearsing(command: str, given: RunConfig) -> Iterator[Rehearsal]:
+    find_launcher()
+    ranks = join_as_asked(given)
+    asked = options_to_rehearse(command, given)
+    with _scratch(command, Path(given.output_dir or "runs"), ranks) as path, failing_as_one(ranks):
+        inputs = open_run(asked.with_options({"output_dir": str(path)}), ranks)
+        yield Rehearsal(inputs, ranks, RunFolder(path))
+
+
+def announce_layout(job: Job) -> None:
+    plan, ranks = job.plan, job.ranks
+    say(f"Model      {job.model_name}")
+    say(f"Layout     {plan.layout}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
+    say(f"Batch      {plan.batch}")
+
+
+@contextlib.contextmanager
+def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
+    """Beside the output folder if it can be, to be on the disk that the run will use."""
+
+    def choose() -> str:
+        beside = next(filter(os.path.isdir, output_dir.resolve().parents), None)
+        home = beside if beside and os.access(beside, os.W_OK) else Path(tempfile.gettempdir())
+        path = home / f".dstrain-{command}-{secrets.token_hex(4)}"
+        path.mkdir()
+        return str(path)
+
+    path = Path(ranks.on_main(choose))
+    try:
+        yield path
+    finally:
+        if ranks.seat.local_rank == 0:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _never(_: object) -> bool:
+    return False
