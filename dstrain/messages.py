@@ -5,11 +5,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
+from dstrain.logs import file as log_file
+from dstrain.redaction import redact
+
 _speaking = True
+_is_rehearsing = False
 
 
 def mute() -> None:
-    """Silence this process, because another rank speaks for the run."""
+    """Leave this process only its log file, because another rank speaks for the run."""
     global _speaking
     _speaking = False
 
@@ -17,16 +21,16 @@ def mute() -> None:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For work that will be done again, aloud."""
-    global _speaking
-    was_speaking, _speaking = _speaking, False
+    global _is_rehearsing
+    was_rehearsing, _is_rehearsing = _is_rehearsing, True
     try:
         yield
     finally:
-        _speaking = was_speaking
+        _is_rehearsing = was_rehearsing
 
 
 def is_speaking() -> bool:
-    return _speaking
+    return _speaking and not _is_rehearsing
 
 
 def say(text: str) -> None:
@@ -50,7 +54,10 @@ def one_line(text: str) -> str:
 
 
 def _write(text: str, stream: TextIO) -> None:
+    if not _is_rehearsing:
+        log_file.write(text)
     # The reader may be gone with the launcher, and the run must still get to save.
     with contextlib.suppress(OSError):
-        if _speaking:
-            print(text, file=stream, flush=True)
+        if is_speaking():
+            stream.write(f"{redact(text)}\n")
+            stream.flush()

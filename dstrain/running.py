@@ -3,18 +3,25 @@
 import contextlib
 import secrets
 import shutil
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dstrain.banner import announce, log_path, sum_up
 from dstrain.build.job import Job, Workload
 from dstrain.build.loop import build_best, build_loop
+from dstrain.build.observers import check_trackers
 from dstrain.callbacks.best import Best
 from dstrain.callbacks.epochs import read_epochs
 from dstrain.callbacks.metrics_file import read_metrics
 from dstrain.checkpoint.export import open_verified, write_model
 from dstrain.config.options import RunConfig
 from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+from dstrain.logs import chatter
+from dstrain.logs import file as log_file
 from dstrain.messages import notice, say
 from dstrain.planning.settings import Settings
 from dstrain.protocols import Progress
@@ -68,6 +75,7 @@ def claimed_folder(options: RunConfig, ranks: Ranks) -> Iterator[RunFolder]:
 
 
 def check_may_run(job: Job) -> None:
+    job.ranks.on_main(lambda: check_trackers(job.plan.options))
     if checkpoint := job.start.checkpoint:
         options = job.plan.options
         for change in check_resumable(checkpoint.run, job.identity, options, checkpoint.folder):
@@ -92,32 +100,47 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
         )
         return _result(job, progress, best)
 
-    _announce(job)
-    loop = build_loop(job, build_workload(progress), best, progress) if has_steps_left else None
-    ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
-    ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.max_length))
-    if loop:
-        loop.run(progress)
-    if progress.interruption:
-        say(
-            f"Stopped by {progress.interruption} at step {progress.step} of "
-            f"{progress.total_steps}, and saved. Run the same command to go on."
-        )
-    else:
-        ranks.on_main(lambda: _finish(job, progress.step, best))
-    return _result(job, progress, best)
+    with _logged(job):
+        announce(job)
+        loop = build_loop(job, build_workload(progress), best, progress) if has_steps_left else None
+        ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
+        ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.max_length))
+        began = time.monotonic()
+        if loop:
+            with chatter.diverted():  # again, for the libraries that building has imported
+                loop.run(progress)
+        if progress.interruption:
+            say(
+                f"Stopped by {progress.interruption} at step {progress.step} of "
+                f"{progress.total_steps}, and saved. Run the same command to go on."
+            )
+        else:
+            ranks.on_main(lambda: _finish(job, progress.step, best))
+        result = _result(job, progress, best)
+        sum_up(job, progress, result.metrics, best, time.monotonic() - began)
+    return result
 
 
-def _announce(job: Job) -> None:
-    plan = job.plan
-    say(f"Run        {plan.options.run_name or job.folder.path}: {job.model_name}")
-    say(
-        f"Layout     {plan.layout}, {job.ranks.size} rank(s) on {job.ranks.device.type}, "
-        f"{plan.precision}"
-    )
-    say(f"Batch      {plan.batch}; {plan.total_steps} steps")
-    if checkpoint := job.start.checkpoint:
-        say(f"Resuming   from {checkpoint.folder}, at step {checkpoint.step}")
+@contextlib.contextmanager
+def _logged(job: Job) -> Iterator[None]:
+    """Each rank's messages, library chatter and last error go to a file of its own."""
+    path = log_path(job)
+    is_first_start = job.ranks.on_main(lambda: not path.parent.exists())
+    try:
+        with chatter.diverted(), log_file.kept_in(path):
+            job.ranks.gather(None)  # every file is there before any can be removed
+            try:
+                yield
+            except UserError as error:
+                log_file.write(f"error: {error}")
+                raise
+            except BaseException:
+                log_file.write(traceback.format_exc())
+                raise
+    except UserError:
+        if job.ranks.is_main and is_first_start and not job.folder.record():
+            shutil.rmtree(path.parent, ignore_errors=True)  # a refused run leaves nothing
+        raise
 
 
 def _finish(job: Job, step: int, best: Best | None) -> None:

@@ -1,14 +1,25 @@
 """The callbacks that watch a run, and show or record it."""
 
+import importlib.util
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 from dstrain.build.job import Job, Workload
 from dstrain.callbacks.console import Console
-from dstrain.callbacks.diagnostics import EmptyCache, Histograms, PhaseTimers
+from dstrain.callbacks.diagnostics import EmptyCache, Histograms, PeakMemory, PhaseTimers
 from dstrain.callbacks.metrics_file import MetricsFile
 from dstrain.callbacks.preemption import STOP_FILE, Preemption
-from dstrain.callbacks.wandb import Wandb
+from dstrain.callbacks.starts import STARTS, Starts
+from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
+from dstrain.errors import UserError
 from dstrain.protocols import MODEL, Callback
-from dstrain.runs.folder import HISTOGRAMS, METRICS
+from dstrain.redaction import redacted
+from dstrain.runs.folder import HISTOGRAMS, METRICS, SAMPLES
+from dstrain.trackers.relay import Relay, Tracker
+from dstrain.trackers.tensorboard import TensorBoard
+from dstrain.trackers.wandb import Wandb
 
 
 def build_diagnostics(job: Job, work: Workload) -> dict[str, Callback]:
@@ -31,16 +42,47 @@ def build_diagnostics(job: Job, work: Workload) -> dict[str, Callback]:
 
 
 def build_observers(job: Job, unit: str) -> dict[str, Callback]:
-    options, folder, is_main = job.plan.options, job.folder.path, job.ranks.is_main
-    stop_file = folder / STOP_FILE if is_main else None
+    plan, folder, ranks = job.plan, job.folder.path, job.ranks
+    stop_file = folder / STOP_FILE if ranks.is_main else None
     observers: dict[str, Callback] = {
-        "preemption": Preemption(stop_file, job.deadline, find_launcher())
+        "preemption": Preemption(stop_file, job.deadline, find_launcher()),
+        "memory": PeakMemory(ranks.device),
     }
-    if is_main:
+    if not ranks.is_main:  # its lines go to its log file alone
+        return observers | {"console": Console(unit, seconds_between_lines=30)}
+    layout = f"{plan.layout}, {ranks.size} rank(s), {plan.precision}"
+    return observers | {
+        "metrics": MetricsFile(folder / METRICS),
+        "starts": Starts(folder / STARTS, layout),
         # A small module takes thousands of steps a second.
-        console = Console(unit, seconds_between_lines=5 if unit == "examples" else 0)
-        observers |= {"metrics": MetricsFile(folder / METRICS), "console": console}
-    if is_main and "wandb" in options.report_to:
-        config = options.as_json() | {"ds_config": job.plan.ds_config}
-        observers["wandb"] = Wandb(folder, options.run_name or folder.name, config)
-    return observers
+        "console": Console(unit, seconds_between_lines=5 if unit == "examples" else 0),
+        **{
+            tracker.name: Relay(tracker, folder / METRICS, folder / HISTOGRAMS, folder / SAMPLES)
+            for tracker in _trackers(job)
+        },
+    }
+
+
+def check_trackers(options: RunConfig) -> None:
+    spec = importlib.util.find_spec("tensorboard") if "tensorboard" in options.report_to else None
+    # A folder of that name, such as an earlier run's, is found too, but has no origin.
+    if "tensorboard" in options.report_to and not (spec and spec.origin):
+        raise UserError(
+            "--report_to tensorboard needs TensorBoard, which is not installed\n"
+            "Install it with `pip install tensorboard`, or as dstrain's tensorboard extra."
+        )
+
+
+def _trackers(job: Job) -> Iterator[Tracker]:
+    options, folder = job.plan.options, job.folder.path
+    if "wandb" in options.report_to:
+        yield Wandb(folder, options, partial(_resolved_config, job))
+    if "tensorboard" in options.report_to:
+        yield TensorBoard(folder / "tensorboard", partial(_resolved_config, job))
+
+
+def _resolved_config(job: Job) -> dict[str, Any]:
+    """As run.json has it, once training starts."""
+    record = job.folder.record()
+    facts = {name: record[name] for name in ("world_size", "total_steps", "versions")}
+    return dict(redacted(record["options"] | facts | {"ds_config": job.plan.ds_config}))

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import resource
+import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -56,6 +58,20 @@ class PhaseTimers(Callback):
         now = time.perf_counter()
         self._seconds.update({self._part: now - self._since})
         self._part, self._since = part, now
+
+
+@dataclass
+class PeakMemory(Callback):
+    """Adds to each log line the most that this rank has held so far: no other rank is asked."""
+
+    device: torch.device
+
+    def on_log(self, progress: Progress, metrics: Metrics) -> None:
+        if self.device.type == "cuda":
+            metrics["peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.device)
+        else:
+            unit = 1 if sys.platform == "darwin" else 1024
+            metrics["peak_memory_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @dataclass

@@ -11,7 +11,10 @@ from dstrain.files import write_json
 from dstrain.messages import say_table
 from dstrain.protocols import Callback, Metrics, Progress
 
-_NOT_AVERAGED = ("grad_norm", "learning_rate", "num_examples", "skipped_updates", "_per_second")
+_NOT_AVERAGED = (
+    *("grad_norm", "learning_rate", "num_examples", "skipped_updates"),
+    *("_per_second", "peak_memory_bytes"),
+)
 
 
 @dataclass

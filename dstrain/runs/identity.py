@@ -10,6 +10,7 @@ from dstrain.config.spellings import usual_name
 from dstrain.errors import UserError, suggest
 from dstrain.files import fingerprint
 from dstrain.planning.plan import Plan
+from dstrain.redaction import redacted
 
 _LENGTH = ("max_steps", "num_train_epochs")
 # Compared by what they lead to, since the same model and data have other paths on other machines.
@@ -27,7 +28,7 @@ _NEVER_CHANGED = (
 
 def result_options(options: RunConfig) -> dict[str, Any]:
     everything = options.as_json()
-    return {name: everything[name] for name in options_where("decides", RESULT)}
+    return {name: redacted(everything[name]) for name in options_where("decides", RESULT)}
 
 
 def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
@@ -64,7 +65,7 @@ def identify(
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """By option, each way in which this run would learn something else than the earlier one."""
-    old, new = result_options(RunConfig()) | before["options"], now["options"]
+    old, new = result_options(RunConfig()) | redacted(before["options"]), now["options"]
     changed = {
         name: f"--{name} was {old[name]}, and is now {new[name]}"
         for name in new

@@ -1,0 +1,1 @@
+"""Where a rank's text goes: its log file, and the console with its bar."""

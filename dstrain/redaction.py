@@ -1,0 +1,58 @@
+"""Keeping tokens, keys and passwords out of all that a run writes down or sends."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MASK = "***"
+# A tokenizer's pad_token and the like are no secret.
+_NAME = (
+    r"(?<![a-z])(?:(?<!(?:bos|eos|pad|unk|sep|cls)_)token|secret|passw(?:or)?d"
+    r"|(?:api|access|secret|private|account)[_-]?key)"
+)
+_SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"(?:{_NAME}|_key)$", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+# Each keeps its first group, and masks the rest of the match.
+_PATTERNS = [
+    re.compile(r"(://)[^\s/?#\"]+(?=@)"),
+    re.compile(r"([?&](?:[\w.-]{0,40}[_-])?(?:sig|signature|key|credential)=)[^\s&#\"']+", re.I),
+    re.compile(rf"({_NAME}(?:=[\"']?|[\"']: ?[\"']))[^\s&\"',;<\[][^\s&\"',;]*", re.I),
+    re.compile(rf"(--[\w-]{{0,40}}{_NAME} |\bBearer )[^\s\"']{{{_SHORTEST_SECRET},}}", re.I),
+    re.compile(r"()(?<![A-Za-z0-9])(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"),
+    re.compile(r"()(?<![A-Za-z0-9])(?:wandb_v1|github_pat)_\w{30,}"),
+]
+
+
+def redact(text: str) -> str:
+    """Masks what is known by its place in a URL, its name, its form, or from the environment."""
+    for secret in sorted(_secrets_in_environment(), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{MASK}", text)
+    return text
+
+
+def redacted(content: Any) -> Any:
+    """The same for JSON content, at any depth."""
+    if isinstance(content, Mapping):
+        return {
+            redacted(key): MASK if _is_named_secret(key, value) else redacted(value)
+            for key, value in content.items()
+        }
+    if isinstance(content, list | tuple):
+        return list(map(redacted, content))
+    return redact(content) if isinstance(content, str) else content
+
+
+def _is_named_secret(name: Any, value: Any) -> bool:
+    return bool(isinstance(value, str) and value and _SECRET_NAME.search(str(name)))
+
+
+def _secrets_in_environment() -> Iterator[str]:
+    for name in filter(_SECRET_VARIABLE.search, os.environ):
+        value = os.environ.get(name, "").strip()
+        is_column_or_path = name.endswith("_KEY") and re.fullmatch(r"[a-z_]{,15}|[/~].*", value)
+        if len(value) >= _SHORTEST_SECRET and not is_column_or_path:
+            yield value

@@ -1,0 +1,97 @@
+import io
+import re
+import shlex
+import sys
+
+from dstrain.callbacks.console import Console
+from dstrain.logs import chatter
+from dstrain.messages import notice
+from dstrain.protocols import Progress
+from tests.rig.runs import DDP1, DDP2, metrics, stop_after
+
+LINE = {"loss": 1.25, "tokens_per_second": 4321, "utilisation": 0.414, "peak_memory_bytes": 2**31}
+FIGURES = "loss 1.2500  4,321 tokens/s  41% util  2.0 GiB  0:00:00 left"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def screen(self):
+        """The lines as they would be seen, without colours."""
+        lines = (line.rpartition("\r\x1b[K")[2] for line in self.getvalue().split("\n"))
+        return [re.sub(r"\x1b\[[\d;]*m", "", line) for line in lines]
+
+
+def on_a_terminal(monkeypatch, columns):
+    terminal = Terminal()
+    for stream in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, stream, terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    return terminal
+
+
+def two_steps_of_eight():
+    console, progress = Console("tokens", 0), Progress(total_steps=8)
+    console.on_start(progress)
+    progress.step = 2
+    console.on_log(progress, LINE)
+    console.on_save(progress)
+    return console, progress
+
+
+def test_one_bar_stays_below_all_other_text(monkeypatch):
+    terminal = on_a_terminal(monkeypatch, 80)
+    with chatter.diverted():
+        console, progress = two_steps_of_eight()
+        print("the user's", "[bold]print")
+        notice("x" * 200)
+        *above, bar = terminal.screen()
+        console.on_end(progress)
+    assert above == ["the user's [bold]print", "notice: " + "x" * 200]
+    assert re.fullmatch(f"2/8 \\S+ +{FIGURES}", bar)
+    assert len(bar) < 80
+    assert terminal.screen() == [*above, ""]
+
+
+def test_the_bar_never_wraps(monkeypatch):
+    terminal = on_a_terminal(monkeypatch, 30)
+    console, progress = two_steps_of_eight()
+    shown = terminal.screen()
+    console.on_end(progress)
+    assert shown == [f"2/8 {FIGURES}"[:29]]
+
+
+def test_plain_lines_off_a_terminal(capsys):
+    two_steps_of_eight()
+    assert capsys.readouterr().out == f"step 2/8  {FIGURES}\n"
+
+
+def test_the_banner_the_summary_and_a_log_for_each_rank(train, job, tmp_path):
+    folder = tmp_path / "a run"
+    options = job | {"output_dir": folder, "eval_dataset": job["dataset"], "use_peft": True}
+    train(DDP2, options, stop_after(2))
+    assert "dstrain predict" not in train.output
+    result = train(DDP2, options, run_name="red\x1b[31m")
+    said = train.output
+    assert "Run        red[31m: " in said
+    assert said.count("Devices    2 x CPU with 1 thread(s) on ") == 1
+    assert "10 examples a step = 2 rank(s) x 1 micro-batch(es) x 5; 5 steps" in said
+    assert f"loss {result.metrics['loss']:.4f}  eval_loss {result.metrics['eval_loss']:.4f}" in said
+    assert " for 3 step(s), and at most " in said
+    report, predict, export = map(shlex.split, said.partition("\nNext")[2].splitlines())
+    assert report == ["dstrain", "report", str(folder)]
+    assert predict[:4] == ["dstrain", "predict", "--model_name_or_path", str(folder)]
+    assert export == ["dstrain", "export", str(folder), str(folder / "merged"), "--merge"]
+
+    for rank in range(2):
+        log = (folder / f"logs/rank-{rank}.log").read_text()
+        assert log.count(f"Rank {rank} of 2: process ") == 2
+        assert log.count("step 5/5  loss") == 1
+
+
+def test_each_line_has_the_peak_of_memory_so_far(train, job):
+    peaks = [line["peak_memory_bytes"] for line in metrics(train(DDP1, job).output_dir)]
+    assert peaks == sorted(peaks)
+    assert peaks[0] > 2**27  # in bytes: torch alone takes more
