@@ -1,0 +1,45 @@
+"""Plot one run or several, finished or not, on an HTML page that needs no other file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dstrain.config.flags import Parser
+from dstrain.errors import UserError
+from dstrain.files import write_atomically
+from dstrain.messages import say
+from dstrain.report.page import render
+from dstrain.report.runs import read_runs
+
+_NAME = "report.html"
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("report", __doc__)
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="An output folder, or a folder of them."
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help=f"Default: {_NAME} in the folder given, or in this one if there are several.",
+    )
+    parsed = parser.parse_intermixed_args(arguments)
+    runs = read_runs(parsed.runs)
+    output: Path = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path())
+    if output.is_dir():
+        output /= _NAME
+    elif not parsed.output:  # a file of the run was named
+        output = output.with_name(_NAME)
+    if output.exists() and output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{output} exists, and is not an HTML page\nGive another --output.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        # A path need not be Unicode, and nor need a name that came from one.
+        write_atomically(output, render(runs).encode(errors="replace").decode())
+    except OSError as error:
+        raise UserError(
+            f"cannot write {output}: {error.strerror}\nGive another --output."
+        ) from None
+    say(f"The report of {len(runs)} run(s) is in {output}.")
+    return 0

@@ -1,0 +1,1 @@
+"""`dstrain report`: runs as one HTML page. Nothing here imports torch."""
