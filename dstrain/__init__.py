@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from dstrain.scoring import evaluate, predict
     from dstrain.trainer import Trainer
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Callback",
     "Context",

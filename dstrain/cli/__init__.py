@@ -8,6 +8,8 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 
+import dstrain
+from dstrain.distributed.environment import EXIT_RANK_LOST, RankLost
 from dstrain.errors import UserError, suggest
 
 EXIT_MISTAKE = 2
@@ -24,14 +26,16 @@ _COMMANDS = {
     "predict": "Generate or classify for each row of --dataset",
     "export": "Turn a checkpoint into a Hugging Face folder",
     "report": "Plot one run or several on an HTML page",
+    "completion": "Print a script that completes commands and options in your shell",
 }
 _HELP = "\n".join(
     [
         "usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]",
         "",
-        *(f"  {name:9}{purpose}" for name, purpose in _COMMANDS.items()),
+        *(f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items()),
         "",
         "`dstrain COMMAND --help` lists a command's options.",
+        "`dstrain --version` prints the version.",
     ]
 )
 
@@ -46,10 +50,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not words or words[0] in ("-h", "--help"):
         print(_HELP)
         return 0
+    if words[0] == "--version":
+        print(f"dstrain {dstrain.__version__}")
+        return 0
     try:
         if words[0] not in _COMMANDS:
             raise UserError(f"{words[0]} is not a command; {suggest(words[0], _COMMANDS)}")
         status: int = importlib.import_module(f"dstrain.cli.{words[0]}").run(words[1:])
+    except RankLost as error:  # the ranks cannot agree on one to say it
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return EXIT_RANK_LOST
     except UserError as error:
         _report(error)
         return EXIT_MISTAKE

@@ -12,6 +12,11 @@ from dstrain.errors import UserError
 _RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 SUPERVISED = "DSTRAIN_SUPERVISED"
 _GRACE_OF_LAUNCHERS = 30  # seconds: fixed in deepspeed, and torchrun's default
+EXIT_RANK_LOST = 69  # EX_UNAVAILABLE
+
+
+class RankLost(UserError):
+    """Another rank never came, or has gone."""
 
 
 def is_launched() -> bool:

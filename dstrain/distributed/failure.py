@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 import torch.distributed as dist
 
+from dstrain.distributed import groups
 from dstrain.distributed.ranks import Ranks
 
 _SECONDS_TO_FAIL_TOO = 3
@@ -22,6 +23,15 @@ _is_broken = False
 
 @contextlib.contextmanager
 def failing_as_one(ranks: Ranks) -> Iterator[None]:
+    """Work in which a rank that fails, dies or gets stuck ends all the others."""
+    if ranks.size > 1:
+        groups.set_timeout(ranks.watch.backstop)
+    with ranks.watch.on_duty(), _sharing_failure(ranks), ranks.watch.naming_the_lost():
+        yield
+
+
+@contextlib.contextmanager
+def _sharing_failure(ranks: Ranks) -> Iterator[None]:
     """If all ranks fail anyway, the group stays usable. Otherwise it is broken to free them."""
     try:
         yield
@@ -60,14 +70,14 @@ def _first_failure(error: Exception, key: str, ranks: Ranks) -> Any:
     store.add(f"{key}/read", 1)
     if not _have_all_read(store, key, ranks, _SECONDS_TO_FAIL_TOO):
         _is_broken = True
-        ranks.hang_up()
+        groups.hang_up()
         _have_all_read(store, key, ranks, _SECONDS_TO_READ)  # the store may end with this process
     return first
 
 
 def _have_all_read(store: Any, key: str, ranks: Ranks, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while store.add(f"{key}/read", 0) < ranks.size:
+    while store.add(f"{key}/read", 0) < ranks.size - len(ranks.watch.gone):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)

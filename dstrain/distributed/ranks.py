@@ -4,21 +4,25 @@ import atexit
 import functools
 import json
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from filelock import FileLock
 
 from dstrain import messages
-from dstrain.distributed.environment import Seat, is_launched
+from dstrain.distributed import groups, lines
+from dstrain.distributed.environment import RankLost, Seat, is_launched
 from dstrain.distributed.hardware import claim_device
+from dstrain.distributed.watch import DEFAULT_TIMEOUT, Watch
 from dstrain.errors import UserError, first_line
 from dstrain.files import cache_folder, fingerprint
 
@@ -27,11 +31,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-# For waiting on a download, a tokenisation or a disk. A dead rank still ends the wait at once,
-# because its sockets close.
-_PATIENCE = timedelta(days=7)
-_UNUSED_TAG = 7357
+_SHORTEST_TIMEOUT = 10
 _SECONDS_TO_SETTLE = 0.2
 _init_method: str | None = None  # that the process group was started with, if by this module
 
@@ -42,6 +42,7 @@ class Ranks:
     size: int
     seat: Seat
     device: torch.device
+    watch: Watch
     _patient_group: Any
 
     @property
@@ -51,7 +52,7 @@ class Ranks:
     @functools.cached_property
     def for_background(self) -> "Ranks":
         """The same ranks on a channel of their own, for a thread that runs beside the loop."""
-        return replace(self, _patient_group=_new_patient_group())
+        return replace(self, _patient_group=groups.new_patient_group())
 
     def sum(self, values: Sequence[Any]) -> list[float]:
         """Total each number, or one-element tensor, over all ranks."""
@@ -61,6 +62,10 @@ class Ranks:
         totals = torch.stack(scalars)
         dist.all_reduce(totals)
         return totals.tolist()
+
+    def meet(self) -> None:
+        """A barrier under --ddp_timeout, after work that only a stuck rank is late from."""
+        self.sum([0])
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. Waits as long as the slowest one takes."""
@@ -72,7 +77,8 @@ class Ranks:
     def gather_objects(self, value: T) -> list[T]:
         """The same for what only pickle can carry."""
         gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, value, group=self._patient_group)
+        with self.watch.on_duty(), self.watch.naming_the_lost():
+            dist.all_gather_object(gathered, value, group=self._patient_group)
         return gathered
 
     @contextmanager
@@ -83,7 +89,8 @@ class Ranks:
         """
         failure = None
         try:
-            yield
+            with self.watch.on_duty():
+                yield
         except UserError as error:
             failure = str(error)
         except Exception as error:
@@ -119,17 +126,6 @@ class Ranks:
         self.gather(None)
         return result
 
-    def hang_up(self) -> None:
-        """Make the other ranks' collectives fail: gloo hangs up when a wait times out."""
-        background = vars(self).get("for_background", self)
-        for group in {dist.group.WORLD, self._patient_group, background._patient_group}:
-            for peer in (
-                set(range(self.size)) - {self.rank} if dist.get_backend(group) == "gloo" else ()
-            ):
-                with suppress(RuntimeError):
-                    request: Any = dist.irecv(torch.zeros(1), peer, group, tag=_UNUSED_TAG)
-                    request.wait(timedelta(milliseconds=1))
-
     def all_arrive(self, within: timedelta) -> bool:
         """A barrier that gives up."""
         try:
@@ -140,14 +136,15 @@ class Ranks:
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(gathered, tensor, group=self._patient_group)
+        with self.watch.on_duty(), self.watch.naming_the_lost():
+            dist.all_gather(gathered, tensor, group=self._patient_group)
         return gathered
 
 
 def join() -> Ranks:
     """The ranks of this job: an existing process group, the launcher's, or this process alone."""
     if not dist.is_initialized():
-        _start_process_group(None, None)
+        _start_process_group(None, None, DEFAULT_TIMEOUT)
     return _ranks_of(dist.group.WORLD)
 
 
@@ -155,30 +152,51 @@ def join_as_asked(options: "RunConfig") -> Ranks:
     backend, method = options.ddp_backend, options.ddp_init_method
     if backend == "nccl" and not torch.cuda.is_available():
         raise UserError("nccl needs a GPU, and there is none\nLeave --ddp_backend out.")
+    if options.ddp_timeout < _SHORTEST_TIMEOUT:
+        raise UserError(
+            f"--ddp_timeout is {options.ddp_timeout:g} s, which a healthy rank may be late by\n"
+            f"Give {_SHORTEST_TIMEOUT}s or more."
+        )
     if not dist.is_initialized():
-        _start_process_group(backend, method)
+        _start_process_group(backend, method, options.ddp_timeout)
     elif (backend and backend not in dist.get_backend()) or method not in (None, _init_method):
         raise UserError(
             f"a {dist.get_backend()} process group exists already\n"
             "Leave --ddp_backend and --ddp_init_method out, or let dstrain start it."
         )
-    return join()
+    ranks = join()
+    ranks.watch.timeout = options.ddp_timeout
+    return ranks
 
 
-def _start_process_group(backend: str | None, method: str | None) -> None:
+def _start_process_group(backend: str | None, method: str | None, seconds: float) -> None:
     global _init_method
     has_peers = bool(method) or is_launched()
     place = os.environ if has_peers else {}
     if method and not method.startswith(("env://", "tcp://", "file://")):
         raise UserError(f"--ddp_init_method is {method}\nStart it with env://, tcp:// or file://.")
-    dist.init_process_group(
-        backend or ("nccl" if torch.cuda.is_available() else "gloo"),
-        init_method=method,
-        store=None if has_peers else dist.HashStore(),
-        rank=int(place.get("RANK", 0)),
-        world_size=int(place.get("WORLD_SIZE", 1)),
-        timeout=COLLECTIVE_TIMEOUT,
-    )
+    rank, size = int(place.get("RANK", 0)), int(place.get("WORLD_SIZE", 1))
+    timeout = timedelta(seconds=seconds)
+    try:
+        dist.init_process_group(
+            backend or ("nccl" if torch.cuda.is_available() else "gloo"),
+            init_method=method,
+            store=None if has_peers else dist.HashStore(),
+            rank=rank,
+            world_size=size,
+            timeout=timeout,
+        )
+        if dist.get_backend() != "gloo":  # nccl connects late, and so would not miss a rank yet
+            dist.destroy_process_group(dist.new_group(backend="gloo", timeout=timeout))
+    except RuntimeError as error:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        where = method or f"{place.get('MASTER_ADDR')}:{place.get('MASTER_PORT')}"
+        raise RankLost(
+            f"rank {rank} of {size} could not meet the others at {where}: {first_line(error)}\n"
+            "Check that all have started, that the port is free, and that GLOO_SOCKET_IFNAME names "
+            "the network between the machines."
+        ) from None
     _init_method = method
 
 
@@ -191,8 +209,21 @@ def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     # once Python is shutting down aborts the process, after a run that went well.
     atexit.register(time.sleep, _SECONDS_TO_SETTLE)
     seat = Seat.of(rank, size)
-    return Ranks(rank, size, seat, claim_device(seat), _new_patient_group())
+    watch = Watch(rank, seat.local_rank)
+    ranks = Ranks(rank, size, seat, claim_device(seat), watch, groups.new_patient_group())
+    if size > 1:
+        _start_watch(ranks)
+    return ranks
 
 
-def _new_patient_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+def _start_watch(ranks: Ranks) -> None:
+    ranks.watch.hosts = ranks.gather(socket.gethostname())
+    given = urlsplit(_init_method or "").hostname, os.environ.get("MASTER_ADDR")
+    addresses = [*filter(None, given), ranks.watch.hosts[0]]
+    if connected := lines.connect(ranks.rank, addresses, ranks.gather):
+        ranks.watch.start(connected)
+    else:
+        messages.notice(
+            f"not every rank can connect to rank 0 at {addresses[0]}, so a lost rank will not be "
+            "named, and is missed only in a training step. Set MASTER_ADDR to rank 0's machine."
+        )

@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dstrain.distributed.environment import SUPERVISED
+from dstrain.distributed.environment import EXIT_RANK_LOST, SUPERVISED
 
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _GRACE_SECONDS = 15  # for the other ranks to report, once one has failed
+_GRACE_OF_THE_LOST = 3  # the ranks that can still hear of a loss end within this
 
 
 def supervise(arguments: Sequence[str], nproc: int) -> int:
@@ -51,7 +52,7 @@ def run_ranks(
     with handling_preemption(pass_on):
         while not any(statuses := [rank.poll() for rank in ranks]) and None in statuses:
             time.sleep(0.1)
-        _reap(ranks)
+        _reap(ranks, _GRACE_OF_THE_LOST if EXIT_RANK_LOST in statuses else _GRACE_SECONDS)
     status = next(filter(None, statuses), 0)
     return status if status >= 0 else 128 - status
 
@@ -69,8 +70,8 @@ def handling_preemption(handler: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if own is None else own)
 
 
-def _reap(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
+def _reap(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     for rank in ranks:
         try:
             rank.wait(max(0, deadline - time.monotonic()))

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +16,7 @@ from filelock import FileLock, Timeout
 from dstrain.checkpoint.export import holds_model
 from dstrain.checkpoint.shelf import LATEST, Shelf
 from dstrain.distributed.ranks import Ranks
+from dstrain.distributed.watch import name_ranks
 from dstrain.errors import UserError
 from dstrain.files import write_json
 from dstrain.messages import notice
@@ -30,6 +34,8 @@ _RESULTS = (
 )
 _LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
 _LOCK_WAIT_SECONDS = 3
+# NFS remembers for up to a minute that a folder lacked a name.
+_SECONDS_TO_APPEAR = 65
 
 
 @contextlib.contextmanager
@@ -57,6 +63,8 @@ class RunFolder:
     def claimed(self, ranks: Ranks) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             ranks.on_main(lambda: stack.enter_context(self._locked()))
+            if ranks.size > 1:
+                self._check_shared(ranks)
             yield
 
     def record(self) -> dict[str, Any]:
@@ -132,8 +140,25 @@ class RunFolder:
         return self.record().get("final_step") if holds_model(self.path) else None
 
     @_writing()
-    def mark_finished(self, step: int) -> None:
-        write_json(self.path / _RECORD, self.record() | {"status": "finished", "final_step": step})
+    def mark_finished(self, step: int, model_files: Sequence[str] = ()) -> None:
+        end = {"status": "finished", "final_step": step, "model_files": model_files}
+        write_json(self.path / _RECORD, self.record() | end)
+
+    def _check_shared(self, ranks: Ranks) -> None:
+        """Each rank writes its own part of a checkpoint, so all must see the same folder."""
+        mark = self.path / f".shared-{ranks.on_main(secrets.token_hex)[:16]}"
+        ranks.on_main(_writing()(mark.touch))
+        try:
+            seen = ranks.gather(_appears(mark, min(_SECONDS_TO_APPEAR, ranks.watch.timeout / 4)))
+        finally:
+            if ranks.is_main:
+                mark.unlink(missing_ok=True)
+        if blind := [rank for rank, has_seen in enumerate(seen) if not has_seen]:
+            raise UserError(
+                f"{self.path} is not shared: {name_ranks(blind, ranks.watch.hosts)} cannot see "
+                f"what rank 0 on {ranks.watch.hosts[0]} writes there\n"
+                "Give an --output_dir that is on a shared file system, by the same path everywhere."
+            )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -167,6 +192,13 @@ class RunFolder:
                 f"{self.path} holds {found[0]}, which no dstrain run wrote\n"
                 "Give another --output_dir."
             )
+
+
+def _appears(file: Path, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not os.access(file, os.F_OK) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return os.access(file, os.F_OK)
 
 
 def _version(package: str) -> str | None:

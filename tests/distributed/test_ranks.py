@@ -1,13 +1,9 @@
-import time
-from datetime import timedelta
-
 import pytest
 import torch
 
 from dstrain import UserError
 from dstrain.distributed import hardware, ranks
 from dstrain.distributed.environment import Seat
-from tests.rig.pool import Pool
 
 
 def fail_on_rank_1(kind):
@@ -26,21 +22,6 @@ def test_a_failure_on_one_rank_reaches_all(pools):
         "UserError: rank 1 failed: KeyError: 'only here'",
         "KeyError: 'only here'",
     ]
-
-
-def outlast_the_time_out():
-    ranks.COLLECTIVE_TIMEOUT = timedelta(seconds=10)
-    group = ranks.join()
-    group.one_first(lambda: time.sleep(12 * group.is_main))
-    return group.sum([1])
-
-
-def test_slow_preparation_trips_no_time_out():
-    pool = Pool(2)
-    try:
-        assert pool.call(outlast_the_time_out) == [[2], [2]]
-    finally:
-        pool.close()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""The process groups of this rank, whoever made them. torch offers all of this only in private."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+# For waiting on a download, a tokenisation or a disk. The watch ends the wait if a rank is lost.
+_PATIENCE = timedelta(days=7)
+_UNUSED_TAG = 7357
+_patient: set[Any] = set()
+
+
+def new_patient_group() -> Any:
+    _patient.add(group := dist.new_group(backend="gloo", timeout=_PATIENCE))
+    return group
+
+
+def set_timeout(timeout: timedelta) -> None:
+    """DeepSpeed makes groups of its own, which would keep torch's default: 10 minutes on nccl."""
+    for group in _of_all_ranks() - _patient:
+        c10d._set_pg_timeout(timeout, group)
+
+
+def collectives_begun() -> int:
+    """Those that have a time-out. A rank that the others wait for has begun fewer than they."""
+    count = 0
+    for group in _of_all_ranks() - _patient:
+        with suppress(RuntimeError):  # a backend that does not count
+            count += group._get_sequence_number_for_group()
+    return count
+
+
+def hang_up() -> None:
+    """Make the other ranks' collectives fail: gloo hangs up when a wait times out."""
+    peers = set(range(dist.get_world_size())) - {dist.get_rank()}
+    for group in _of_all_ranks():
+        for peer in peers if dist.get_backend(group) == "gloo" else ():
+            with suppress(RuntimeError):
+                request: Any = dist.irecv(torch.zeros(1), peer, group, tag=_UNUSED_TAG)
+                request.wait(timedelta(milliseconds=1))
+
+
+def _of_all_ranks() -> set[Any]:
+    sizes = {group: group.size() for group in list(c10d._world.pg_map)}
+    largest = max(sizes.values(), default=0)
+    return {group for group, size in sizes.items() if size == largest}
