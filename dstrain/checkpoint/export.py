@@ -19,6 +19,7 @@ from dstrain.checkpoint.adapter import (
     adapter_weights,
     merged_weights,
 )
+from dstrain.checkpoint.card import CARD, is_written_by_hand, model_card
 from dstrain.checkpoint.manifest import Damaged
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.shelf import locate
@@ -62,6 +63,11 @@ def holds_model(folder: Path) -> bool:
     return any((folder / mark).exists() for mark in _MARKS)
 
 
+def is_part_of_a_model(name: str) -> bool:
+    """Whether a file of this name, left from another model, could be loaded by mistake."""
+    return bool(_WEIGHTS.fullmatch(name)) or name in (*_MARKS, ADAPTER_WEIGHTS, ADAPTED_CONFIG)
+
+
 def open_verified(path: Path) -> Checkpoint:
     folder = locate(path)
     try:
@@ -78,8 +84,8 @@ def write_model(
     dtype: str | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     merge: bool = False,
-) -> None:
-    """Replace the model in `folder`."""
+) -> list[str]:
+    """Replace the model in `folder`, and return the names of its files, the card aside."""
     precision = dtype or checkpoint.run["precision"]
     dtype_name = _DTYPE_NAMES.get(precision, precision)
     draft = folder / ".export.partial"
@@ -89,11 +95,16 @@ def write_model(
         for name, content in checkpoint.assets():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
-        if checkpoint.has_adapter and not merge:
+        if is_adapter := checkpoint.has_adapter and not merge:
             _write_adapter(checkpoint.averaged_model(), draft, dtype_name)
         else:
             _write_whole(checkpoint.all_models(), draft, dtype_name, max_shard_bytes)
+        names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
+        if not is_written_by_hand(folder / CARD):
+            card = model_card(checkpoint.run, checkpoint.step, is_adapter)
+            (draft / CARD).write_text(card, encoding="utf-8")
         _move_in(draft, folder)
+        return sorted(names)
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"cannot write the model to {folder}: {getattr(error, 'strerror', error)}\n"

@@ -1,0 +1,131 @@
+"""The model card: a README.md that says what an exported model was made from, and how.
+
+It is written to be published, so of a path or an address it gives only the last part.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from dstrain.config.options import RunConfig
+from dstrain.files import fingerprint
+from dstrain.messages import one_line
+
+CARD = "README.md"
+_SEAL = "\n<!-- Written by dstrain, which leaves this file alone once it is edited: {} -->\n"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|te?xt|md|parquet|arrow|jinja|gz|zst)", re.I)
+_PLACES = (
+    *("model_name_or_path", "dataset", "ref_model", "load_weights_from"),
+    *("tokenizer_name_or_path", "chat_template_path"),
+)
+_ALWAYS_SHOWN = ("global_batch_size", "optim", "learning_rate", "lr_scheduler_type", "seed")
+_LOADERS = {
+    "causal_lm": ("CausalLM", "text-generation"),
+    "dpo": ("CausalLM", "text-generation"),
+    "classification": ("SequenceClassification", "text-classification"),
+    "seq2seq": ("Seq2SeqLM", "text-generation"),
+}
+
+
+def model_card(run: Mapping[str, Any], step: int, is_adapter: bool) -> str:
+    """`run` is what a checkpoint knows of its run."""
+    options, total = run["options"], run["total_steps"]
+    base, data = options.get("model_name_or_path"), _sources(options.get("dataset"))
+    start = "the config of " if options.get("from_scratch") else ""
+    what = "A LoRA adapter" if is_adapter else "A model" if base else "A PyTorch module"
+    facts = {
+        "Base": base and f"{start}{_code(_public(base))}",
+        "Data": ", ".join(_code(_public(source)) for source in data),
+        "Data fingerprint": _code(run["data_fingerprint"]),
+        "Steps": f"{step}" if step == total else f"{step} of {total}",
+        "Precision": run["precision"],
+    }
+    parts = [
+        f"---\n{yaml.safe_dump(_metadata(options, is_adapter), sort_keys=False)}---",
+        f"# {what} trained with dstrain",
+        "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items() if fact),
+        "## Use",
+        f"```python\n{_usage(options, is_adapter)}\n```",
+        "## Options",
+        "Those that decide what was learnt and are not listed had their defaults.",
+        "\n".join(["| Option | Value |", "|---|---|", *_option_rows(options)]),
+    ]
+    text = "\n\n".join(parts) + "\n"
+    return text + _SEAL.format(fingerprint(text))
+
+
+def is_written_by_hand(file: Path) -> bool:
+    """Whether there is a README that is not a card as dstrain left it."""
+    if not file.is_file():
+        return file.exists()
+    content = file.read_text("utf-8-sig", errors="replace")
+    text = content.rpartition(_SEAL.partition("{")[0])[0]
+    return content != text + _SEAL.format(fingerprint(text))
+
+
+def _metadata(options: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
+    base, task = options.get("model_name_or_path"), options.get("task")
+    is_derived = base and _is_on_hub(base) and not options.get("from_scratch")
+    fields = {
+        "library_name": ("peft" if is_adapter else "transformers") if base else None,
+        "pipeline_tag": _LOADERS[task][1] if task in _LOADERS else None,
+        "base_model": base if is_derived else None,
+        "datasets": [
+            name for name in _sources(options.get("dataset")) if "/" in name and _is_on_hub(name)
+        ],
+        "tags": ["dstrain", *(["lora"] if is_adapter else []), *(["dpo"] if task == "dpo" else [])],
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _usage(options: Mapping[str, Any], is_adapter: bool) -> str:
+    if not options.get("model_name_or_path"):
+        return (
+            "from safetensors.torch import load_file\n\n"
+            'model.load_state_dict(load_file("model.safetensors"))'
+        )
+    library, auto = ("peft", "AutoPeftModelFor") if is_adapter else ("transformers", "AutoModelFor")
+    loader = auto + _LOADERS[options.get("task") or "causal_lm"][0]
+    return (
+        f"import {library}\n\n"
+        f"model = {library}.{loader}.from_pretrained(name)  # this folder, or its name on the hub"
+    )
+
+
+def _option_rows(options: Mapping[str, Any]) -> list[str]:
+    defaults, rows = RunConfig().as_json(), []
+    for name, value in options.items():
+        if name in _ALWAYS_SHOWN or value != defaults.get(name):
+            shown = ",".join(map(_public, _sources(value))) if name in _PLACES else value
+            text = shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
+            rows.append("| `{}` | {} |".format(name, _code(text).replace("|", "\\|")))
+    return rows
+
+
+def _sources(given: Any) -> list[str]:
+    several = given.values() if isinstance(given, dict) else given
+    return [given] if isinstance(given, str) else list(map(str, several or ()))
+
+
+def _is_on_hub(name: str) -> bool:
+    looks_so = _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name)
+    return bool(looks_so) and not Path(name).exists()
+
+
+def _public(place: str) -> str:
+    """Folders carry people's names, and an address may carry a password or a signature."""
+    if "://" in place:
+        place = re.split("[?#]", place)[0].rpartition("@")[2]
+    return place if _is_on_hub(place) else PurePosixPath(place).name or place
+
+
+def _code(text: str) -> str:
+    """Users' text, which Markdown and HTML leave as it is."""
+    text = one_line(text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
