@@ -59,7 +59,7 @@ def identify(
         "classes": list(classes),
         "total_steps": plan.total_steps,
         "precision": plan.precision,
-        "resume_from_checkpoint": plan.options.resume_from_checkpoint,
+        "resume_from_checkpoint": redacted(plan.options.resume_from_checkpoint),
     }
 
 
