@@ -27,6 +27,7 @@ from dstrain.planning.settings import Settings
 from dstrain.protocols import Progress
 from dstrain.runs.folder import EPOCHS, METRICS, RunFolder
 from dstrain.runs.identity import check_resumable
+from dstrain.runs.upload import prepare_upload, upload
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
     folder, ranks, position = job.folder, job.ranks, job.start.position
     if job.plan.options.fast_dev_run:
         job = replace(job, plan=replace(job.plan, total_steps=position.step + 1))
+    ranks.on_main(lambda: prepare_upload(job.plan.options))
     final_step = ranks.on_main(folder.final_step)
     progress = Progress(job.plan.total_steps, position.step, float(position.epoch))
     best = build_best(job)
@@ -98,6 +100,7 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
             f"This run finished at step {progress.step}; there is nothing to do unless max_steps "
             f"or num_train_epochs is raised. Its model is in {folder.path}."
         )
+        ranks.on_main(lambda: upload(job.plan.options, folder))
         return _result(job, progress, best)
 
     with _logged(job):
@@ -116,6 +119,7 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
             )
         else:
             ranks.on_main(lambda: _finish(job, progress.step, best))
+            ranks.on_main(lambda: upload(job.plan.options, folder))
         result = _result(job, progress, best)
         sum_up(job, progress, result.metrics, best, time.monotonic() - began)
     return result
@@ -154,8 +158,7 @@ def _finish(job: Job, step: int, best: Best | None) -> None:
                 f"the best checkpoint, of step {best.step}, is not in {shelf.folder}; exporting "
                 "the last"
             )
-    write_model(open_verified(source), job.folder.path)
-    job.folder.mark_finished(step)
+    job.folder.mark_finished(step, write_model(open_verified(source), job.folder.path))
     kept = (
         "Nothing is kept"
         if job.plan.options.fast_dev_run
