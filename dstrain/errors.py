@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable, Mapping
 
+from dstrain.redaction import redact
+
 
 class UserError(Exception):
     """A failure whose message names the cause and the fix. It is shown without a traceback."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
     @classmethod
     def listing(cls, heading: str, problems: Iterable[str], fix: str = "") -> "UserError":
@@ -37,4 +42,4 @@ def metric_in(metrics: Mapping[str, float], name: str) -> float:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, to quote in a message of our own."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__)[:300]

@@ -16,7 +16,8 @@ from dstrain.data.feed import EvaluationFeed, StepMaker, in_groups
 from dstrain.data.order import Joined
 from dstrain.data.predictions import PredictionFile
 from dstrain.data.sources import Source
-from dstrain.distributed.ranks import join_as_asked
+from dstrain.distributed.failure import failing_as_one
+from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.evaluation import Evaluation
 from dstrain.inputs import open_to_score, plan_to_score
 from dstrain.messages import notice
@@ -33,8 +34,11 @@ def evaluate(config: RunConfig | None = None, /, **options: Any) -> dict[str, fl
     """
     given = (config or RunConfig()).with_options(options)
     ranks = join_as_asked(given)
-    asked = options_for("eval", given)
+    with failing_as_one(ranks):
+        return _evaluate(options_for("eval", given), ranks)
 
+
+def _evaluate(asked: RunConfig, ranks: Ranks) -> dict[str, float]:
     def open_all() -> tuple[Blueprint, dict[str, CachedExamples]]:
         blueprint, encoder = open_to_score(asked, is_predicting=False)
         sources = evaluation_sources(encoder)
@@ -75,8 +79,11 @@ def predict(
     """
     given, file = (config or RunConfig()).with_options(options), Path(output)
     ranks = join_as_asked(given)
-    asked = options_for("predict", given)
+    with failing_as_one(ranks):
+        return _predict(options_for("predict", given), file, ranks)
 
+
+def _predict(asked: RunConfig, file: Path, ranks: Ranks) -> Path:
     def open_all() -> tuple[Blueprint, list[Source], list[CachedExamples]]:
         blueprint, encoder = open_to_score(asked, is_predicting=True)
         sources = training_sources(encoder)

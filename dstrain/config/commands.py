@@ -8,6 +8,7 @@ _BOTH = (
     *("model_name_or_path", "model_revision", "task", "tokenizer_name_or_path"),
     *("trust_remote_code", "dataset_config", "dataset_num_proc", "per_device_eval_batch_size"),
     *("ds_config", "backend", "precision", "deterministic", "ddp_backend", "ddp_init_method"),
+    "ddp_timeout",
     *options_where("group", "Examples"),
 )
 _DATA = {"eval": "eval_dataset", "predict": "dataset"}

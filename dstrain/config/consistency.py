@@ -125,5 +125,11 @@ def _output_problems(options: RunConfig) -> Iterator[str]:
         yield "--greater_is_better needs --metric_for_best_model"
     if options.early_stopping_patience and not (options.eval_steps or options.eval_strategy):
         yield "--early_stopping_patience counts evaluations; give --eval_steps"
+    for name in ("hub_model_id", "hub_private_repo"):
+        if getattr(options, name) and not options.push_to_hub:
+            yield f"--{name} needs --push_to_hub"
+    for name in ("wandb_project", "wandb_entity", "wandb_tags"):
+        if getattr(options, name) and not {"wandb", "none"} & set(options.report_to):
+            yield f"--{name} needs --report_to wandb"
     if options.load_weights_from and options.resume_from_checkpoint:
         yield "--load_weights_from starts at step 0 and --resume_from_checkpoint goes on; keep one"

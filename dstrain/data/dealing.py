@@ -46,6 +46,7 @@ class Dealer:
         for hands in self.deal([len(example) for example in examples]):
             hand = hands[ranks.rank]
             done += zip(hand, work([examples[position] for position in hand]), strict=True)
+        ranks.meet()  # a gather alone would wait for a stuck rank for ever
         results = dict(pair for theirs in ranks.gather(done) for pair in theirs)
         return [results[position] for position in range(len(examples))]
 

@@ -9,6 +9,7 @@ from dstrain.checkpoint.shelf import Shelf, locate
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.planning.facts import Position
+from dstrain.redaction import redact
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def find_start(shelf: Shelf, asked: str | None, ranks: Ranks) -> Start:
             damaged[step] = f"is damaged: {damage}"
 
     # A rerun of the command that named a checkpoint goes on from where that command got to.
-    if asked and not (newest and newest.run["resume_from_checkpoint"] == asked):
+    if asked and not (newest and newest.run["resume_from_checkpoint"] == redact(asked)):
         named = open_named(asked, ranks)
         is_own = named.folder.resolve() == shelf.path(named.step).resolve()
         later = [step for step in steps if step > named.step or (step == named.step and not is_own)]

@@ -50,6 +50,7 @@ def test_what_a_run_leaves(train, job):
         "learning_rate",
         "num_tokens",
         "tokens_per_second",
+        "peak_memory_bytes",
     ]
     assert [line["epoch"] for line in lines] == pytest.approx(
         [10 / 23, 20 / 23, 1, 33 / 23, 43 / 23]
@@ -255,6 +256,8 @@ def test_two_live_runs_cannot_share_a_folder(train, job, tmp_path):
         ({"model_name_or_path": None}, "no --model_name_or_path"),
         ({"dataset": "missing.jsonl"}, "missing.jsonl does not exist"),
         ({"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}, "contradict"),
+        ({"dataset": "https://me:pw@store.invalid/a.csv"}, r"//\*\*\*@store.invalid/a.csv does"),
+        ({"wandb_project": "maths"}, "--wandb_project needs --report_to wandb"),
         ({"freeze": "nothing*"}, "matches no parameter"),
         ({"validation_split": 0.1, "metric_for_best_model": "accuracy"}, "never computed"),
     ],
