@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -32,6 +33,7 @@ def _is_hub_reachable():
 
 
 _NEEDS = {
+    "chromium": (lambda: shutil.which("chromium"), "Chromium is not installed"),
     "deepspeed": (lambda: is_installed("deepspeed"), "DeepSpeed is not installed"),
     "gpu": (lambda: _HAS_GPU, "there is no CUDA device"),
     "hub": (_is_hub_reachable, "the Hugging Face hub cannot be reached"),

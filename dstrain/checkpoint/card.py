@@ -14,6 +14,7 @@ import yaml
 from dstrain.config.options import RunConfig
 from dstrain.files import fingerprint
 from dstrain.messages import one_line
+from dstrain.redaction import redacted
 
 CARD = "README.md"
 _SEAL = "\n<!-- Written by dstrain, which leaves this file alone once it is edited: {} -->\n"
@@ -34,7 +35,7 @@ _LOADERS = {
 
 def model_card(run: Mapping[str, Any], step: int, is_adapter: bool) -> str:
     """`run` is what a checkpoint knows of its run."""
-    options, total = run["options"], run["total_steps"]
+    options, total = redacted(run["options"]), run["total_steps"]
     base, data = options.get("model_name_or_path"), _sources(options.get("dataset"))
     start = "the config of " if options.get("from_scratch") else ""
     what = "A LoRA adapter" if is_adapter else "A model" if base else "A PyTorch module"

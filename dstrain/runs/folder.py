@@ -21,6 +21,7 @@ from dstrain.errors import UserError
 from dstrain.files import write_json
 from dstrain.messages import notice
 from dstrain.planning.plan import Plan
+from dstrain.redaction import redacted
 from dstrain.runs.identity import differences
 from dstrain.runs.resume import Start
 
@@ -131,9 +132,9 @@ class RunFolder:
             "versions": {name: _version(name) for name in _LIBRARIES},
             "identity": identity,
         }
-        write_json(self.path / _RECORD, record)
+        write_json(self.path / _RECORD, redacted(record))
         if plan.ds_config:
-            write_json(self.path / "ds_config.json", plan.ds_config)
+            write_json(self.path / "ds_config.json", redacted(plan.ds_config))
 
     def final_step(self) -> int | None:
         """Where the run finished, if it did and its model is still here."""

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import subprocess
 import sys
 from html import unescape
@@ -50,7 +49,7 @@ def in_chromium(page, folder):
     return json.loads(unescape(re.search(r"<body>(.*)</body>", shown.stdout, re.DOTALL)[1]))
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+@pytest.mark.chromium
 def test_two_runs_in_a_browser(train, job, tmp_path):
     resumed, live = tmp_path / "runs/a", tmp_path / "runs/b"
     options = job | {"eval_dataset": job["dataset"], "eval_steps": 2}
