@@ -32,6 +32,7 @@ class Step:
     size: int  # tokens without padding, or else examples, over all ranks
     ends_epoch: bool
     starts_epoch: bool = False
+    flops: float = 0.0  # that this rank's micro-batches need, where that is known
 
 
 class Sums(NamedTuple):

@@ -13,7 +13,7 @@ from dstrain.engines.base import BaseEngine
 from dstrain.engines.ddp import DDPBackend
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.zero.backend import DeepSpeedBackend
-from dstrain.messages import say
+from dstrain.messages import notice, say
 from dstrain.planning.plan import Plan
 from dstrain.runs.resume import open_named
 
@@ -24,6 +24,10 @@ def build_backend(plan: Plan, ranks: Ranks) -> Backend:
     if plan.options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    if plan.options.tf32 and ranks.device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    elif plan.options.tf32:
+        notice("--tf32 needs a GPU; a CPU multiplies in full precision")
     return (DeepSpeedBackend if plan.backend == "deepspeed" else DDPBackend)(plan, ranks)
 
 

@@ -20,6 +20,7 @@ from dstrain.engines.base import BaseEngine
 from dstrain.evaluation import Evaluation
 from dstrain.files import fingerprint
 from dstrain.inputs import Inputs
+from dstrain.models.layers import recompute
 from dstrain.models.loading import Loaded, Loader
 from dstrain.optim.schedules import make_schedule
 from dstrain.protocols import MODEL, Entry
@@ -54,6 +55,7 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     predict = mounted.predictor() if options.eval_samples else None
     task = mounted.task(references)
     announce_task(task, blueprint)
+    recompute(loaded.model, plan.tradeoffs)
     dealer = mounted.dealer(task, corpus.shape.longest)
     longest = corpus.longest_in_evaluation or dealer.longest
     eval_dealer = for_evaluation(dealer, longest, options.per_device_eval_batch_size)
@@ -69,7 +71,8 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     extras: dict[str, object] = {"references": references} if options.task == "dpo" else {}
     if predict:
         extras["samples"] = _samples(predict, replace(eval_dealer, packed=False), job, inputs)
-    make_step, make_eval_step = (StepMaker(task, one, ranks.rank) for one in (dealer, eval_dealer))
+    make_step = StepMaker(task, dealer, ranks.rank, mounted.flop_counter())
+    make_eval_step = StepMaker(task, eval_dealer, ranks.rank)
     feed = TrainingFeed(
         corpus.training, make_step, plan.batch.global_size, plan.total_steps, job.start.position
     )

@@ -29,7 +29,8 @@ from dstrain.engines.base import BaseEngine
 from dstrain.errors import UserError
 from dstrain.evaluation import Evaluation
 from dstrain.messages import say
-from dstrain.models.loading import enable_gradient_checkpointing, freeze
+from dstrain.models.layers import recompute
+from dstrain.models.loading import freeze
 from dstrain.optim.schedules import make_schedule
 from dstrain.parameters import whole_shape
 from dstrain.planning.plan import Plan
@@ -65,8 +66,8 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
         raise UserError("the models share a weight\nGive it to the one that trains it.")
     if plan.options.freeze:
         freeze(whole, plan.options.freeze)
-    for model in models.values() if plan.options.gradient_checkpointing else ():
-        enable_gradient_checkpointing(model)
+    for model in models.values():
+        recompute(model, plan.tradeoffs)
     return whole
 
 

@@ -14,10 +14,11 @@ from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Labelled, Preference
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
-from dstrain.inputs import open_reference
+from dstrain.inputs import is_installed, open_reference
 from dstrain.messages import say
 from dstrain.models.balance import has_balance_loss
 from dstrain.models.blueprint import Blueprint
+from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
 from dstrain.models.generation import Generator
 from dstrain.models.loading import Loader
 from dstrain.models.probe import Probe
@@ -64,7 +65,7 @@ class Mounted:
             return Seq2Seq(self.model.config.pad_token_id or 0, device)
         limit = self.blueprint.source.max_length(None)
         probe = Probe(self.model, self.engine, self.ranks, self.plan.precision, limit)
-        path = probe.choose_path(options.packing)
+        path = probe.choose_path(options, has_liger=is_installed("liger_kernel"))
         if options.task == "dpo":
             return dpo.DPO(path, device, options, references, self._balance_weight())
         return CausalLM(path, device, self._balance_weight())
@@ -86,6 +87,12 @@ class Mounted:
                 in_lockstep=self.plan.shards_weights and self.ranks.size > 1,
             )
         return lambda examples: self.engine.infer(partial(predict, examples=examples))
+
+    def flop_counter(self) -> Callable[[Sequence[Any]], float]:
+        task = self.blueprint.options.task
+        if task == "classification":
+            return ClassifierFlops(self.model, is_causal=not self.blueprint.source.is_encoder)
+        return Seq2SeqFlops(self.model) if task == "seq2seq" else DecoderFlops(self.model)
 
     def dealer(self, task: CollatingTask | None, longest: int) -> Dealer:
         batch, width = self.plan.batch, self.blueprint.shape().hidden_size

@@ -259,7 +259,7 @@ class RunConfig(BaseModel):
     )
 
     fused_kernels: bool = _speed(True, "Fuse a decoder's norms, rotary embedding and activation.")
-    torch_compile: bool = _speed(False, "Compile those kernels, or your own module, with torch.")
+    torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.")
     tf32: bool = _speed(False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.")
 
     dataloader_num_workers: v.Whole = _trainer(0, "Processes on each rank that load examples.")

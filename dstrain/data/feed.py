@@ -1,7 +1,7 @@
 """Feeds: a step's examples, made into this rank's micro-batches."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,16 +17,18 @@ class StepMaker:
     task: CollatingTask
     dealer: Dealer
     rank: int
+    count_flops: Callable[[Sequence[Any]], float] = lambda _: 0.0
 
     def __call__(
         self, examples: Sequence[Any], number: int, epoch: float, ends_epoch: bool
     ) -> Step:
         lengths = [len(example) for example in examples]
-        hands = [micro_batch[self.rank] for micro_batch in self.dealer.deal(lengths)]
-        batches = [self.task.collate([examples[position] for position in hand]) for hand in hands]
+        hands = [[examples[index] for index in one[self.rank]] for one in self.dealer.deal(lengths)]
+        batches = list(map(self.task.collate, hands))
+        flops = sum(map(self.count_flops, filter(None, hands)))
         # Every rank sees the whole step, so the totals need no collective.
         totals = self.task.denominators(examples)
-        return Step(number, epoch, batches, totals, sum(lengths), ends_epoch)
+        return Step(number, epoch, batches, totals, sum(lengths), ends_epoch, flops=flops)
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dstrain.data.chat import ChatTemplate
-from dstrain.models.attention import DOCUMENT_ATTENTION
+from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ class Generator:
 
     @contextmanager
     def _with_own_attention(self, model: Any) -> Iterator[None]:
-        is_packed = model.config._attn_implementation == DOCUMENT_ATTENTION
-        if is_packed:
+        installed = model.config._attn_implementation
+        if is_packed := installed in (BLOCK_ATTENTION, FLASH_ATTENTION):
             model.set_attn_implementation(self.own_attention)
         try:
             yield
         finally:
             if is_packed:
-                model.set_attn_implementation(DOCUMENT_ATTENTION)
+                model.set_attn_implementation(installed)
 
 
 def _at_once(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
 from dstrain.data.chat import ChatTemplate
-from dstrain.errors import UserError, first_line
+from dstrain.errors import UserError
 from dstrain.messages import notice
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.fresh import Whole, draw_weights
@@ -63,8 +63,6 @@ class Loader:
             if options.disable_dropout and source.adapter:
                 _disable_dropout(model)
         freeze(model, options.freeze)
-        if options.gradient_checkpointing:
-            enable_gradient_checkpointing(model)
         return Loaded(model, assets, new, adapter)
 
     def _read(self, dtype: torch.dtype) -> tuple[Any, set[str]]:
@@ -179,20 +177,6 @@ def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:
             parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise UserError("--freeze leaves nothing to train\nNarrow the patterns.")
-
-
-def enable_gradient_checkpointing(model: Any) -> None:
-    if not hasattr(model, "gradient_checkpointing_enable"):
-        raise UserError(
-            "--gradient_checkpointing is for Hugging Face models\n"
-            "Call torch.utils.checkpoint in your module's forward instead."
-        )
-    # transformers renamed the method in 5.23. Under either name it is not re-entrant.
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-    try:
-        enable()
-    except ValueError as error:
-        raise UserError(f"{first_line(error)}\nLeave --gradient_checkpointing out.") from None
 
 
 def _assets(model: Any, tokenizer: Any) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """The ways to run a causal language model on examples, from the tuned one to the plain one."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,10 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.config.options import RunConfig
 from dstrain.data.examples import IGNORED, Example
-from dstrain.models.attention import DOCUMENT_ATTENTION, Documents
+from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
 from dstrain.models.balance import balance_losses
+from dstrain.models.documents import Documents
+from dstrain.models.fusing import can_fuse, fuse
 from dstrain.models.head import LogitRule, teach_loss
+from dstrain.models.kernels import FUSED, Kernels
+from dstrain.models.layers import WANTED, last_feed_forward, skip_unwanted_rows
+from dstrain.transfer import to_device
 
 SHORTEST_SHARED_PREFIX = 4  # a shorter one saves less than its copies cost
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
@@ -39,14 +46,36 @@ class ForwardPath:
     packed: bool
     chunked_head: bool
     own_attention: str  # the model's, for when it is not packed
+    kernels: Kernels | None = None
+    skips_rows: bool = False  # those with no target, in the last layer's feed-forward part
+    flash: bool = False
+
+    @classmethod
+    def tuned(cls, model: Any, options: RunConfig) -> "ForwardPath":
+        """The fastest that the options allow on any device. The probe finds out if it is right."""
+        return cls(
+            packed=options.packing,
+            chunked_head=True,
+            own_attention=model.config._attn_implementation,
+            kernels=FUSED if options.fused_kernels and can_fuse(model) else None,
+            skips_rows=options.packing and last_feed_forward(model) is not None,
+        )
 
     def __str__(self) -> str:
-        head = "chunked loss" if self.chunked_head else "full logits"
-        return f"{'packed' if self.packed else 'padded'}, {head}"
+        parts = [
+            "packed" if self.packed else "padded",
+            "chunked loss" if self.chunked_head else "full logits",
+            self.kernels and f"{self.kernels.name} kernels",
+            self.flash and "flash attention",
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
 
     def install(self, model: Any) -> None:
         """Ready the model for this path. NotImplementedError says why it cannot take it."""
-        attention = DOCUMENT_ATTENTION if self.packed else self.own_attention
+        fuse(model, self.kernels)
+        skip_unwanted_rows(model, self.skips_rows)
+        ours = FLASH_ATTENTION if self.flash else BLOCK_ATTENTION
+        attention = ours if self.packed else self.own_attention
         model.set_attn_implementation(attention)
         if model.config._attn_implementation != attention:
             raise NotImplementedError("its attention cannot be replaced")
@@ -60,10 +89,12 @@ class ForwardPath:
         predictors = np.concatenate([place[:-1] for place in places])
 
         def on_device(array: Any) -> Tensor:
-            return torch.from_numpy(array).to(device, torch.int64)
+            return to_device(array, device, torch.int64)
 
-        inputs = {name: on_device(array) for name, array in arrays.items()}
         is_target = labels != IGNORED
+        if self.skips_rows:  # a filler keeps one, so that every weight gets a gradient
+            arrays[WANTED] = np.unique(predictors[is_target]) if is_target.any() else np.zeros(1)
+        inputs = {name: on_device(array) for name, array in arrays.items()}
         return TokenBatch(
             inputs | extras | {"use_cache": False},
             on_device(predictors[is_target]),
@@ -89,29 +120,29 @@ class ForwardPath:
         return Losses(losses, balance_losses(model, output.router_logits, batch.places))
 
 
-def _packed(examples: Sequence[Example]) -> _Layout:
-    """One row. A prefix that examples share, such as a system prompt, is in it once."""
+def lay_out(examples: Sequence[Example]) -> tuple[list[int], Documents]:
+    """The examples' order in one row, which has a prefix that they share only once."""
     # Sorted, the example that starts most like another comes right before it.
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
-    places: dict[int, Any] = {}
-    tokens, positions, borrowed = [], [], []
-    end, previous, previous_place = 0, np.zeros(0, np.int32), np.zeros(0, np.int64)
-    for index in order:
-        ids = examples[index].input_ids
-        shared = _shared_length(previous, ids[:-1])  # each keeps a token of its own
-        tokens.append(ids[shared:])
-        positions.append(np.arange(shared, len(ids)))
-        borrowed.append(shared)
-        places[index] = np.append(previous_place[:shared], positions[-1] - shared + end)
-        end, previous, previous_place = end + len(ids) - shared, ids, places[index]
+    rows = [examples[index].input_ids for index in order]
+    # Each keeps a token of its own.
+    borrowed = [0, *(_shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
+    lengths = [len(row) - shared for row, shared in zip(rows, borrowed, strict=True)]
+    return order, Documents(lengths, borrowed)
+
+
+def _packed(examples: Sequence[Example]) -> _Layout:
+    order, documents = lay_out(examples)
+    own = [
+        examples[i].input_ids[shared:] for i, shared in zip(order, documents.borrowed, strict=True)
+    ]
     arrays = {
-        "input_ids": np.concatenate(tokens)[None],
-        "position_ids": np.concatenate(positions)[None],
+        "input_ids": np.concatenate(own)[None],
+        "position_ids": documents.positions[None],
         # Given a mask, transformers leaves it to our attention to tell the documents apart.
-        "attention_mask": np.ones((1, end), np.int64),
+        "attention_mask": np.ones((1, len(documents.positions)), np.int64),
     }
-    documents = Documents(list(map(len, tokens)), borrowed)
-    return arrays, [places[index] for index in sorted(places)], {"documents": documents}
+    return arrays, [documents.rows[place] for place in np.argsort(order)], {"documents": documents}
 
 
 def _shared_length(one: Any, other: Any) -> int:

@@ -1,5 +1,6 @@
 """Choosing the fastest path that gives the model's own losses, by trying it at start-up."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dstrain.config.options import RunConfig
 from dstrain.data.examples import Example
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
 from dstrain.messages import notice
+from dstrain.models.attention import has_flash_attention
+from dstrain.models.kernels import Kernels, compiled, ligers
 from dstrain.models.paths import SHORTEST_SHARED_PREFIX, ForwardPath
 from dstrain.protocols import Inference
 
@@ -31,38 +35,70 @@ class Probe:
     precision: str
     max_length: int
 
-    def choose_path(self, packing: bool) -> ForwardPath:
-        plain = ForwardPath(False, False, self.model.config._attn_implementation)
-        examples = self._examples(seed=0)
-        expected = torch.cat([self._losses(plain, [example]) for example in examples])
+    def choose_path(self, options: RunConfig, has_liger: bool) -> ForwardPath:
+        tuned = ForwardPath.tuned(self.model, options)
+        plain = ForwardPath(False, False, tuned.own_attention)
+        expected = torch.cat([self._losses(plain, [one]) for one in self._examples(seed=0)])
         if not expected.isfinite().all():
             raise UserError(
                 f"the model's loss is not finite in {self.precision} before any training\n"
                 "Check its weights, or try another --precision."
             )
-        paths = [replace(plain, packed=True, chunked_head=True)] if packing else []
-        paths += [replace(plain, chunked_head=True), plain]
-        reasons: list[str] = []
-        for path in paths:
-            faults = list(filter(None, self.ranks.gather(self._fault(path, examples, expected))))
-            if not faults:
-                if reasons:
-                    notice(f"this model takes a slower path ({path}): {'; '.join(reasons)}")
-                return path
-            reasons += [] if faults[0] in reasons else faults[:1]
-        raise UserError(
-            "this model's tokens see the ones that follow them, so it is not a causal language "
-            "model\nName a decoder-only model."
+        fault_of = partial(self._fault, expected=expected)
+        kernels = self._kernels(tuned, options.torch_compile, has_liger)
+        has_flash = self.precision != "fp32" and has_flash_attention(self.ranks.device, torch.half)
+        fastest = replace(
+            tuned, kernels=next(iter(kernels), None), flash=tuned.packed and has_flash
         )
+        if not fault_of(fastest):
+            return fastest
 
-    def _fault(self, path: ForwardPath, examples: list[Example], expected: Tensor) -> str | None:
-        allowed = _TOLERANCE[self.precision] * float(expected.std()) + 1e-5
+        path = _soundest_layout(plain, tuned.packed, fault_of)
+        wanted: dict[str, Any] = {f"{one.name} kernels": {"kernels": one} for one in kernels[::-1]}
+        if path.packed and fastest.skips_rows:
+            wanted["skipping positions with no target"] = {"skips_rows": True}
+        if path.packed and fastest.flash:
+            wanted["flash attention"] = {"flash": True}
+        for name, change in wanted.items():
+            if fault := fault_of(replace(path, **change)):
+                notice(f"this model goes without {name}: {fault}")
+            else:
+                path = replace(path, **change)
+        path.install(self.model)
+        return path
+
+    def _kernels(self, tuned: ForwardPath, compiles: bool, has_liger: bool) -> list[Kernels]:
+        """Those that work on every rank, the fastest first."""
+        if not tuned.kernels:
+            if compiles:
+                notice("--torch_compile finds no norm, rotary embedding or gate that it knows")
+            return []
+        device, make = self.ranks.device, compiled if compiles else ligers
+        if not compiles and not (has_liger and device.type == "cuda"):
+            return [tuned.kernels]
+        if fault := self._on_any_rank(lambda: make().try_out(device)):
+            notice(
+                f"going without {'torch.compile' if compiles else 'Liger'}, which fails: {fault}"
+            )
+            return [tuned.kernels]
+        return [make(), tuned.kernels]
+
+    def _fault(self, path: ForwardPath, expected: Tensor) -> str | None:
+        return self._on_any_rank(partial(self._compare, path, expected))
+
+    def _on_any_rank(self, attempt: Callable[[], str | None]) -> str | None:
         try:
-            path.install(self.model)
-            losses = self._losses(path, examples)
-            beside_another = self._losses(path, [self._examples(seed=1)[0], *examples[1:]])
+            fault = attempt()
         except Exception as error:  # a model can break in any way on inputs that it never expected
-            return first_line(error)
+            fault = first_line(error)
+        return next(filter(None, self.ranks.gather(fault)), None)
+
+    def _compare(self, path: ForwardPath, expected: Tensor) -> str | None:
+        allowed = _TOLERANCE[self.precision] * float(expected.std()) + 1e-5
+        examples = self._examples(seed=0)
+        path.install(self.model)
+        losses = self._losses(path, examples)
+        beside_another = self._losses(path, [self._examples(seed=1)[0], *examples[1:]])
         later = slice(examples[0].num_targets, None)
         if not (losses[later] - beside_another[later]).abs().mean() <= allowed * _LEAK_SHARE:
             return "packed examples would see each other"
@@ -83,3 +119,21 @@ class Probe:
         draws[0][len(prefix)] = 0  # so that it is packed first, where the others could see it
         rows = [tokens[: self.max_length].astype(np.int32) for tokens in draws]
         return [Example(tokens, tokens) for tokens in rows]
+
+
+def _soundest_layout(
+    plain: ForwardPath, packing: bool, fault_of: Callable[[ForwardPath], str | None]
+) -> ForwardPath:
+    paths = [replace(plain, packed=True, chunked_head=True)] if packing else []
+    reasons: dict[str, None] = {}
+    for path in (*paths, replace(plain, chunked_head=True), plain):
+        if fault := fault_of(path):
+            reasons[fault] = None
+            continue
+        if reasons:
+            notice(f"this model takes a slower path ({path}): {'; '.join(reasons)}")
+        return path
+    raise UserError(
+        "this model's tokens see the ones that follow them, so it is not a causal language "
+        "model\nName a decoder-only model."
+    )

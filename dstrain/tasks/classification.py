@@ -15,6 +15,7 @@ from dstrain.data.classes import Classes
 from dstrain.data.examples import Labelled
 from dstrain.protocols import CollatingTask, Metrics, Sums
 from dstrain.tasks.padding import masked_inputs, padded
+from dstrain.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class _Labelling(CollatingTask):
     def collate(self, examples: Sequence[Labelled]) -> LabelledBatch:
         targets = [self.classes.target(example.label) for example in examples]
         dtype = torch.float32 if self.classes.is_regression else torch.int64
-        return LabelledBatch(
-            self._inputs(examples), torch.tensor(targets, dtype=dtype, device=self.device)
-        )
+        return LabelledBatch(self._inputs(examples), to_device(targets, self.device, dtype))
 
     def predict(self, model: Any, examples: Sequence[Labelled]) -> list[dict[str, Any]]:
         return self._describe(model(**self._inputs(examples)).logits[: len(examples)].float())

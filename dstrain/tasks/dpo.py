@@ -13,6 +13,7 @@ from dstrain.data.examples import Preference
 from dstrain.models.paths import ForwardPath, TokenBatch
 from dstrain.protocols import CollatingTask, Sums
 from dstrain.tasks.references import References
+from dstrain.transfer import to_device
 
 METRICS = (
     *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"),
@@ -38,7 +39,7 @@ class DPO(CollatingTask):
         return {"pairs": len(pairs), "chosen": sum(pair.chosen.num_targets for pair in pairs)}
 
     def collate(self, pairs: Sequence[Preference]) -> PairBatch:
-        references = torch.from_numpy(self.references.of(pairs)).to(self.device)
+        references = to_device(self.references.of(pairs), self.device)
         return PairBatch(self._tokens(pairs), references)
 
     def sums(self, model: torch.nn.Module, batch: PairBatch) -> Sums:

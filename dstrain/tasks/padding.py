@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from dstrain.transfer import to_device
+
 
 def padded(rows: Sequence[Any], filling: int, device: torch.device) -> torch.Tensor:
     table = np.full((len(rows), max(map(len, rows))), filling, np.int64)
     for line, row in zip(table, rows, strict=True):
         line[: len(row)] = row
-    return torch.from_numpy(table).to(device)
+    return to_device(table, device)
 
 
 def masked_inputs(rows: Sequence[Any], pad: int, device: torch.device) -> dict[str, torch.Tensor]:

@@ -11,7 +11,7 @@ import transformers
 from dstrain import UserError
 from dstrain.data.examples import Example
 from dstrain.models import head
-from dstrain.models.attention import Documents
+from dstrain.models.documents import Documents
 from dstrain.models.paths import ForwardPath
 from tests.rig import oracle, tiny
 from tests.rig.runs import DDP1, DDP2, ZERO3, assert_same, on, outcome_of
@@ -82,6 +82,7 @@ def check_family(train, job, layout, path):
     run = train(layout, job)
     assert f"Forward    {path}" in train.output
     assert train.output.count("takes a slower path") == (path != PACKED)
+    assert "goes without" not in train.output
     expected = oracle.train(**job, make_optimizer=torch.optim.SGD, loss_of=own_loss)
     assert_same(outcome_of(run.output_dir), expected)
 

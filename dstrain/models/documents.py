@@ -1,0 +1,152 @@
+"""Examples laid end to end in one row, and who may attend to whom."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dstrain.transfer import to_device
+
+# torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each
+# stop at their own last key. Smaller blocks lose more in calls than they save.
+_BLOCK_QUERIES = 128
+_MOST_BLOCKS = 4  # for a document, since each keeps a copy of its keys
+_TOO_LONG_TO_MASK = 1024
+
+
+@dataclass(frozen=True)
+class LocalRule:
+    """Stands in for the mask of a layer that sees only a window."""
+
+    window: int
+    allows: Callable[..., Tensor] = field(compare=False)  # (batch, head, query, key) -> visible
+
+
+class Block(NamedTuple):
+    """One call of the attention kernel."""
+
+    queries: int  # how many; they follow those of the block before
+    keys: int
+    mask: Tensor | None  # to add to the scores; None is plainly causal
+
+
+class Blocks(NamedTuple):
+    key_rows: Tensor  # each block's keys in turn
+    each: Sequence[Block]
+
+
+class Spans(NamedTuple):
+    """The row as variable-length flash attention is told of it."""
+
+    key_rows: Tensor | None  # each document's keys in turn, if any borrows
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+    most_keys: int
+
+
+class _Piece(NamedTuple):
+    """Some queries of one document."""
+
+    rows: Any  # of its tokens, up to the last of these queries
+    queries: int
+    is_masked: bool
+
+
+@dataclass(frozen=True)
+class Documents:
+    """How a row is made up. A document leaves out the tokens that it shares with the one before."""
+
+    lengths: Sequence[int]  # as laid out
+    borrowed: Sequence[int]
+    _made: dict[Any, Any] = field(default_factory=dict, compare=False)  # once, for all layers
+
+    @functools.cached_property
+    def rows(self) -> list[Any]:
+        """Where in the row each document's tokens are, the borrowed ones too."""
+        rows, start = [np.zeros(0, np.int64)], 0
+        for length, borrowed in zip(self.lengths, self.borrowed, strict=True):
+            rows.append(np.append(rows[-1][:borrowed], np.arange(start, start + length)))
+            start += length
+        return rows[1:]
+
+    @functools.cached_property
+    def positions(self) -> Any:
+        spans = zip(self.borrowed, self.lengths, strict=True)
+        return np.concatenate([np.arange(start, start + length) for start, length in spans])
+
+    def spans(self, device: torch.device) -> Spans:
+        if device not in self._made:
+            wholes = list(map(len, self.rows))
+            query_bounds, key_bounds = (
+                to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
+                for lengths in (self.lengths, wholes)
+            )
+            key_rows = to_device(np.concatenate(self.rows), device) if any(self.borrowed) else None
+            self._made[device] = Spans(
+                key_rows, query_bounds, key_bounds, max(self.lengths), max(wholes)
+            )
+        return self._made[device]  # type: ignore[no-any-return]
+
+    def blocks(self, rule: LocalRule | None, repeats: int, like: Tensor) -> Blocks:
+        """A mask has its rows `repeats` times, for the query heads that share a key head."""
+        key = rule, repeats, like.dtype
+        if key not in self._made:
+            key_rows, each = [], []
+            for pieces in _grouped(self._pieces(rule)):
+                keys = _keys_of(pieces, rule)
+                mask = self._mask(pieces, keys, rule, like) if pieces[0].is_masked else None
+                queries = sum(piece.queries for piece in pieces)
+                key_rows.append(keys)
+                each.append(
+                    Block(queries, len(keys), None if mask is None else mask.tile(repeats, 1))
+                )
+            self._made[key] = Blocks(to_device(np.concatenate(key_rows), like.device), each)
+        return self._made[key]  # type: ignore[no-any-return]
+
+    def _pieces(self, rule: LocalRule | None) -> Iterator[_Piece]:
+        for rows, own in zip(self.rows, self.lengths, strict=True):
+            seen = min(len(rows), rule.window) if rule else len(rows)
+            if own > max(_TOO_LONG_TO_MASK, len(rows) // 2) and seen == len(rows):
+                yield _Piece(rows, own, is_masked=False)
+                continue
+            count = max(1, round(own / max(_BLOCK_QUERIES, seen / _MOST_BLOCKS)))
+            ends = np.linspace(len(rows) - own, len(rows), count + 1, dtype=int).tolist()
+            for start, end in itertools.pairwise(ends):
+                yield _Piece(rows[:end], end - start, is_masked=True)
+
+    def _mask(
+        self, pieces: list[_Piece], keys: Any, rule: LocalRule | None, like: Tensor
+    ) -> Tensor:
+        queries = np.concatenate([piece.rows[-piece.queries :] for piece in pieces])
+        is_own = np.stack([np.isin(keys, piece.rows) for piece in pieces])
+        is_own = is_own.repeat([piece.queries for piece in pieces], axis=0)
+        visible = to_device(is_own & (keys <= queries[:, None]), like.device)
+        if rule:
+            asking, asked = (
+                to_device(self.positions[rows], like.device) for rows in (queries, keys)
+            )
+            first = asking.new_zeros(())
+            visible &= rule.allows(first, first, asking[:, None], asked[None, :])
+        return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
+
+
+def _grouped(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+    """Short documents share a block."""
+    group: list[_Piece] = []
+    for piece in pieces:
+        if group and sum(one.queries for one in (*group, piece)) > _BLOCK_QUERIES:
+            yield group
+            group = []
+        group.append(piece)
+    yield group
+
+
+def _keys_of(pieces: list[_Piece], rule: LocalRule | None) -> Any:
+    reach = rule.window if rule else max(len(piece.rows) for piece in pieces)
+    return np.unique(np.concatenate([piece.rows[-piece.queries - reach :] for piece in pieces]))

@@ -1,0 +1,120 @@
+"""Putting kernels into a model, wherever its code is just what they compute.
+
+transformers gives each family a copy of Llama's or Gemma's code, so a copy is known by its
+bytecode, whatever its name. A family that differs by a line keeps its own.
+"""
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers.activations import ACT2FN
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama import modeling_llama as llama
+
+from dstrain.models.kernels import FUSED, Activation, Kernels
+
+_ROTARY = "apply_rotary_pos_emb"
+_ACTIVATIONS: dict[type, Activation] = {
+    nn.SiLU: "silu",
+    type(ACT2FN["silu"]): "silu",
+    type(ACT2FN["gelu_pytorch_tanh"]): "gelu",
+}
+
+
+def fuse(model: nn.Module, kernels: Kernels | None) -> None:
+    """Given None, put the model's own code back."""
+    for module in model.modules():
+        if forward := _fused_forward(module):
+            vars(module).pop("forward", None)
+            if kernels:
+                module.forward = partial(forward, module, kernels)
+
+
+def can_fuse(model: nn.Module) -> bool:
+    return any(map(_fused_forward, model.modules()))
+
+
+def _fused_forward(module: nn.Module) -> Callable[..., Any] | None:
+    forward = _forward_for(type(module))
+    return None if forward is _gated and type(module.act_fn) not in _ACTIVATIONS else forward
+
+
+@functools.cache
+def _forward_for(kind: Any) -> Callable[..., Any] | None:
+    if _is_copy(kind.forward, llama.LlamaRMSNorm.forward):
+        return _llamas_norm
+    if _is_copy(kind.forward, GemmaRMSNorm.forward) and _is_copy(kind._norm, GemmaRMSNorm._norm):
+        return _gemmas_norm
+    if _is_copy(kind.forward, llama.LlamaMLP.forward):
+        return _gated
+    forward = inspect.unwrap(kind.forward)
+    calls_rotary = isinstance(forward, types.FunctionType) and _ROTARY in forward.__code__.co_names
+    return (
+        _attention if calls_rotary and _rotates_halves(forward.__globals__.get(_ROTARY)) else None
+    )
+
+
+def _rotates_halves(rotate: Any) -> bool:
+    """Tried on numbers, since the `kernels` package hides the function's code behind a module."""
+    with _disable_current_modes():  # the planner comes here with tensors that hold none
+        numbers = torch.arange(144.0, device="cpu").sin()
+        states, angles = numbers[:96].view(2, 1, 2, 3, 8), numbers[96:].view(2, 1, 3, 8)
+        try:
+            theirs, ours = (torch.stack(one(*states, *angles)) for one in (rotate, FUSED.rotate))
+            return torch.allclose(theirs, ours, atol=1e-6)
+        except Exception:  # it takes other arguments, or other shapes
+            return False
+
+
+def _llamas_norm(norm: Any, kernels: Kernels, hidden_states: Tensor) -> Tensor:
+    return kernels.norm(hidden_states, norm.weight, norm.variance_epsilon, 0.0)
+
+
+def _gemmas_norm(norm: Any, kernels: Kernels, x: Tensor) -> Tensor:
+    return kernels.norm(x, norm.weight, norm.eps, 1.0)
+
+
+def _gated(block: Any, kernels: Kernels, x: Tensor) -> Any:
+    activation = _ACTIVATIONS[type(block.act_fn)]
+    return block.down_proj(kernels.gate(block.gate_proj(x), block.up_proj(x), activation))
+
+
+def _attention(layer: nn.Module, kernels: Kernels, *arguments: Any, **keywords: Any) -> Any:
+    return _with_rotary(type(layer).forward, kernels)(layer, *arguments, **keywords)
+
+
+@functools.cache
+def _with_rotary(forward: Any, kernels: Kernels) -> Callable[..., Any]:
+    """A copy with other globals: patching the module would reach every model in the process."""
+    own = inspect.unwrap(forward)
+
+    def rotate(
+        query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **more: Any
+    ) -> Any:
+        if rest or more or cos.shape[1:] != query.shape[2:]:  # laid out otherwise, or partial
+            return own.__globals__[_ROTARY](query, key, cos, sin, *rest, **more)
+        return kernels.rotate(query, key, cos, sin)
+
+    names = own.__globals__ | {_ROTARY: rotate}
+    copy = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
+    copy.__kwdefaults__ = own.__kwdefaults__
+    return copy
+
+
+def _is_copy(function: Any, original: Any) -> bool:
+    ours, theirs = (getattr(one, "__code__", None) for one in (function, original))
+    if not (ours and theirs) or function.__defaults__ != original.__defaults__:
+        return False
+    return ours.co_names == theirs.co_names and _instructions(ours) == _instructions(theirs)
+
+
+def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
+    return [(one.opname, one.argval) for one in dis.get_instructions(code)]

@@ -1,0 +1,178 @@
+"""The small operations between a decoder's matrix products, in fewer passes over memory."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation = Literal["silu", "gelu"]
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+}
+_SLOPES: dict[Activation, Callable[..., Tensor]] = {
+    "silu": torch.ops.aten.silu_backward.grad_input,
+    "gelu": partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    norm: Callable[[Tensor, Tensor, float, float], Tensor]  # states, weight, epsilon, offset
+    rotate: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # q, k, cos, sin
+    gate: Callable[[Tensor, Tensor, Activation], Tensor]  # activation(first) * second
+
+    def try_out(self, device: torch.device) -> None:
+        """Raises where a compiler is missing, which only a pass with gradients may show."""
+        states = torch.ones(1, 3, 16, device=device, requires_grad=True)
+        with torch.enable_grad():
+            self.gate(states + 1, states + 2, "silu").sum().backward()
+
+
+def _norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    scale = weight.float() + offset if offset else weight
+    if states.is_cuda:  # where torch has a fused kernel of its own
+        return F.rms_norm(states, weight.shape, scale.to(states.dtype), epsilon)
+    return _RMSNorm.apply(states, scale, epsilon)  # type: ignore[no-any-return]
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Keeps only its input, where autograd would keep the normalised states too."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(states, weight, scale)
+        return (states * scale).mul_(weight).to(states.dtype)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, scale = (one.float() for one in ctx.saved_tensors)
+        upstream, mean, wanted = upstream.float(), torch.zeros_like(scale), ctx.needs_input_grad[1]
+        # A layer norm's fused kernel, told that the mean is 0, is off only by the mean's own term.
+        gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, states, weight.shape, mean, scale, weight, None, [True, wanted, False]
+        )
+        means_term = (upstream @ weight)[..., None] * scale / len(weight)
+        return gradient.add_(means_term), weight_gradient, None
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    cos, sin = cos[:, None], sin[:, None]
+    return _Rotation.apply(query, cos, sin), _Rotation.apply(key, cos, sin)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(states, cos, sin.chunk(2, dim=-1), direction=1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _turn(upstream, cos, sin.chunk(2, dim=-1)[::-1], direction=-1), None, None
+
+
+def _turn(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], direction: int) -> Tensor:
+    turned, half = states * cos, states.shape[-1] // 2
+    turned[..., :half].addcmul_(states[..., half:], sines[0], value=-direction)
+    turned[..., half:].addcmul_(states[..., :half], sines[1], value=direction)
+    return turned
+
+
+class _Gate(torch.autograd.Function):
+    """Works the activation out again, instead of keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.activation = activation
+        return _ACTIVATIONS[activation](gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        gate_gradient = upstream * up
+        _SLOPES[ctx.activation](gate_gradient, gate, grad_input=gate_gradient)
+        return gate_gradient, _ACTIVATIONS[ctx.activation](gate).mul_(upstream), None
+
+
+FUSED = Kernels("fused", _norm, _rotate, _Gate.apply)
+
+
+def _plain_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    normalised = F.rms_norm(states.float(), weight.shape, eps=epsilon)
+    return (normalised * (weight.float() + offset)).to(states.dtype)
+
+
+def _plain_rotation(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = states.chunk(2, dim=-1)
+    return states * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+
+def _plain_gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    return _ACTIVATIONS[activation](gate) * up
+
+
+def _compiled_over_rows(function: Callable[..., Tensor], by_row: int) -> Callable[..., Tensor]:
+    """One kernel for any number of rows, which the first `by_row` arguments have."""
+    kernel = torch.compile(function, dynamic=False)
+
+    def run(*arguments: Any) -> Tensor:
+        # torch would compile anew for a single row, and for passes without gradients.
+        if len(arguments[0]) < 2 or not arguments[0].requires_grad:
+            return function(*arguments)
+        # Told how many rows there are, it would sum a weight's gradient otherwise from 4,096 on.
+        dynamo = torch._dynamo
+        mark = dynamo.decorators.mark_unbacked if by_row == 1 else dynamo.maybe_mark_dynamic
+        for tensor in arguments[:by_row]:
+            mark(tensor, 0)
+        return kernel(*arguments)
+
+    return run
+
+
+@functools.cache
+def compiled() -> Kernels:
+    norm_rows = _compiled_over_rows(_plain_norm, by_row=1)
+    rotate_rows = _compiled_over_rows(_plain_rotation, by_row=3)
+    gate_rows = _compiled_over_rows(_plain_gate, by_row=2)
+
+    def norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        return norm_rows(states.flatten(0, -2), weight, epsilon, offset).view(states.shape)
+
+    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        angles = [one.expand(len(query), -1, -1).flatten(0, 1) for one in (cos, sin)]
+        query, key = (
+            rotate_rows(one.flatten(0, 1), *angles).view(one.shape).transpose(1, 2)
+            for one in (query.transpose(1, 2), key.transpose(1, 2))
+        )
+        return query, key
+
+    def gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return gate_rows(gate.flatten(0, -2), up.flatten(0, -2), activation).view(gate.shape)
+
+    return Kernels("compiled", norm, rotate, gate)
+
+
+@functools.cache
+def ligers() -> Kernels:
+    from liger_kernel.transformers import functional as liger
+
+    def norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        casting = "gemma" if offset else "llama"
+        # Not in place: a norm after a block shares its upstream gradient with the residual.
+        return liger.liger_rms_norm(states, weight, epsilon, offset, casting, False)  # type: ignore[no-any-return]
+
+    def gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return (liger.liger_swiglu if activation == "silu" else liger.liger_geglu)(gate, up)  # type: ignore[no-any-return]
+
+    return Kernels("Liger's", norm, liger.liger_rope, gate)

@@ -1,0 +1,103 @@
+"""Doing less in a model's layers: skipping what no target needs, and recomputing to save memory."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from dstrain.errors import UserError, first_line
+from dstrain.planning.plan import Tradeoffs
+
+WANTED = "wanted_rows"  # the model's argument that names the positions whose output is read
+
+
+def _stacks(model: nn.Module) -> list[list[nn.Module]]:
+    """An encoder, a decoder and a vision tower each have their own run of layers."""
+    lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return [one for one in lists if one and isinstance(one[0], GradientCheckpointingLayer)]
+
+
+def feed_forward_of(layer: nn.Module) -> nn.Module | None:
+    """The part that takes each token alone. A mixture's does too, but its router sees them all."""
+    block = getattr(layer, "mlp", None)
+    if not isinstance(block, nn.Module) or hasattr(block, "experts"):
+        return None
+    return block if len(inspect.signature(type(block).forward).parameters) == 2 else None
+
+
+def last_feed_forward(model: Any) -> nn.Module | None:
+    stacks = _stacks(model.get_decoder())
+    return feed_forward_of(stacks[0][-1]) if len(stacks) == 1 else None
+
+
+def skip_unwanted_rows(model: Any, is_on: bool) -> None:
+    """Have the last layer run its feed-forward part only at the `WANTED` positions."""
+    if skipper := vars(model).pop("_skipper", None):
+        skipper.remove()
+    if is_on and (block := last_feed_forward(model)) is not None:
+        vars(model)["_skipper"] = _Skipper(model.base_model, block)
+
+
+class _Skipper:
+    def __init__(self, body: nn.Module, block: nn.Module) -> None:
+        self._rows: Tensor | None = None  # kept until the next pass, for a layer that recomputes
+        self._hooks = [
+            body.register_forward_pre_hook(self._note, with_kwargs=True),
+            block.register_forward_pre_hook(self._select),
+            block.register_forward_hook(self._put_back),
+        ]
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note(self, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+        self._rows = keywords.pop(WANTED, None)
+        return arguments, keywords
+
+    def _select(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
+        self._shape = arguments[0].shape
+        return None if self._rows is None else arguments[0].index_select(1, self._rows)
+
+    def _put_back(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        if self._rows is None:
+            return output
+        return output.new_zeros(self._shape).index_copy_(1, self._rows, output)
+
+
+def recompute(model: Any, tradeoffs: Tradeoffs) -> None:
+    """Call it once the model has its kernels, since the tiles wrap them."""
+    count, tiles = tradeoffs.checkpointed_layers, tradeoffs.feed_forward_tiles
+    if not count:
+        return
+    enable_gradient_checkpointing(model)
+    for stack in _stacks(model):
+        for layer in stack[count:]:
+            vars(layer)["gradient_checkpointing"] = False
+        for block in filter(None, map(feed_forward_of, stack[:count])) if tiles > 1 else ():
+            block.forward = partial(_in_tiles, block.forward, tiles)
+
+
+def _in_tiles(forward: Callable[[Tensor], Tensor], count: int, states: Tensor) -> Tensor:
+    # As many however short the row is: under ZeRO-3 all ranks must call each layer equally often.
+    tiles = states.tensor_split(count, dim=-2) if torch.is_grad_enabled() else [states]
+    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], dim=-2)
+
+
+def enable_gradient_checkpointing(model: Any) -> None:
+    if not hasattr(model, "gradient_checkpointing_enable"):
+        raise UserError(
+            "--gradient_checkpointing is for Hugging Face models\n"
+            "Call torch.utils.checkpoint in your module's forward instead."
+        )
+    # transformers renamed the method in 5.23. Under either name it is not re-entrant.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    try:
+        enable()
+    except ValueError as error:
+        raise UserError(f"{first_line(error)}\nLeave --gradient_checkpointing out.") from None

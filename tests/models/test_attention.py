@@ -1,0 +1,95 @@
+"""Documents in blocks attend as each would alone, and flash attention is told the same."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dstrain.models import attention, documents
+from dstrain.models.documents import Documents, LocalRule
+
+CPU = torch.device("cpu")
+
+
+@st.composite
+def rows(draw):
+    lengths, borrowed, whole = draw(st.lists(st.integers(1, 40), min_size=1, max_size=7)), [], 0
+    for length in lengths:
+        borrowed.append(draw(st.integers(0, whole)))
+        whole = borrowed[-1] + length
+    return Documents(lengths, borrowed)
+
+
+def sliding(window):
+    return LocalRule(window, lambda _, __, query, key: (key <= query) & (key > query - window))
+
+
+def chunked(size):
+    return LocalRule(
+        size, lambda _, __, query, key: (key <= query) & (key // size == query // size)
+    )
+
+
+def one_by_one(query, key, value, row, rule):
+    outputs = []
+    for places, length in zip(row.rows, row.lengths, strict=True):
+        positions = torch.arange(len(places))
+        mask = (rule or sliding(10**6)).allows(0, 0, positions[:, None], positions[None])
+        states = (one[:, :, places] for one in (query, key, value))
+        output = F.scaled_dot_product_attention(*states, mask, enable_gqa=True)
+        outputs.append(output[:, :, -length:])
+    return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+def states_for(row, **like):
+    torch.manual_seed(0)
+    shapes = [(1, heads, sum(row.lengths), 8) for heads in (4, 2, 2)]
+    return [torch.randn(shape, **like).requires_grad_() for shape in shapes]
+
+
+def with_gradients(output, states):
+    return output, torch.autograd.grad(output.sin().sum(), states)
+
+
+@settings(max_examples=60)
+@given(rows(), st.sampled_from([None, sliding(3), sliding(30), chunked(7)]))
+def test_blocks_give_each_documents_own_attention(row, rule):
+    states = states_for(row, dtype=torch.float64)
+    with mock.patch.multiple(documents, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20):
+        actual, _ = attention._attend_within_documents(None, *states, rule, documents=row)
+    expected = one_by_one(*states, row, rule)
+    torch.testing.assert_close(*(with_gradients(one, states) for one in (actual, expected)))
+
+
+def test_short_documents_share_a_call():
+    blocks = Documents([8] * 160, [0] * 160).blocks(None, 1, torch.zeros(1)).each
+    assert [(block.queries, block.keys) for block in blocks] == [(128, 128)] * 10
+
+
+def test_a_long_document_needs_no_mask():
+    blocks = Documents([30, 8000], [0, 20]).blocks(None, 1, torch.zeros(1)).each
+    assert blocks[1] == (8000, 8020, None)
+
+
+def test_flash_attention_is_given_each_documents_borrowed_keys():
+    spans = Documents([3, 2, 1], [0, 2, 3]).spans(CPU)
+    assert spans.key_rows.tolist() == [0, 1, 2, 0, 1, 3, 4, 0, 1, 3, 5]
+    assert spans.query_bounds.tolist() == [0, 3, 5, 6]
+    assert spans.key_bounds.tolist() == [0, 3, 7, 11]
+    assert (spans.most_queries, spans.most_keys, spans.key_bounds.dtype) == (3, 4, torch.int32)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_takes_these_arguments(window):
+    """On no device, so only as far as shapes. tests/test_gpu.py compares the values."""
+    row = Documents([5, 3], [0, 2])
+    states = states_for(row, device="meta", dtype=torch.bfloat16)
+    rule = window and sliding(window)
+    with mock.patch.object(attention, "_in_blocks", side_effect=AssertionError):
+        output, _ = attention._attend_within_documents(
+            None, *states, rule, documents=row, flash=True, sliding_window=window
+        )
+    assert output.shape == (1, 8, 4, 8)
