@@ -20,6 +20,8 @@ from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.runner import Runner, set_training
 from dstrain.engines.unused import uneven_blocks
 from dstrain.engines.zero import internals
+from dstrain.engines.zero.holding import HeldGradients
+from dstrain.errors import UserError
 from dstrain.planning.plan import Plan
 from dstrain.protocols import Entry, Slice
 
@@ -45,11 +47,15 @@ class ZeroEngine(BaseEngine):
         )
         self._shards = internals.shards_of(self._engine, self.trained)
         self.optimizer = self._shards.optimizer
+        self._held = HeldGradients(self.trained.values()) if plan.tradeoffs.reduces_once else None
         if plan.options.max_grad_value:
             internals.clip_values_before_each_step(self.optimizer, plan.options.max_grad_value)
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
         set_training(self.model, True)
+        if self._held:
+            self._held.is_holding = not last
+            internals.hold_reduction(self._engine, not last)
         output: T = self._engine(compute)
         return output
 
@@ -64,6 +70,8 @@ class ZeroEngine(BaseEngine):
 
     def close(self) -> None:
         super().close()
+        if self._held:
+            self._held.close()
         self._engine.destroy()
 
     def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
@@ -74,6 +82,11 @@ class ZeroEngine(BaseEngine):
         return internals.whole_gradient(self._engine, parameter)
 
     def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:
+        if self._held and not self._held.is_empty:
+            raise UserError(
+                "a weight got a gradient in one micro-batch, but none in the step's last\n"
+                "Freeze the weights that only some examples use."
+            )
         with internals.once_reduced(self._engine, inspect):
             self._engine.step()
         if not self._engine.was_step_applied():

@@ -122,6 +122,11 @@ def once_reduced(engine: Any, inspect: Callable[[], object]) -> Iterator[None]:
         del engine._take_model_step
 
 
+def hold_reduction(engine: Any, is_held: bool) -> None:
+    """The flags of `coalesce_grad_reduction`, which insists on a fixed number of micro-batches."""
+    engine.inside_no_sync_ctxt = engine.optimizer._coalesce_grad_reduction = is_held
+
+
 def whole_gradient(engine: Any, parameter: nn.Parameter) -> Tensor:
     if engine.zero_round_robin_gradients() and engine.zero_optimization_stage() < 3:
         raise UserError(
