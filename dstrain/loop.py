@@ -39,10 +39,16 @@ class Loop:
     eval_on_start: bool
     save: Callable[[Progress], None]
     callbacks: Sequence[Callback]
+    lookouts: Sequence[Callback]  # those whose `on_step` may ask to save or leave at any step
+    is_steered: bool  # whether there are users' callbacks, which may ask in any hook
     meter: Meter
     tally: Tally
     ranks: Ranks
     seed: int
+
+    def __post_init__(self) -> None:
+        lookouts = set(map(id, self.lookouts))
+        self._others = [one for one in self.callbacks if id(one) not in lookouts]
 
     def run(self, progress: Progress) -> None:
         """Train until the last step, or until a callback stops or interrupts the run."""
@@ -60,23 +66,27 @@ class Loop:
                 self._tell("on_epoch_start", progress)
             self._tell("on_step_start", progress)
             outcomes = {phase.name: self._update(phase, step, progress) for phase in self.phases}
-
-            self.meter.add(step, outcomes, time.perf_counter() - clock)
             progress.step, progress.epoch = step.number, step.epoch
             is_last = step.number == progress.total_steps
+            evaluates = is_last or self.eval_due(step)
+
+            # Requests go in the step's one collective, unless more may come of what follows it.
+            early = None if evaluates or self.is_steered else self._requests(step, progress)
+            outcomes, flops, asked = self._over_all_ranks(outcomes, step.flops, early)
+            self.meter.add(step, outcomes, flops, time.perf_counter() - clock)
             if is_last or self.log_due(step):
                 self._tell("on_log", progress, self.meter.take_line(self.phases[0].task, outcomes))
-            if is_last or self.eval_due(step):
+            if evaluates:
                 self.evaluate(progress, self.callbacks)
 
             clock = time.perf_counter()  # throughput leaves out evaluating and saving
-            progress.save_requested |= self.save_due(step)
-            self._tell("on_step", progress)
+            for callback in self._others:
+                callback.on_step(progress)
             if step.ends_epoch:
                 self._tell("on_epoch_end", progress)
-            self._agree(progress, is_last)
-            leaving = progress.stop_requested or progress.interruption
-            if leaving or progress.save_requested:
+            save, stop, interrupt = asked or self.ranks.sum(self._requests(step, progress))
+            leaving = self._settle(progress, bool(stop or is_last), bool(interrupt))
+            if leaving or save:
                 self._tell("on_save_start", progress)
                 self.save(progress)
                 progress.save_requested, clock = False, time.perf_counter()
@@ -93,7 +103,7 @@ class Loop:
             again=partial(self._accumulate, phase, step),
             inspect=partial(self._tell, "on_backward", progress),
         )
-        return Outcome(self.tally(shares), update, hyperparameters["lr"])
+        return Outcome(shares, update, hyperparameters["lr"])
 
     def _accumulate(self, phase: Phase, step: Step) -> dict[str, Tensor]:
         """Backpropagate this rank's micro-batches; return its share of the loss and metrics."""
@@ -107,15 +117,28 @@ class Loop:
             add_into(shares, {"loss": share, **sums.metrics})
         return shares
 
-    def _agree(self, progress: Progress, is_last: bool) -> None:
-        """Make what any one rank asked for true on all, so that none waits for another."""
-        asked = [progress.save_requested, progress.stop_requested, bool(progress.interruption)]
-        save, stop, interrupt = map(bool, self.ranks.sum(asked))
-        progress.save_requested, progress.stop_requested = save, stop or is_last
-        if progress.stop_requested:
-            progress.interruption = None
+    def _requests(self, step: Step, progress: Progress) -> list[bool]:
+        """What this rank asks for. No rank acts on it before all have heard, or it would wait."""
+        progress.save_requested |= self.save_due(step)
+        for lookout in self.lookouts:
+            lookout.on_step(progress)
+        return [progress.save_requested, progress.stop_requested, bool(progress.interruption)]
+
+    def _over_all_ranks(
+        self, outcomes: dict[str, Outcome], flops: float, requests: list[bool] | None
+    ) -> tuple[dict[str, Outcome], float, list[float] | None]:
+        shares = {phase: outcome.sums for phase, outcome in outcomes.items()}
+        totals, (flops, *asked) = self.tally.of_groups(shares, [flops, *(requests or [0] * 3)])
+        outcomes = {phase: one._replace(sums=totals[phase]) for phase, one in outcomes.items()}
+        return outcomes, flops, asked if requests else None
+
+    def _settle(self, progress: Progress, stop: bool, interrupt: bool) -> bool:
+        """Whether the run leaves now. A run that is finished is not interrupted."""
+        if stop:
+            progress.stop_requested, progress.interruption = True, None
         elif interrupt:
             progress.interruption = next(filter(None, self.ranks.gather(progress.interruption)))
+        return stop or interrupt
 
     def _seed_dropout(self, phase: Phase, step: Step) -> None:
         """Random state is derived, never stored, so a resume draws the same numbers."""

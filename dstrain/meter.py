@@ -11,7 +11,7 @@ from dstrain.protocols import Metrics, Step, Task, Update
 class Outcome(NamedTuple):
     """Of one phase of a step."""
 
-    sums: Mapping[str, list[float]]  # over all ranks: the loss, and the task's metrics
+    sums: Mapping[str, Any]  # the loss and the task's metrics: a rank's tensors, then all's lists
     update: Update
     learning_rate: float
 
@@ -19,14 +19,18 @@ class Outcome(NamedTuple):
 @dataclass
 class Meter:
     _unit: str = "tokens"  # what a step's size counts
+    _peak_flops: float = math.inf  # of all ranks' devices
     num_tokens: int = 0
     skipped_updates: int = 0
     losses: list[float] = field(default_factory=list)
     sums: dict[str, list[float]] = field(default_factory=dict)
     _timed_tokens: int = 0
+    _timed_flops: float = 0.0
     _timed_seconds: float = 0.0
 
-    def add(self, step: Step, outcomes: Mapping[str, Outcome], seconds: float) -> None:
+    def add(
+        self, step: Step, outcomes: Mapping[str, Outcome], flops: float, seconds: float
+    ) -> None:
         self.num_tokens += step.size
         self.losses.append(sum(outcome.sums["loss"][0] for outcome in outcomes.values()))
         for phase, (sums, update, _) in outcomes.items():
@@ -37,6 +41,7 @@ class Meter:
                     before = self.sums.get(name, [0.0] * len(values))
                     self.sums[name] = [old + new for old, new in zip(before, values, strict=True)]
         self._timed_tokens += step.size
+        self._timed_flops += flops
         self._timed_seconds += seconds
 
     def take_line(self, task: Task, outcomes: Mapping[str, Outcome]) -> Metrics:
@@ -48,11 +53,14 @@ class Meter:
             f"num_{self._unit}": self.num_tokens,
             f"{self._unit}_per_second": self._timed_tokens / self._timed_seconds,
         }
+        if speed := self._timed_flops / self._timed_seconds:
+            line |= {"model_flops_per_second": speed, "utilisation": speed / self._peak_flops}
         for phase, (_, update, rate) in outcomes.items() if len(outcomes) > 1 else ():
             line |= {f"{phase}/grad_norm": update.grad_norm, f"{phase}/learning_rate": rate}
         if self.skipped_updates:
             line["skipped_updates"] = self.skipped_updates
         self.losses, self.sums, self._timed_tokens, self._timed_seconds = [], {}, 0, 0.0
+        self._timed_flops = 0.0
         return line
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,11 +6,14 @@ from dstrain.build.job import Job, Workload
 from dstrain.build.observers import build_diagnostics, build_observers
 from dstrain.cadence import Cadence
 from dstrain.callbacks.best import Best
+from dstrain.callbacks.preemption import Preemption
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.saver import Contents, Saver
 from dstrain.config.consistency import tracks_best
 from dstrain.config.options import RunConfig
+from dstrain.data.feed import TrainingFeed
 from dstrain.distributed.environment import find_launcher
+from dstrain.distributed.peak import peak_flops
 from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.tally import Tally
 from dstrain.errors import UserError, suggest
@@ -38,7 +41,9 @@ def build_best(job: Job) -> Best | None:
 
 
 def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) -> Loop:
-    options, ranks, meter = job.plan.options, job.ranks, Meter(work.unit)
+    options, ranks = job.plan.options, job.ranks
+    (peak,) = ranks.sum([peak_flops(ranks.device, job.plan.precision, options.tf32)])
+    meter = Meter(work.unit, peak)
     progress.engines = {name: trainee.engine for name, trainee in work.trainees.items()}
     for trainee in work.trainees.values() if options.model_summary else ():
         show_summary(trainee.engine.model)
@@ -86,6 +91,8 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         eval_on_start=options.eval_on_start,
         save=saver,
         callbacks=[part for part in (*parts.values(), saver) if isinstance(part, Callback)],
+        lookouts=[part for part in parts.values() if isinstance(part, Preemption | TrainingFeed)],
+        is_steered=any(ranks.gather(bool(work.users_callbacks))),
         meter=meter,
         tally=Tally(ranks),
         ranks=ranks,

@@ -1,6 +1,6 @@
 """Adding up named sums over the ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dstrain.distributed.ranks import Ranks
+
+_NUMBERS = "numbers"
 
 
 @dataclass
@@ -37,6 +39,22 @@ class Tally:
         for theirs in self.ranks.gather(news):
             self._sizes = dict(sorted((self._sizes | theirs).items()))
         return self(sums)
+
+    def of_groups(
+        self, groups: Mapping[str, Mapping[str, Tensor]], numbers: Sequence[float]
+    ) -> tuple[dict[str, dict[str, list[float]]], list[float]]:
+        """Several sets of sums, and some plain numbers, in that same one collective."""
+        sums = {
+            f"{index}/{name}": value
+            for index, group in enumerate(groups.values())
+            for name, value in group.items()
+        }
+        totals = self(sums | {_NUMBERS: torch.tensor(numbers, dtype=torch.float64)})
+        numbers, grouped = totals.pop(_NUMBERS), [dict[str, list[float]]() for _ in groups]
+        for key, total in totals.items():
+            index, _, name = key.partition("/")
+            grouped[int(index)][name] = total
+        return dict(zip(groups, grouped, strict=True)), numbers
 
 
 def add_into(totals: dict[str, Tensor], sums: Mapping[str, Tensor]) -> None:

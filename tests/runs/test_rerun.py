@@ -50,6 +50,8 @@ def test_what_a_run_leaves(train, job):
         "learning_rate",
         "num_tokens",
         "tokens_per_second",
+        "model_flops_per_second",
+        "utilisation",
         "peak_memory_bytes",
     ]
     assert [line["epoch"] for line in lines] == pytest.approx(
