@@ -5,7 +5,6 @@ python -m benchmarks.dpo --pairs path/to/preferences.jsonl
 
 import argparse
 import contextlib
-import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,10 +12,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.harness import MODEL, RANKS, describe_machine, launch, report
-from benchmarks.peers import TRL_ZERO3, let_accelerate_see_cpu_ranks
+from benchmarks import peers
+from benchmarks.harness import MODEL, RANKS, add_precision, describe_machine, launch, report
 
 PAIRS_PER_STEP = 8
+STAGE = 3
 DSTRAIN = "dstrain, defaults"
 _UNCHECKPOINTED = {"activation_checkpointing": False}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
@@ -30,8 +30,8 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
         "precompute_ref_log_probs": True,
     },
 }
-# Each step's loss and seconds, and the seconds of a reference pass made before the first.
-Timings = tuple[list[float], list[float], float]
+# The steps, and the seconds of a reference pass made before the first.
+Timings = tuple[peers.Steps, float]
 
 
 @contextlib.contextmanager
@@ -49,11 +49,10 @@ def timing(owner: type, method: str) -> Iterator[list[float]]:
 
 
 def train_with_dstrain(rows: Path, output: Path, precision: str) -> Timings:
-    import dstrain
     from dstrain.tasks.references import References
 
     with timing(References, "complete") as reference:
-        dstrain.train(
+        steps = peers.train_with_dstrain(
             model_name_or_path=MODEL,
             dataset=rows,
             ds_config="zero3",
@@ -62,62 +61,35 @@ def train_with_dstrain(rows: Path, output: Path, precision: str) -> Timings:
             precision=precision,
             output_dir=output,
         )
-    lines = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
-    seconds = [
-        (line["num_tokens"] - before["num_tokens"]) / line["tokens_per_second"]
-        for before, line in zip([{"num_tokens": 0}, *lines], lines, strict=False)
-    ]
-    return [line["loss"] for line in lines], seconds, sum(reference)
+    return steps, sum(reference)
 
 
 def train_with_trl(rows: Path, output: Path, precision: str, name: str) -> Timings:
     import datasets
-    import transformers
     import trl
 
-    losses, seconds = [], []
-
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            self.last = time.perf_counter()
-
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if "loss" in logs:
-                losses.append(float(logs["loss"]))
-                seconds.append(time.perf_counter() - self.last)
-                self.last += seconds[-1]
-
-    let_accelerate_see_cpu_ranks()
     settings = TRL_SETTINGS[name]
+    micro_size = settings["per_device_train_batch_size"]
     config = trl.DPOConfig(
         output_dir=str(output),
-        deepspeed=TRL_ZERO3,
         num_train_epochs=1,
-        gradient_accumulation_steps=PAIRS_PER_STEP
-        // RANKS
-        // settings["per_device_train_batch_size"],
+        gradient_accumulation_steps=PAIRS_PER_STEP // RANKS // micro_size,
         train_sampling_strategy="sequential",
-        bf16=precision == "bf16",
-        logging_steps=1,
-        save_strategy="no",
+        **peers.trl_settings(STAGE, precision),
         **settings,
     )
     data = datasets.load_dataset("json", data_files=str(rows), split="train")
     with timing(trl.DPOTrainer, "_precompute_ref_logps") as reference:
-        trainer = trl.DPOTrainer(MODEL, args=config, train_dataset=data, callbacks=[Clock()])
-        trainer.train()
-    assert (trainer.model_wrapped.zero_optimization_stage(), config.world_size) == (3, RANKS)
-    return losses, seconds, sum(reference)
+        steps = peers.train_with_trl(trl.DPOTrainer(MODEL, args=config, train_dataset=data), STAGE)
+    return steps, sum(reference)
 
 
 def run_rank(args: argparse.Namespace) -> None:
     job = (args.folder / "rows.jsonl", args.folder / "out", args.precision)
     is_ours = args.contender == DSTRAIN
-    losses, seconds, reference = (
-        train_with_dstrain(*job) if is_ours else train_with_trl(*job, args.contender)
-    )
-    per_step = sum(seconds[args.warmup :]) / args.steps + reference / len(seconds)
-    report(pairs_per_second=PAIRS_PER_STEP / per_step, losses=losses)
+    steps, reference = train_with_dstrain(*job) if is_ours else train_with_trl(*job, args.contender)
+    per_step = sum(steps.seconds[args.warmup :]) / args.steps + reference / len(steps.seconds)
+    report(pairs_per_second=PAIRS_PER_STEP / per_step, losses=steps.losses)
 
 
 def measure(contender: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -140,8 +112,8 @@ def compare(args: argparse.Namespace) -> None:
     print(f"{MODEL}, ZeRO-3 on {RANKS} ranks, {args.precision}, {args.steps} steps measured\n")
     print("| Trainer | Pairs/s | Peak GiB a rank | Losses |\n|---|---|---|---|")
     results = {}
-    peers = [name for name in TRL_SETTINGS if any(part in name for part in args.only)]
-    for contender in (DSTRAIN, *peers):
+    theirs = [name for name in TRL_SETTINGS if any(part in name for part in args.only)]
+    for contender in (DSTRAIN, *theirs):
         try:
             results[contender] = result = measure(contender, args)
         except MemoryError:
@@ -166,17 +138,13 @@ def main() -> None:
     parser.add_argument("--pairs", type=Path, required=True, help="JSONL of preferences")
     parser.add_argument("--steps", type=int, default=2, help="steps measured")
     parser.add_argument("--warmup", type=int, default=1, help="steps run before measuring")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 if native")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of TRL settings' names")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args = add_precision(parser).parse_args()
     if args.contender:
         run_rank(args)
         return
-    from dstrain.distributed.hardware import has_native_bf16
-
-    args.precision = args.precision or ("bf16" if has_native_bf16() else "fp32")
     compare(args)
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks share: launching ranks, collecting their figures, naming the machine."""
 
+import argparse
 import importlib.metadata
 import json
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANKS = 2
+RANKS = int(os.environ.get("BENCHMARK_RANKS", 2))
 _FIGURES = "BENCHMARK_FIGURES"
 
 
@@ -43,6 +44,14 @@ def report(**figures: Any) -> None:
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
     file = Path(os.environ[_FIGURES]) / f"{os.environ['RANK']}.json"
     file.write_text(json.dumps({**figures, "peak_bytes": peak}))
+
+
+def add_precision(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    from dstrain.distributed.hardware import has_native_bf16
+
+    default = "bf16" if has_native_bf16() else "fp32"
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default=default)
+    return parser
 
 
 def describe_machine(*packages: str) -> str:

@@ -1,20 +1,92 @@
-"""Setting up the peers that run on accelerate."""
+"""Running dstrain and its peers so that they give the same figures."""
 
-# The ZeRO-3 config of the transformers documentation.
-TRL_ZERO3 = {
-    "train_batch_size": "auto",
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto"},
-    "zero_optimization": {
-        "stage": 3,
-        "overlap_comm": True,
-        "reduce_bucket_size": "auto",
-        "stage3_prefetch_bucket_size": "auto",
-        "stage3_param_persistence_threshold": "auto",
-    },
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import RANKS
+
+# The sizes that the transformers documentation gives, and ones that trade memory for speed.
+DOCUMENTED_SIZES = {
+    "reduce_bucket_size": "auto",
+    "stage3_prefetch_bucket_size": "auto",
+    "stage3_param_persistence_threshold": "auto",
 }
+GENEROUS_SIZES = {
+    "reduce_bucket_size": 30_000_000,
+    "stage3_prefetch_bucket_size": 30_000_000,
+    "stage3_param_persistence_threshold": 1_000_000_000,
+}
+
+
+@dataclass
+class Steps:
+    """A value for each step. Tokens are the examples' own, over all ranks."""
+
+    losses: list[float] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    flops: list[float] = field(default_factory=list)  # as dstrain counts them
+
+    def add(self, loss: float, tokens_so_far: float, seconds: float) -> None:
+        self.losses.append(loss)
+        self.tokens.append(int(tokens_so_far) - sum(self.tokens))
+        self.seconds.append(seconds)
+
+
+def train_with_dstrain(**options: Any) -> Steps:
+    import dstrain
+
+    steps, folder = Steps(), Path(dstrain.train(**options).output_dir)
+    for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
+        seconds = (line["num_tokens"] - sum(steps.tokens)) / line["tokens_per_second"]
+        steps.add(line["loss"], line["num_tokens"], seconds)
+        steps.flops.append(line["model_flops_per_second"] * seconds)
+    return steps
+
+
+def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_SIZES) -> Any:
+    """What every TRL config is given. Stage 0 is DDP."""
+    let_accelerate_see_cpu_ranks()
+    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    ds_config = dict.fromkeys((*batch, "gradient_clipping"), "auto") | {
+        "bf16": {"enabled": "auto"},
+        "zero_optimization": {"stage": stage, "overlap_comm": True, **sizes},
+    }
+    return {
+        "deepspeed": ds_config if stage else None,
+        "ddp_find_unused_parameters": False,
+        "bf16": precision == "bf16",
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+
+
+def train_with_trl(trainer: Any, stage: int) -> Steps:
+    import torch
+    import transformers
+
+    steps = Steps()
+
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.last = time.perf_counter()
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                steps.add(float(logs["loss"]), logs["num_tokens"], time.perf_counter() - self.last)
+                self.last += steps.seconds[-1]
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    assert trainer.args.world_size == RANKS
+    if stage:
+        assert trainer.model_wrapped.zero_optimization_stage() == stage
+    else:
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    return steps
 
 
 def let_accelerate_see_cpu_ranks() -> None:

@@ -1,158 +1,142 @@
-"""Supervised fine-tuning on ZeRO-3: dstrain beside TRL's SFTTrainer.
+"""Supervised fine-tuning: dstrain beside TRL's SFTTrainer, on the same rows.
 
-python -m benchmarks.sft --gsm8k path/to/train.jsonl
+python -m benchmarks.sft --gsm8k path/to/train.jsonl [--cases main lora] [--sweep]
+
+It runs on GPUs where there are any; BENCHMARK_RANKS says how many ranks.
 """
 
 import argparse
+import dataclasses
 import json
+import math
+import statistics
+import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import MODEL, RANKS, describe_machine, launch, report
-from benchmarks.peers import TRL_ZERO3, let_accelerate_see_cpu_ranks
+from benchmarks import peers
+from benchmarks.harness import MODEL, RANKS, add_precision, describe_machine, launch, report
+from benchmarks.sft_cases import CASES, SWEEP, TRL_SETTINGS, Case, write_rows
 
-EXAMPLES_PER_STEP = 16
-
-_PACKED = {"packing": True, "activation_checkpointing": False}
-# Two rows of 1,024 tokens, or four of 512, hold about as much as a rank's eight examples.
-TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "TRL, defaults": {},
-    "TRL, packed 1024 x 2": {**_PACKED, "max_length": 1024, "per_device_train_batch_size": 2},
-    "TRL, packed 512 x 4": {**_PACKED, "max_length": 512, "per_device_train_batch_size": 4},
-}
-DSTRAIN = "dstrain, defaults"
-
-# For each step: the tokens trained so far on all ranks, and the seconds on a running clock.
-Timeline = list[tuple[int, float]]
+WARMUP_STEPS = 1
 
 
-def train_with_dstrain(rows: Path, output: Path, steps: int, precision: str) -> Timeline:
-    import dstrain
-
-    dstrain.train(
-        model_name_or_path=MODEL,
-        dataset=rows,
-        ds_config="zero3",
-        global_batch_size=EXAMPLES_PER_STEP,
-        max_steps=steps,
-        precision=precision,
-        output_dir=output,
+def train_with_dstrain(case: Case, options: dict[str, Any], args: Any) -> peers.Steps:
+    return peers.train_with_dstrain(
+        model_name_or_path=args.model,
+        dataset=args.folder / "rows.jsonl",
+        global_batch_size=args.rows or case.rows,
+        max_steps=WARMUP_STEPS + args.repeats,
+        use_peft=case.lora,
+        precision=args.precision,
+        output_dir=args.folder / "out",
+        **{"ds_config": f"zero{case.stage}"} | options,
     )
-    timeline: Timeline = [(0, 0.0)]
-    for line in map(json.loads, (output / "metrics.jsonl").read_text().splitlines()):
-        tokens, seconds = timeline[-1]
-        elapsed = (line["num_tokens"] - tokens) / line["tokens_per_second"]
-        timeline.append((line["num_tokens"], seconds + elapsed))
-    return timeline[1:]
 
 
-def train_with_trl(rows: Path, output: Path, steps: int, precision: str, name: str) -> Timeline:
+def train_with_trl(case: Case, settings: dict[str, Any], args: Any) -> peers.Steps:
     import datasets
-    import transformers
+    import peft
     import trl
 
-    timeline: Timeline = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if "loss" in logs:
-                timeline.append((int(logs["num_tokens"]), time.perf_counter()))
-
-    let_accelerate_see_cpu_ranks()
+    sizes = settings.pop("sizes", peers.DOCUMENTED_SIZES)
+    data = datasets.load_dataset("json", data_files=str(args.folder / "rows.jsonl"), split="train")
+    rows = len(data)
+    if settings.get("packing"):
+        unpacked = datasets.Dataset.from_dict({"input_ids": _tokenised(data, args.model)})
+        rows = len(trl.pack_dataset(unpacked, settings["max_length"], "bfd"))
+    micro_size = settings.get("per_device_train_batch_size", 8)
     config = trl.SFTConfig(
-        output_dir=str(output),
-        deepspeed=TRL_ZERO3,
-        max_steps=steps,
-        bf16=precision == "bf16",
-        logging_steps=1,
-        save_strategy="no",
-        **TRL_SETTINGS[name],
+        output_dir=str(args.folder / "out"),
+        max_steps=WARMUP_STEPS + args.repeats,
+        gradient_accumulation_steps=math.ceil(rows / RANKS / micro_size),
+        **peers.trl_settings(case.stage, args.precision, sizes),
+        **{"activation_checkpointing": False} | settings,
     )
-    data = datasets.load_dataset("json", data_files=str(rows), split="train")
-    trainer = trl.SFTTrainer(MODEL, config, train_dataset=data, callbacks=[Clock()])
-    trainer.train()
-    assert (trainer.model_wrapped.zero_optimization_stage(), config.world_size) == (3, RANKS)
-    return timeline
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    trainer = trl.SFTTrainer(
+        args.model, config, train_dataset=data, peft_config=lora if case.lora else None
+    )
+    return peers.train_with_trl(trainer, case.stage)
+
+
+def _tokenised(data: Any, model: str) -> list[list[int]]:
+    template = _tokenizer(model).apply_chat_template
+    return [template(row["prompt"] + row["completion"])["input_ids"] for row in data]
+
+
+def _tokenizer(model: str) -> Any:
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(model)
 
 
 def run_rank(args: argparse.Namespace) -> None:
-    job = (
-        args.folder / "rows.jsonl",
-        args.folder / "out",
-        args.warmup + args.steps,
-        args.precision,
-    )
-    if args.contender == DSTRAIN:
-        timeline = train_with_dstrain(*job)
-    else:
-        timeline = train_with_trl(*job, args.contender)
-    (tokens_before, start), (tokens, end) = timeline[args.warmup - 1], timeline[-1]
-    trained = tokens - tokens_before
-    report(tokens_per_second=trained / (end - start), tokens_per_step=trained / args.steps)
+    name, side, settings = json.loads(args.contender)
+    train = train_with_dstrain if side == "dstrain" else train_with_trl
+    report(**dataclasses.asdict(train(CASES[name], settings, args)))
 
 
-def write_conversations(gsm8k: Path, file: Path) -> None:
-    with file.open("w") as rows:
-        for problem in map(json.loads, gsm8k.read_text().splitlines()):
-            prompt = [{"role": "user", "content": problem["question"]}]
-            completion = [{"role": "assistant", "content": problem["answer"]}]
-            print(json.dumps({"prompt": prompt, "completion": completion}), file=rows)
-
-
-def measure(contender: str, args: argparse.Namespace) -> dict[str, float]:
+def measure(name: str, side: str, settings: dict[str, Any], args: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        write_conversations(args.gsm8k, Path(folder) / "rows.jsonl")
+        case, file = CASES[name], Path(folder, "rows.jsonl")
+        write_rows(case, args.rows or case.rows, args.gsm8k, _tokenizer(args.model), file)
+        contender = json.dumps([name, side, settings])
         ranks = launch(
-            "benchmarks.sft",
-            *("--contender", contender, "--folder", folder, "--gsm8k", str(args.gsm8k)),
-            *("--steps", str(args.steps), "--warmup", str(args.warmup)),
-            *("--precision", args.precision),
+            "benchmarks.sft", *sys.argv[1:], "--contender", contender, "--folder", folder
         )
-    return ranks[0] | {"peak_bytes": max(rank["peak_bytes"] for rank in ranks)}
+    figures = ranks[0] | {"peak_bytes": max(rank["peak_bytes"] for rank in ranks)}
+    timed = list(zip(figures["tokens"], figures["seconds"], strict=True))[WARMUP_STEPS:]
+    speeds = [tokens / seconds for tokens, seconds in timed]
+    return figures | {"speeds": speeds, "speed": statistics.median(speeds)}
 
 
-def compare(args: argparse.Namespace) -> None:
-    print(describe_machine("torch", "deepspeed", "transformers", "trl"))
-    print(f"{MODEL}, ZeRO-3 on {RANKS} ranks, {args.precision}, {args.steps} steps measured\n")
-    print("| Trainer | Tokens a step | Tokens/s | Peak GiB a rank |\n|---|---|---|---|")
-    results = {}
-    peers = [name for name in TRL_SETTINGS if args.only in name]
-    for contender in (*peers, DSTRAIN):
-        results[contender] = result = measure(contender, args)
+def compare(name: str, args: argparse.Namespace) -> None:
+    case, results = CASES[name], {}
+    contenders = [("TRL", one, TRL_SETTINGS[one]) for one in args.trl or [case.trl]]
+    ours = {options: json.loads(options) for options in args.dstrain} or case.dstrain
+    contenders += [("dstrain", *one) for one in ours.items() if not args.sweep]
+    print(f"\n| {name} | Tokens a step | Tokens/s | GFLOP/s | Peak GiB a rank | First losses |")
+    print("|---|---|---|---|---|---|")
+    for side, title, settings in contenders:
+        results[side, title] = one = measure(name, side, settings, args)
+        flops = one["flops"] and one["flops"][-1] / one["tokens"][-1] * one["speed"] / 1e9
         print(
-            f"| {contender} | {result['tokens_per_step']:.0f} | {result['tokens_per_second']:.0f} "
-            f"| {result['peak_bytes'] / 2**30:.2f} |",
+            f"| {side}, {title} | {one['tokens'][-1]} "
+            f"| {', '.join(f'{speed:.0f}' for speed in one['speeds'])} "
+            f"| {f'{flops:.0f}' if flops else ''} | {one['peak_bytes'] / 2**30:.2f} "
+            f"| {', '.join(f'{loss:.4f}' for loss in one['losses'][:2])} |",
             flush=True,
         )
-    best = max(peers, key=lambda name: results[name]["tokens_per_second"])
-    speed, memory = (
-        results[DSTRAIN][figure] / results[best][figure]
-        for figure in ("tokens_per_second", "peak_bytes")
-    )
-    print(f"\nAgainst {best}: {speed:.2f} times the speed in {memory:.2f} times the memory.")
+    best = max((one for key, one in results.items() if key[0] == "TRL"), key=lambda r: r["speed"])
+    for (side, title), one in results.items():
+        if side == "dstrain":
+            speed, memory = (one[figure] / best[figure] for figure in ("speed", "peak_bytes"))
+            print(f"\n{title}: {speed:.2f} times TRL's speed in {memory:.2f} times its memory.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, required=True, help="JSONL of question and answer")
-    parser.add_argument("--steps", type=int, default=3, help="steps measured")
-    parser.add_argument("--warmup", type=int, default=2, help="steps run before measuring")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 if native")
-    parser.add_argument(
-        "--only", default="", help="run only the TRL settings with this in their name"
-    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["main"])
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rows", type=int, help="examples a step; a GPU needs hundreds")
+    parser.add_argument("--repeats", type=int, default=3, help="steps timed, after one of warm-up")
+    parser.add_argument("--sweep", action="store_true", help="try TRL's settings, without dstrain")
+    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, help="default: its best")
+    parser.add_argument("--dstrain", nargs="+", default=[], help="further options, as JSON")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args = add_precision(parser).parse_args()
     if args.contender:
         run_rank(args)
         return
-    from dstrain.distributed.hardware import has_native_bf16
-
-    args.precision = args.precision or ("bf16" if has_native_bf16() else "fp32")
-    compare(args)
+    args.trl = args.trl or (SWEEP if args.sweep else None)
+    print(describe_machine("torch", "deepspeed", "transformers", "trl"))
+    print(f"{args.model} on {RANKS} rank(s), {args.precision}")
+    for name in args.cases:
+        compare(name, args)
 
 
 if __name__ == "__main__":
