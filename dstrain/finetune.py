@@ -1,23 +1,27 @@
 """`dstrain.train`: a run from its options to its exported model."""
 
 import time
+from functools import partial
 from typing import Any
 
 from dstrain import demo
 from dstrain.build.finetuning import build_finetuning
-from dstrain.build.job import Job
+from dstrain.build.job import Job, Workload
 from dstrain.build.tasks import metric_names
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
 from dstrain.distributed.failure import failing_as_one
 from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.errors import UserError
-from dstrain.inputs import Inputs, open_inputs, settle_options, this_machine
+from dstrain.inputs import Inputs, machine_of, open_inputs, plan_for, settle_options
+from dstrain.planning.advice import refusal
 from dstrain.planning.settings import Settings
+from dstrain.protocols import Progress
 from dstrain.running import TrainResult, check_may_run, claimed_folder, run, with_seed
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.identity import identify
 from dstrain.runs.resume import find_start
+from dstrain.sizing import watch
 
 
 def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
@@ -33,7 +37,11 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     inputs = open_run(asked, ranks)
     with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
         job = prepare(inputs, folder, ranks, began)
-        result = run(job, lambda _: build_finetuning(job, inputs))
+        question = inputs.question(job.start.position, job.start.batch_size)
+        with watch.explaining_shortage(job.plan, question), failing_as_one(ranks):
+            result = run(job, partial(_build, job, inputs))
+        if result.step > job.start.position.step:
+            watch.record_peak(job.plan, folder, ranks)
         if asked.model_name_or_path is None and not result.interruption:
             ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
     return result
@@ -41,13 +49,18 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
 
 def open_run(asked: RunConfig, ranks: Ranks) -> Inputs:
     """The model and the data, or the demo's, as far as they open without weights."""
-    machine = this_machine(ranks.size, ranks.seat.local_size)
+    machine = machine_of(ranks)
     with ranks.together():
         settings = settle_options(asked, machine)
     settings = with_seed(settings, ranks)
     if settings.options.model_name_or_path is None:
         settings = _with_demo(settings, ranks)
     return ranks.one_first(lambda: open_inputs(settings, machine))
+
+
+def _build(job: Job, inputs: Inputs, _: Progress) -> Workload:
+    watch.begin(job.plan, job.folder, job.ranks)
+    return build_finetuning(job, inputs)
 
 
 def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
@@ -59,7 +72,10 @@ def prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Jo
     options = inputs.settings.options
     start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
     with ranks.together():
-        plan = inputs.plan(start.position, start.batch_size)
+        question = inputs.question(start.position, start.batch_size)
+        plan = plan_for(question)
+        if start.position.step < plan.total_steps and (error := refusal(plan, question)):
+            raise error
     source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
     weight_files = ranks.one_first(source.fetch_weights)
     model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))

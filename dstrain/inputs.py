@@ -1,8 +1,10 @@
 """A run's inputs, opened as far as can be done without weights. Commands and `train` share this."""
 
+import functools
 import importlib.util
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -28,11 +30,15 @@ from dstrain.models.blueprint import Blueprint
 from dstrain.models.source import ModelSource
 from dstrain.optim.optimizers import try_optimizer
 from dstrain.optim.schedules import make_schedule
+from dstrain.planning.choosing import choose
 from dstrain.planning.facts import DataShape, Machine, Position
+from dstrain.planning.footprint import RoughFootprint
 from dstrain.planning.plan import Plan
-from dstrain.planning.resolver import resolve
+from dstrain.planning.question import Question
 from dstrain.planning.settings import Settings, settle
 from dstrain.runs.identity import allowed_changes, default_output_dir
+from dstrain.sizing.footprint import TracedFootprint
+from dstrain.sizing.twin import count_weights
 
 _ENCODERS: dict[str | None, Callable[..., Encoder]] = {
     "causal_lm": LanguageEncoder,
@@ -48,19 +54,39 @@ class Inputs:
     blueprint: Blueprint
     corpus: Corpus
 
-    def plan(self, start: Position, kept_batch_size: int | None) -> Plan:
-        shapes = (self.blueprint.shape(), self.corpus.shape)
-        plan = resolve(self.settings, *shapes, self.machine, start, kept_batch_size)
-        make_schedule(plan)  # a bad argument shows now, not after the weights have loaded
-        for text in plan.notices:
-            notice(text)
-        return plan
+    def question(self, start: Position, kept_batch_size: int | None) -> Question:
+        facts = (self.blueprint.shape(), self.corpus.shape, self.machine, self._footprint)
+        return Question(self.settings, *facts, start, kept_batch_size)
+
+    @functools.cached_property
+    def _footprint(self) -> TracedFootprint:
+        return TracedFootprint(self.blueprint, self.corpus)
+
+
+def plan_for(question: Question) -> Plan:
+    plan = choose(question)
+    make_schedule(plan)  # a bad argument shows now, not after the weights have loaded
+    for text in plan.notices:
+        notice(text)
+    return plan
+
+
+def machine_of(ranks: Ranks) -> Machine:
+    """Every rank must come to the same plan, so each plans for the least that any of them has."""
+    own = asdict(this_machine(ranks.size, ranks.seat.local_size))
+    everyones = ranks.gather(own)
+    return Machine(
+        **{key: min(one[key] for one in everyones) for key in own if own[key] is not None}
+    )
 
 
 def this_machine(world_size: int, local_size: int) -> Machine:
+    has_gpu = torch.cuda.is_available()
     return Machine(
         world_size=world_size,
-        device="cuda" if torch.cuda.is_available() else "cpu",
+        nodes=math.ceil(world_size / local_size),
+        host_memory_per_rank=hardware.host_memory() // local_size if has_gpu else None,
+        device="cuda" if has_gpu else "cpu",
         native_bf16=hardware.has_native_bf16(),
         memory_per_rank=hardware.memory_per_rank(local_size),
         has_deepspeed=is_installed("deepspeed"),
@@ -184,16 +210,19 @@ def open_reference(where: Mapping[str, Any], policy: Blueprint) -> Blueprint:
 
 
 def plan_to_score(blueprint: Blueprint, longest: int, ranks: Ranks) -> Plan:
-    machine = this_machine(ranks.size, ranks.seat.local_size)
-    options = blueprint.options
+    machine, options = machine_of(ranks), blueprint.options
     read = ("ds_config", "backend", "precision", "deterministic", "task")
     kept = {
         name: getattr(options, name)
         for name in options.model_fields_set & {*read, *options_where("group", "Preferences")}
     }
     with ranks.together():
-        settings = _settle(RunConfig(**kept), machine)
-        plan = resolve(settings, blueprint.shape(), DataShape(1, longest), machine)
+        settings = _settle(RunConfig(**kept, gradient_checkpointing=False), machine)
+        model, data = blueprint.shape(), DataShape(1, longest)
+        weights = count_weights(blueprint.twin().requires_grad_(False))
+        # Without a backward pass, one layer's activations exist at a time.
+        footprint = RoughFootprint(weights, replace(model, num_layers=1), data, "it is only run")
+        plan = choose(Question(settings, model, data, machine, footprint))
     for text in plan.notices:
         notice(text)
     size = options.per_device_eval_batch_size or plan.batch.micro_size

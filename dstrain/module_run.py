@@ -31,17 +31,16 @@ from dstrain.distributed.environment import find_launcher
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
 from dstrain.files import fingerprint
-from dstrain.inputs import settle_common, this_machine
+from dstrain.inputs import machine_of, settle_common
 from dstrain.messages import muted, notice
 from dstrain.parameters import whole_shape
-from dstrain.planning.facts import ModelShape, Position
+from dstrain.planning.advice import after_running_out, refusal
 from dstrain.protocols import Progress, Stateful
 from dstrain.running import TrainResult, check_may_run, claimed_folder, run, with_seed
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.identity import default_output_dir, identify
 from dstrain.runs.resume import find_start, open_named
-
-_ANY_SHAPE = ModelShape(hidden_size=1024, num_layers=1)
+from dstrain.sizing import watch
 
 
 class ModuleRun:
@@ -50,7 +49,7 @@ class ModuleRun:
     ) -> None:
         self._recipe, self._ranks, self._began = recipe, ranks, time.monotonic()
         find_launcher()
-        machine = this_machine(ranks.size, ranks.seat.local_size)
+        machine = machine_of(ranks)
         with ranks.together():
             recipe.check(config)
             options = ModulePlanner.completed(config, has_evaluation=eval_data is not None)
@@ -60,11 +59,11 @@ class ModuleRun:
         self._tests = recipe.open_splits(eval_data, "eval", settings.options, ranks)
         with ranks.together():
             recipe.check_names([*training, *self._tests])
-            self._planner = ModulePlanner(settings, machine, training, _ANY_SHAPE)
+            self._planner = ModulePlanner(settings, machine, training)
             self._data_fingerprint = data_fingerprint(training)
             self._tests_fingerprint = data_fingerprint(self._tests) if self._tests else ""
-            with muted():  # ZeRO-3 needs a config to build the model, whose shape the plan needs
-                provisional = self._planner.plan(Position(), None, is_provisional=True)
+            # ZeRO-3 needs a config to build the model, whose shape the plan needs.
+            provisional = self._planner.provisional_plan()
         if len(set(ranks.gather(self._data_fingerprint))) > 1:
             notice("the ranks' data differs, so the layout changes the result; seed what makes it")
 
@@ -72,7 +71,7 @@ class ModuleRun:
         self.model = build_model(recipe, provisional, ranks)
         shapes = {name: tuple(whole_shape(p)) for name, p in self.model.named_parameters()}
         self._model_fingerprint = fingerprint(shapes)
-        self._planner.shape = ModelShape.from_parameters(shapes.values())
+        self._planner.measure(self.model)
         own = ranks.on_main(lambda: [code, shapes, self._data_fingerprint])
         folder = default_output_dir(settings.options, type(self.model).__name__, own)
         self._planner.settings = self._planner.settings.with_defaults(
@@ -100,12 +99,13 @@ class ModuleRun:
         with claimed_folder(self._options, self._ranks) as folder:
             job = self._open_job(folder)
             check_may_run(job)
-            with self._busy():
+            with self._busy(), self._within_memory(job):
                 result = run(job, partial(self._workload, job))
             self._is_torn = False
             if self._mounted is None:  # the run was finished already
                 self._mount(job)
             if result.step > job.start.position.step:
+                watch.record_peak(job.plan, folder, self._ranks)
                 self._loaded = folder.shelf.path(result.step)
                 self._forget_restored()
             has_best = result.best_history and not result.interruption
@@ -221,6 +221,18 @@ class ModuleRun:
         finally:
             self._is_busy = was_busy
 
+    @contextlib.contextmanager
+    def _within_memory(self, job: Job) -> Iterator[None]:
+        question = self._planner.question(job.start.position, job.start.batch_size)
+        if refused := refusal(job.plan, question):
+            raise refused
+        try:
+            yield
+        except Exception as error:
+            if watch.is_out_of_memory(error):  # a note, since the caller may catch it by its type
+                error.add_note(after_running_out(job.plan, question))
+            raise
+
     def _open_job(self, folder: RunFolder, is_training: bool = True) -> Job:
         ranks, options = self._ranks, self._options
         asked = str(self._restored.folder) if self._restored else options.resume_from_checkpoint
@@ -247,6 +259,7 @@ class ModuleRun:
         )
 
     def _workload(self, job: Job, progress: Progress) -> Workload:
+        watch.begin(job.plan, job.folder, self._ranks)
         work = self._mount(job).workload(job, self._planner.splits, self._tests, progress)
         self._progress, self._statefuls, self._loaded = progress, work.statefuls, None
         self._is_torn = True  # until the run comes back

@@ -1,43 +1,105 @@
-"""Resolve a run without loading weights or starting ranks, and show where each value came from."""
+"""Show whether a run will fit and how it is laid out, without loading weights or starting ranks."""
 
+import argparse
 import contextlib
 import json
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from dstrain.config.ds.document import leaves
 from dstrain.config.flags import Parser, positive_integer
 from dstrain.config.options import RunConfig
-from dstrain.planning.facts import Position
+from dstrain.errors import UserError
+from dstrain.messages import notice
+from dstrain.planning.advice import describe_tradeoffs, refusal, with_layout_open
+from dstrain.planning.choosing import Candidate, best_of, best_of_each_layout
+from dstrain.planning.facts import Machine, Position
+from dstrain.planning.gpus import GPUS, with_gpu
+from dstrain.planning.memory import PARTS, Pool, size
 from dstrain.planning.plan import Plan
+from dstrain.planning.question import Question
+
+_RANKS_PER_NODE = 8
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = Parser("plan", __doc__)
-    parser.add_argument(
-        "--world_size", type=positive_integer, default=1, metavar="N", help="Ranks. Default: 1."
-    )
-    parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
-    parser.add_run_options()
-    config, own = parser.parse_run(arguments)
+    config, own = _parser().parse_run(arguments)
     with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
-        plan = _plan(config, own.world_size)
-    print(json.dumps(_as_json(plan), indent=2) if own.json else _as_text(plan))
+        plan, question = _plan(config, own)
+    candidates = best_of_each_layout(with_layout_open(question))
+    print(
+        json.dumps(_as_json(plan, candidates), indent=2) if own.json else _as_text(plan, candidates)
+    )
+    if error := refusal(plan, question):
+        if own.gpu or config.memory_limit:
+            raise error
+        notice(f"on a machine like this one, {error}\nName another with --gpu or --memory_limit.")
     return 0
 
 
-def _plan(config: RunConfig, world_size: int) -> Plan:
-    from dstrain import demo
-    from dstrain.inputs import open_inputs, settle_options, this_machine
+def _parser() -> Parser:
+    parser = Parser("plan", __doc__)
+    count: dict[str, Any] = {"type": positive_integer, "metavar": "N"}
+    parser.add_argument("--world_size", default=1, help="Ranks in all. Default: 1.", **count)
+    parser.add_argument(
+        "--nodes", help=f"Machines. Default: one for every {_RANKS_PER_NODE} ranks.", **count
+    )
+    parser.add_argument(
+        "--gpu", metavar="NAME", help=f"{', '.join(GPUS)}. Default: this machine's device."
+    )
+    parser.add_argument(
+        "--host_memory", metavar="SIZE", help="A machine's main memory, such as 512GiB."
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
+    parser.add_run_options()
+    return parser
 
-    # The plan is for where the run will go, which need not be a machine like this one.
-    machine = replace(this_machine(world_size, local_size=1), has_deepspeed=True)
+
+def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, Question]:
+    machine = _machine(own)
+
+    from dstrain import demo
+    from dstrain.inputs import open_inputs, plan_for, settle_options
+    from dstrain.sizing.watch import disk_warning
+
     settings = settle_options(config, machine)
     if config.model_name_or_path is None:
         settings = demo.fill_in(settings, demo.is_model_at_hand())
-    return open_inputs(settings, machine).plan(Position(), kept_batch_size=None)
+    question = open_inputs(settings, machine).question(Position(), kept_batch_size=None)
+    plan = plan_for(question)
+    is_for_here = not own.gpu and machine.nodes == 1
+    if is_for_here and (warning := disk_warning(plan, Path(str(plan.options.output_dir)))):
+        notice(warning)
+    return plan, question
+
+
+def _machine(own: argparse.Namespace) -> Machine:
+    """Where the run will go, which need not be a machine like this one."""
+    nodes = own.nodes or math.ceil(own.world_size / _RANKS_PER_NODE)
+    if nodes > own.world_size:
+        raise UserError(
+            f"--nodes {nodes} is more than the {own.world_size} rank(s)\n"
+            "Give --world_size, which counts the ranks of all nodes."
+        )
+    local_size = math.ceil(own.world_size / nodes)
+    try:
+        host = RunConfig(memory_limit=own.host_memory).memory_limit
+    except UserError:
+        raise UserError(
+            f"--host_memory is {own.host_memory}\nGive a size such as 512GiB."
+        ) from None
+
+    from dstrain.inputs import this_machine
+
+    machine = replace(this_machine(own.world_size, local_size), has_deepspeed=True, nodes=nodes)
+    machine = with_gpu(machine, own.gpu) if own.gpu else machine
+    if host and machine.device == "cpu":
+        return replace(machine, memory_per_rank=host // local_size)
+    return replace(machine, host_memory_per_rank=host // local_size) if host else machine
 
 
 def _origins(plan: Plan) -> dict[str, str]:
@@ -47,8 +109,8 @@ def _origins(plan: Plan) -> dict[str, str]:
     return {path: document.name for path, _ in leaves(document.tree)} | document.origins
 
 
-def _as_json(plan: Plan) -> dict[str, Any]:
-    batch = asdict(plan.batch)
+def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
+    batch, best = asdict(plan.batch), best_of(candidates)
     return {
         "backend": plan.backend,
         "world_size": batch.pop("world_size"),
@@ -60,30 +122,77 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "ds_config": plan.ds_config,
         "origins": _origins(plan),
         "notices": plan.notices,
+        "reason": plan.reason,
+        "tradeoffs": asdict(plan.tradeoffs),
+        "memory": plan.memory and plan.memory.as_json(),
+        "layouts": [
+            {
+                "layout": one.plan.layout,
+                "micro_size": one.plan.batch.micro_size,
+                "tradeoffs": asdict(one.plan.tradeoffs),
+                "peak_bytes": one.memory.device.peak,
+                "host_peak_bytes": one.memory.host and one.memory.host.peak,
+                "fits": one.memory.fits(),
+                "relative_time": round(one.seconds / best.seconds, 3),
+            }
+            for one in candidates
+        ],
     }
 
 
-def _as_text(plan: Plan) -> str:
-    options = plan.options
-    lines = [
-        f"Layout     {plan.layout}, {plan.precision}",
-        f"Batch      {plan.batch}",
-        f"Length     {plan.total_steps} steps, {plan.warmup_steps} of them warm-up",
-        (
-            f"Optimizer  {options.optim}, {options.lr_scheduler_type} schedule, lr "
-            f"{options.learning_rate:g}"
+def _as_text(plan: Plan, candidates: Sequence[Candidate]) -> str:
+    options, memory = plan.options, plan.memory
+    assert memory is not None
+    summary = {
+        "Layout": ", ".join([plan.layout, plan.precision, *describe_tradeoffs(plan)]),
+        "Why": plan.reason,
+        "Memory": memory,
+        "Batch": plan.batch,
+        "Length": f"{plan.total_steps} steps, {plan.warmup_steps} of them warm-up",
+        "Optimizer": (
+            f"{options.optim}, {options.lr_scheduler_type} schedule, lr {options.learning_rate:g}"
         ),
-        f"Output     {options.output_dir}",
-    ]
+        "Output": f"{options.output_dir}, {size(memory.checkpoint_bytes)} a checkpoint",
+    }
     values = {path: json.dumps(value) for path, value in leaves(plan.ds_config or {})}
-    rows = [(path, values.get(path, "-"), origin) for path, origin in _origins(plan).items()]
-    if rows:
-        rows.insert(0, ("Key", "Value", "From"))
-        key_width, value_width = (
-            min(64, max(len(row[column]) for row in rows)) for column in (0, 1)
+    keys = [(path, values.get(path, "-"), origin) for path, origin in _origins(plan).items()]
+    blocks = [
+        "\n".join(f"{title:11}{text}" for title, text in summary.items() if text),
+        _table(_phase_rows("Device" if memory.host else "A rank", memory.device)),
+        memory.host and _table(_phase_rows("Host", memory.host)),
+        _table(_layout_rows(candidates)),
+        keys and _table(iter([("Key", "Value", "From"), *keys])),
+    ]
+    return "\n\n".join(map(str, filter(None, blocks)))
+
+
+def _phase_rows(title: str, pool: Pool) -> Iterator[Sequence[str]]:
+    yield title, *pool.phases
+    for part in PARTS:
+        counts = [usage[part] for usage in pool.phases.values()]
+        if any(counts):
+            yield part, *(size(count) if count else "-" for count in counts)
+    yield "total", *(size(pool.total(phase)) for phase in pool.phases)
+
+
+def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
+    best = best_of(candidates)
+    host = ["Host"] if best.memory.host else []
+    yield "Layout", "Micro-batch", "Recomputed layers", "Peak", *host, "Fits", "Time"
+    for one in candidates:
+        plan, memory = one.plan, one.memory
+        time = f"{one.seconds / best.seconds:.2f}x{' (fastest)' * (one is best)}"
+        yield (
+            plan.layout,
+            str(plan.batch.micro_size),
+            str(plan.tradeoffs.checkpointed_layers),
+            *(size(pool.peak) for pool in (memory.device, memory.host) if pool),
+            "yes" if one.has_room else "barely" if memory.fits() else "no",
+            time if memory.fits() else "-",
         )
-        lines += [
-            "",
-            *(f"{key:{key_width}}  {value:{value_width}}  {origin}" for key, value, origin in rows),
-        ]
-    return "\n".join(lines)
+
+
+def _table(rows: Iterator[Sequence[str]]) -> str:
+    table = list(rows)
+    widths = [min(64, max(map(len, column))) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

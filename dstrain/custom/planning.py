@@ -1,19 +1,32 @@
 """Planning a run of the user's own module, whose data is counted in examples."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+from torch import nn
 
 from dstrain.config.commands import check_fit_trainer
 from dstrain.config.options import RunConfig
 from dstrain.custom.splits import Split
 from dstrain.errors import UserError
 from dstrain.messages import notice
-from dstrain.planning.batch import global_batch_size
+from dstrain.parameters import whole_shape
+from dstrain.planning.batch import global_batch_size, micro_sizes
+from dstrain.planning.choosing import choose
 from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
-from dstrain.planning.plan import Plan
+from dstrain.planning.footprint import RoughFootprint, Weights
+from dstrain.planning.layouts import layouts
+from dstrain.planning.plan import Plan, Tradeoffs
+from dstrain.planning.question import Question
 from dstrain.planning.resolver import resolve
 from dstrain.planning.settings import Settings
+from dstrain.sizing.twin import count_weights
+
+_ANY_SHAPE = ModelShape(hidden_size=1024, num_layers=1)
+_ANY_WEIGHTS = Weights(1, 1, 1, 1)
+_UNTRACED = "a Trainer's module is not traced"
 
 
 @dataclass
@@ -21,12 +34,15 @@ class ModulePlanner:
     settings: Settings
     machine: Machine
     splits: Sequence[Split]
-    shape: ModelShape
+    shape: ModelShape = _ANY_SHAPE
+    weights: Weights = _ANY_WEIGHTS
 
     @staticmethod
     def completed(options: RunConfig, has_evaluation: bool) -> RunConfig:
         """With evaluation data, each epoch is evaluated unless steps are given."""
         check_fit_trainer(options)
+        if options.gradient_checkpointing == "auto":  # how few would do is not known
+            options = options.with_options({"gradient_checkpointing": True})
         if not has_evaluation:
             return options
         cadence = {} if options.eval_steps or options.eval_strategy else {"eval_strategy": "epoch"}
@@ -55,18 +71,34 @@ class ModulePlanner:
         options = RunConfig(**given, max_steps=max_steps, num_train_epochs=epochs)
         self.settings = replace(self.settings, options=options)
 
-    def plan(
-        self, start: Position, kept_batch_size: int | None, is_provisional: bool = False
-    ) -> Plan:
-        size, _ = global_batch_size(self.settings, self.machine.world_size, kept_batch_size)
-        if not self.settings.options.max_steps and not is_provisional:
+    def provisional_plan(self) -> Plan:
+        """To build the model by, before its size is known: with the least sharding allowed."""
+        options, question = self.settings.options, self.question(Position(), None)
+        every = sys.maxsize if options.gradient_checkpointing else 0
+        tradeoffs = Tradeoffs(checkpointed_layers=options.gradient_checkpointing_layers or every)
+        least = replace(question, settings=layouts(self.settings, self.machine)[0])
+        (micro_size, *_) = micro_sizes(least.global_batch[0], least.settings, 1, self.machine)
+        return resolve(least, micro_size, tradeoffs)
+
+    def measure(self, model: nn.Module) -> None:
+        self.shape = ModelShape.from_parameters(map(whole_shape, model.parameters()))
+        self.weights = count_weights(model)
+
+    def plan(self, start: Position, kept_batch_size: int | None) -> Plan:
+        if not self.settings.options.max_steps:
             self.splits = [split.with_count() for split in self.splits]
+        plan = choose(self.question(start, kept_batch_size))
+        for text in plan.notices:
+            notice(text)
+        return plan
+
+    def question(self, start: Position, kept_batch_size: int | None) -> Question:
+        size, _ = global_batch_size(self.settings, self.machine.world_size, kept_batch_size)
         steps = [split.count_steps(size) or 1 for split in self.splits] or [1]
         # To the resolver, an epoch of several splits is one of as many full steps.
         (index,) = start.streams or (0,)
         behind = (sum(steps[:index]) + math.ceil(start.offset / size)) * size
         data, start = DataShape(sum(steps) * size, longest=1), replace(start, offset=behind)
-        plan = resolve(self.settings, self.shape, data, self.machine, start, kept_batch_size)
-        for text in plan.notices:
-            notice(text)
-        return plan
+        footprint = RoughFootprint(self.weights, self.shape, data, _UNTRACED)
+        facts = (self.shape, data, self.machine, footprint)
+        return Question(self.settings, *facts, start, kept_batch_size, is_users_module=True)

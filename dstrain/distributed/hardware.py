@@ -4,6 +4,9 @@ import ctypes
 import gc
 import os
 import platform
+import re
+import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -12,14 +15,16 @@ import torch
 from dstrain.distributed.environment import Seat
 from dstrain.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_ARENA_MAX: 1}
+_RETURNING = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**17, _M_TRIM_THRESHOLD: 2**21}
 
 
 def claim_device(seat: Seat) -> torch.device:
     """Take this rank's GPU if there are GPUs, and its share of the cores."""
     _share_cores(seat.local_size)
     if not torch.cuda.is_available():
-        _keep_freed_memory()
+        keep_freed_memory(True)
         return torch.device("cpu")
     if seat.local_size > (count := torch.cuda.device_count()):
         raise UserError(
@@ -45,11 +50,14 @@ def _share_cores(local_size: int) -> None:
         torch.set_num_threads(max(1, core_count() // local_size))
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors, as torch does on a GPU, instead of faulting in new pages."""
+def keep_freed_memory(is_kept: bool) -> None:
+    """Have glibc reuse freed tensors, as torch does on a GPU, instead of faulting in new pages.
+
+    That is faster, but leaves gaps. Otherwise a tensor's pages go back as soon as it is freed.
+    """
     is_users_choice = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_users_choice:
-        for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+        for parameter, value in (_KEEPING if is_kept else _RETURNING).items():
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
@@ -78,20 +86,41 @@ def has_native_bf16() -> bool:
 def memory_per_rank(local_size: int) -> int:
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    return int(psutil.virtual_memory().total) // local_size
+    return host_memory() // local_size
+
+
+def host_memory() -> int:
+    """All of it, or as much as a container or a job is limited to."""
+    return min([int(psutil.virtual_memory().total), *(limit for _, limit in _limited_groups())])
 
 
 def free_host_memory() -> int:
     """Bytes that can still be allocated, inside a container's or a job's limit too."""
     free = int(psutil.virtual_memory().available)
+    for folder, limit in _limited_groups():
+        statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        used = int((folder / "memory.current").read_text())
+        free = min(free, limit - used + int(statistics.get("inactive_file", 0)))
+    return free
+
+
+def peak_memory() -> tuple[int, int]:
+    """The most that this process has held on its device, and on the host."""
+    # On Linux, getrusage would count the peak of the process that started this one.
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    unit = 1 if platform.system() == "Darwin" else 1024
+    host = unit * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    return torch.cuda.max_memory_reserved() if torch.cuda.is_available() else host, host
+
+
+def _limited_groups() -> Iterator[tuple[Path, int]]:
+    """The control groups around this process that limit its memory, and to how much."""
     membership = Path("/proc/self/cgroup")
     if not membership.exists():
-        return free
+        return
     group = Path("/sys/fs/cgroup", membership.read_text().rpartition(":")[2].strip().lstrip("/"))
     for folder in (group, *group.parents):
-        limit, used = folder / "memory.max", folder / "memory.current"
+        limit = folder / "memory.max"
         if limit.exists() and limit.read_text().strip().isdigit():
-            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            reclaimable = int(statistics.get("inactive_file", 0))
-            free = min(free, int(limit.read_text()) - int(used.read_text()) + reclaimable)
-    return free
+            yield folder, int(limit.read_text())

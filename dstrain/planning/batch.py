@@ -4,15 +4,12 @@ import math
 from dataclasses import dataclass
 
 from dstrain.errors import UserError
-from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
+from dstrain.planning.facts import Machine, Position
 from dstrain.planning.settings import Settings
 
 DEFAULT_GLOBAL_BATCH = 32
 # Beyond this many tokens a micro-batch costs more memory and runs no faster.
 _SATURATING_TOKENS = {"cpu": 4096, "cuda": 16384}
-# A transformer layer keeps about this many vectors of the hidden size for each token.
-_ACTIVATIONS_PER_LAYER = 24
-_SHARE_FOR_ACTIVATIONS = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -62,29 +59,24 @@ def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> 
     return DEFAULT_GLOBAL_BATCH, "the default global batch"
 
 
-def split_batch(
-    global_size: int, settings: Settings, model: ModelShape, data: DataShape, machine: Machine
-) -> Batch:
+def micro_sizes(global_size: int, settings: Settings, longest: int, machine: Machine) -> list[int]:
+    """The micro-batch sizes to choose from, the fastest first."""
     options = settings.options
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     per_rank = math.ceil(global_size / machine.world_size)
-    if not micro and accumulation:
-        micro = math.ceil(per_rank / accumulation)
-    micro = micro or min(
-        per_rank, max(1, _tokens_that_fit(settings, model, machine) // data.longest)
-    )
-    needed = math.ceil(per_rank / micro)
+    if micro or accumulation:
+        return [micro or math.ceil(per_rank / (accumulation or 1))]
+    sizes = [min(per_rank, max(1, _SATURATING_TOKENS[machine.device] // longest))]
+    while sizes[-1] > 1:
+        sizes.append(sizes[-1] * 3 // 4)
+    return sizes
+
+
+def split_batch(global_size: int, micro_size: int, settings: Settings, world_size: int) -> Batch:
+    needed = math.ceil(global_size / (world_size * micro_size))
     # A resume on fewer ranks needs more accumulation than was asked for.
-    return Batch(global_size, micro, max(needed, accumulation or 0), machine.world_size)
-
-
-def _tokens_that_fit(settings: Settings, model: ModelShape, machine: Machine) -> int:
-    vectors = _ACTIVATIONS_PER_LAYER * model.num_layers
-    if settings.options.gradient_checkpointing:
-        vectors = _ACTIVATIONS_PER_LAYER + model.num_layers
-    token_bytes = vectors * model.hidden_size * (4 if settings.precision == "fp32" else 2)
-    fitting = int(machine.memory_per_rank * _SHARE_FOR_ACTIVATIONS / token_bytes)
-    return min(fitting, _SATURATING_TOKENS[machine.device])
+    accumulation = max(needed, settings.options.gradient_accumulation_steps or 0)
+    return Batch(global_size, micro_size, accumulation, world_size)
 
 
 def steps_for(epochs: float, examples: int, global_size: int, start: Position) -> int:

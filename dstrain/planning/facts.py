@@ -13,8 +13,10 @@ class Machine:
     world_size: int = 1
     device: str = "cpu"  # or "cuda"
     native_bf16: bool = False
-    memory_per_rank: int = 8 * 2**30
+    memory_per_rank: int = 8 * 2**30  # on its device
     has_deepspeed: bool = True
+    nodes: int = 1
+    host_memory_per_rank: int | None = None  # beside a GPU, if it is known
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from dstrain.config.ds.document import Document
 from dstrain.config.options import Precision, RunConfig
 from dstrain.planning.batch import Batch
+from dstrain.planning.memory import Memory
 from dstrain.planning.settings import Backend
 
 
@@ -17,6 +18,8 @@ class Tradeoffs:
     feed_forward_tiles: int = 1  # the pieces in which those layers run their feed-forward part
     reduces_once: bool = False  # ZeRO-2 and 3 hold whole gradients until a step's last micro-batch
     kept_parameters: int = 0  # the elements that ZeRO-3 leaves gathered all through a step
+    reuses_memory: bool = True  # a CPU rank keeps what it frees, instead of giving it back
+    saves_in_background: bool = True  # a checkpoint is copied, and written while training goes on
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,30 @@ class Plan:
     document: Document | None  # the DeepSpeed config as the engine gets it, with origins
     notices: tuple[str, ...]
     tradeoffs: Tradeoffs = Tradeoffs()
+    memory: Memory | None = None  # the estimate, once the plan has been sized
+    reason: str | None = None  # why this layout, if it was left open
 
     @property
     def ds_config(self) -> dict[str, Any] | None:
         return self.document.tree if self.document else None
 
     @property
+    def stage(self) -> int:
+        """ZeRO's, as it will run: 0 on DDP, whatever the config says."""
+        return self.document.stage if self.document and self.backend == "deepspeed" else 0
+
+    @property
     def shards_weights(self) -> bool:
-        return self.backend == "deepspeed" and bool(self.document and self.document.stage == 3)
+        return self.stage == 3
+
+    @property
+    def casts_weights(self) -> bool:
+        """Whether the model is held in half precision. If not, autocast does the casting."""
+        is_autocast = self.document and self.document.literal("torch_autocast.enabled")
+        return bool(self.stage and self.precision != "fp32" and not is_autocast)
+
+    def offload_device(self, what: str) -> str | None:
+        return self.document.offload_device(what) if self.document and self.stage else None
 
     @property
     def evaluation_limit(self) -> int | None:

@@ -10,11 +10,10 @@ from dstrain.config.optimizers import OPTIMIZERS
 from dstrain.config.schedules import SCHEDULES
 from dstrain.config.values import parse_scalar
 from dstrain.errors import UserError
-from dstrain.planning.batch import global_batch_size, split_batch, steps_for
-from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
-from dstrain.planning.plan import Plan
+from dstrain.planning.batch import split_batch
+from dstrain.planning.plan import Plan, Tradeoffs
+from dstrain.planning.question import Question
 from dstrain.planning.settings import Settings
-from dstrain.planning.tradeoffs import choose_tradeoffs
 from dstrain.planning.zero_sizes import fill_zero_sizes
 
 # Where "auto" is a value that DeepSpeed itself understands.
@@ -24,28 +23,24 @@ DEEPSPEEDS_OWN_AUTO = (
     *(f"expert_parallel.{key}" for key in ("score_apply", "combine_impl", "row_weighting_impl")),
     *(f"expert_parallel.{key}" for key in ("score_func", "top_k", "routed_scaling_factor")),
 )
-_START = Position()
 
 
-def resolve(
-    settings: Settings,
-    model: ModelShape,
-    data: DataShape,
-    machine: Machine,
-    start: Position = _START,
-    kept_batch_size: int | None = None,
-) -> Plan:
-    """Pure: it reads no file, starts no process and changes no argument."""
-    options = settings.options
-    global_size, batch_origin = global_batch_size(settings, machine.world_size, kept_batch_size)
-    batch = split_batch(global_size, settings, model, data, machine)
-    epochs = options.num_train_epochs
-    steps = options.max_steps or max(1, steps_for(epochs, data.examples, global_size, start))
-    warmup = options.warmup_steps or math.ceil(steps * options.warmup_ratio)
+def resolve(question: Question, micro_size: int, tradeoffs: Tradeoffs) -> Plan:
+    """The plan of one layout. Pure: it reads no file, starts no process, changes no argument."""
+    settings, model = question.settings, question.model
+    options, steps = settings.options, question.total_steps
+    global_size, batch_origin = question.global_batch
     plan = Plan(
-        options, settings.backend, settings.precision, batch, steps, warmup, None, settings.notices
+        options=options,
+        backend=settings.backend,
+        precision=settings.precision,
+        batch=split_batch(global_size, micro_size, settings, question.machine.world_size),
+        total_steps=steps,
+        warmup_steps=options.warmup_steps or math.ceil(steps * options.warmup_ratio),
+        document=None,
+        notices=settings.notices,
+        tradeoffs=tradeoffs,
     )
-    plan = replace(plan, tradeoffs=choose_tradeoffs(settings, batch, model, data, machine))
     if settings.document is None:
         return plan
 

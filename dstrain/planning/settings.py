@@ -58,7 +58,7 @@ def settle(options: RunConfig, written: Document | None, machine: Machine) -> Se
     if backend == "deepspeed" and document and kind.needs_whole_tensors:
         raise UserError(
             f"{kind.title} {kind.needs_whole_tensors}, so the flat shards of ZeRO stage "
-            f"{document.stage} would change its mathematics\n"
+            f"{document.stage or 1} would change its mathematics\n"
             "Use stage 0 (--ds_config zero0) or --backend ddp, or choose another --optim."
         )
     precision = _choose_precision(options, document, machine)
@@ -95,7 +95,11 @@ def _choose_backend(
         )
     if document is None:
         return "ddp", None
-    if document.stage == 0:
+    if document.leaves_stage_open:
+        kind = OPTIMIZERS[options.optim]
+        if kind.needs_whole_tensors and options.backend == "auto":
+            return "ddp", f"{kind.title} {kind.needs_whole_tensors}, so it runs on DDP, unsharded"
+    elif document.stage == 0:
         return "ddp", f"{document.name}: stage 0 shards nothing, so it runs on the DDP engine"
     if options.backend != "ddp" and machine.has_deepspeed:
         return "deepspeed", None

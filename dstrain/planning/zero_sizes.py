@@ -5,9 +5,23 @@ from pathlib import Path
 from dstrain.config.ds.document import AUTO, ZERO, Document
 from dstrain.planning.facts import ModelShape
 from dstrain.planning.plan import Plan
+from dstrain.planning.settings import Settings
+
+_PERSISTENCE = (
+    f"{ZERO}.stage3_param_persistence_threshold",
+    f"{ZERO}.stage3_model_persistence_threshold",
+)
+
+
+def leaves_persistence_open(settings: Settings) -> bool:
+    """Whether dstrain may say which weights ZeRO-3 leaves gathered."""
+    document = settings.document
+    return bool(document and all(document.literal(path) is None for path in _PERSISTENCE))
 
 
 def fill_zero_sizes(document: Document, model: ModelShape, plan: Plan) -> None:
+    for path in _PERSISTENCE if plan.tradeoffs.kept_parameters else ():
+        document.fill(path, plan.tradeoffs.kept_parameters, "the weights that fit, left gathered")
     width = model.hidden_size
     swap_folder = str(Path(plan.options.output_dir or ".", "offload"))
     rules = {
@@ -16,7 +30,10 @@ def fill_zero_sizes(document: Document, model: ModelShape, plan: Plan) -> None:
         "stage3_param_persistence_threshold": (10 * width, f"10 x hidden size {width}"),
         "allgather_bucket_size": (500_000_000, "DeepSpeed's default"),
         "stage3_max_live_parameters": (1_000_000_000, "DeepSpeed's default"),
-        "stage3_max_reuse_distance": (1_000_000_000, "DeepSpeed's default"),
+        "stage3_max_reuse_distance": (
+            16 * width**2,
+            f"about a layer: 16 x hidden size {width}, squared",
+        ),
         "sub_group_size": (100_000_000, "bounds the optimizer's temporary copy to 400 MB"),
         "stage3_gather_16bit_weights_on_model_save": (False, "dstrain exports without a gather"),
     }

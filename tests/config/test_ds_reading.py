@@ -135,7 +135,6 @@ def test_an_old_spelling_is_translated_with_one_notice(old, new):
             'train_batch_size is "BATCH", but should be a valid integer',
         ),
         (zero(stage=4), "less than or equal to 3"),
-        (zero(stage="auto"), "set it to 0, 1, 2 or 3"),
         ({"optimizer": "adam"}, "should be a section"),
         ({"eigenvalue": {"enabled": True}}, "eigenvalue is switched on"),
         (

@@ -69,9 +69,10 @@ def test_every_auto_is_filled_from_the_options():
         "zero_optimization.allgather_bucket_size": 500_000_000,
         "zero_optimization.sub_group_size": 100_000_000,
         "zero_optimization.stage3_prefetch_bucket_size": 921,
-        "zero_optimization.stage3_param_persistence_threshold": 320,
+        "zero_optimization.stage3_param_persistence_threshold": 30_000,
+        "zero_optimization.stage3_model_persistence_threshold": 30_000,
         "zero_optimization.stage3_max_live_parameters": 1_000_000_000,
-        "zero_optimization.stage3_max_reuse_distance": 1_000_000_000,
+        "zero_optimization.stage3_max_reuse_distance": 16_384,
         "zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
         "managed_gradient_accumulation": False,
         "zero_allow_untested_optimizer": True,
@@ -289,7 +290,9 @@ def test_transformers_fills_the_same_values():
         arguments, SimpleNamespace(config=SimpleNamespace(hidden_size=32)), 40
     )
     filled = {path: value for path, value in leaves(filler.config) if value != "auto"}
-    assert filled.items() <= dict(leaves(plan(config, **options, max_steps=40).ds_config)).items()
+    # On one rank, or without memory to spare, no further weights are left gathered.
+    ours = plan(config, **options, max_steps=40, memory_limit="1MiB").ds_config
+    assert filled.items() <= dict(leaves(ours)).items()
 
 
 def maybe(values):

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from dstrain import RunConfig
 from dstrain.config.ds.reading import read_ds_config
+from dstrain.planning.choosing import choose
 from dstrain.planning.facts import DataShape, Machine, ModelShape
-from dstrain.planning.resolver import resolve
+from dstrain.planning.footprint import RoughFootprint, Weights
+from dstrain.planning.question import Question
 from dstrain.planning.settings import settle
 
 CPU = Machine(world_size=2)
 GPU = replace(CPU, device="cuda", native_bf16=True, memory_per_rank=80 * 2**30)
 MODEL, DATA = ModelShape(hidden_size=32, num_layers=2), DataShape(examples=1000, longest=100)
+WEIGHTS = Weights(30_000, 30_000, 4000, 4000, layers=2)
 
 
 def plan(config=None, machine=CPU, **options):
@@ -19,7 +22,9 @@ def plan(config=None, machine=CPU, **options):
         if config is None
         else read_ds_config(config if isinstance(config, dict) else str(config))
     )
-    return resolve(settle(RunConfig(**options), document, machine), MODEL, DATA, machine)
+    settings = settle(RunConfig(**options), document, machine)
+    footprint = RoughFootprint(WEIGHTS, MODEL, DATA, why=None)
+    return choose(Question(settings, MODEL, DATA, machine, footprint))
 
 
 def parse_with_deepspeed(config):

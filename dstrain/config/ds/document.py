@@ -71,10 +71,26 @@ class Document:
     def stage(self) -> int:
         return int(self.literal(f"{ZERO}.stage") or 0)
 
+    @property
+    def leaves_stage_open(self) -> bool:
+        return bool(self.get(f"{ZERO}.stage") == AUTO)
+
     def offload_device(self, what: str) -> str | None:
         """Where "optimizer" or "param" is offloaded to, if anywhere."""
         device = self.literal(f"{ZERO}.offload_{what}.device")
         return None if device == "none" else device
+
+
+def automatic() -> Document:
+    """What `--ds_config auto` stands for."""
+    sizes = (
+        *("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"),
+        *("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"),
+        *("stage3_max_live_parameters", "stage3_max_reuse_distance"),
+    )
+    offloads = {f"offload_{what}": {"device": AUTO} for what in ("optimizer", "param")}
+    zero = {"stage": AUTO, **offloads, "overlap_comm": True, **dict.fromkeys(sizes, AUTO)}
+    return Document("--ds_config auto", {ZERO: zero})
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -20,6 +20,7 @@ def _always(_: Any) -> bool:
     return True
 
 
+LOWEST_STAGE_TO_OFFLOAD = {"optimizer": 1, "param": 3}
 _SPLIT = "is not supported: dstrain deals whole examples to whole replicas"
 _ROUNDED = "dstrain keeps master weights and optimizer state in fp32"
 _UNSEEN = "dstrain's checkpoints cannot reach the optimizer state that it holds"
@@ -49,11 +50,6 @@ _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     f"{ZERO}.offload_optimizer.super_offload": (is_on, _UNSEEN),
     f"{ZERO}.offload_optimizer.ratio": (lambda ratio: ratio not in (AUTO, 1), _UNSEEN),
 }
-_MUST_BE_WRITTEN = {
-    f"{ZERO}.stage": "0, 1, 2 or 3",
-    f"{ZERO}.offload_optimizer.device": '"none", "cpu" or "nvme"',
-    f"{ZERO}.offload_param.device": '"none", "cpu" or "nvme"',
-}
 _IDLE = {
     **dict.fromkeys(
         ("tensorboard", "wandb", "comet", "csv_monitor"),
@@ -79,8 +75,9 @@ def screen_features(document: Document) -> list[str]:
     problems = list(_refusals(document))
     for path, reason in _IDLE.items():
         document.drop(path, reason)
-    for what, lowest_stage in (("optimizer", 1), ("param", 3)):
-        if document.offload_device(what) and document.stage < lowest_stage:
+    for what, lowest_stage in LOWEST_STAGE_TO_OFFLOAD.items():
+        is_too_low = document.stage < lowest_stage and not document.leaves_stage_open
+        if document.offload_device(what) and is_too_low:
             document.drop(f"{ZERO}.offload_{what}", f"it does nothing at stage {document.stage}")
     return problems
 
@@ -89,8 +86,5 @@ def _refusals(document: Document) -> Iterator[str]:
     for path, (applies, reason) in _REFUSED.items():
         if (value := document.get(path)) is not None and applies(value):
             yield f"{path} is {spell(value)}, but {reason}; remove it"
-    for path, choices in _MUST_BE_WRITTEN.items():
-        if document.get(path) == AUTO:
-            yield f'{path} is "auto", which has no rule; set it to {choices}'
     if document.offload_device("optimizer") == "nvme" and document.stage in (1, 2):
         yield f'{ZERO}.offload_optimizer.device "nvme" needs stage 3; set that, or use "cpu"'

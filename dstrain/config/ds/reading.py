@@ -7,7 +7,7 @@ from typing import Any
 
 import hjson
 
-from dstrain.config.ds.document import AUTO, Document
+from dstrain.config.ds.document import AUTO, Document, automatic
 from dstrain.config.values import parse_scalar
 from dstrain.errors import UserError, suggest
 from dstrain.files import MAX_CONFIG_BYTES, read_config_text
@@ -24,9 +24,11 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def read_ds_config(source: str | Mapping[str, Any]) -> Document:
-    """Read a mapping, inline JSON, a file with any extension, or a shipped config's name."""
+    """Read a mapping, inline JSON, a file with any extension, a shipped config's name, or auto."""
     if isinstance(source, Mapping):
         name, tree = "ds_config", source
+    elif source.strip().lower() == AUTO:
+        return automatic()
     elif source.lstrip().startswith("{"):
         name, tree = "ds_config", _parse(source, "ds_config")
     else:
@@ -48,7 +50,7 @@ def _locate(source: str) -> Path:
         return shipped[name]
     raise UserError(
         f"the DeepSpeed config {source} does not exist\n"
-        f"Check the path, or name a shipped config: {suggest(name, shipped)}"
+        f"Check the path, or name a shipped config: {suggest(name, [*shipped, AUTO])}"
     )
 
 

@@ -1,0 +1,78 @@
+"""An estimate of a rank's memory: what it holds in each phase of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+PARTS = (
+    *("weights", "gradients", "optimizer", "activations", "logits", "buckets"),
+    *("files", "allocator", "runtime"),
+)
+Usage = Mapping[str, int]  # bytes, by part
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The memory of a device, or that of the host beside a GPU."""
+
+    phases: Mapping[str, Usage]
+    limit: int | None
+
+    @property
+    def fullest_phase(self) -> str:
+        return max(self.phases, key=self.total)
+
+    @property
+    def peak(self) -> int:
+        return self.total(self.fullest_phase)
+
+    def total(self, phase: str) -> int:
+        return sum(self.phases[phase].values())
+
+    def fits(self, margin: float) -> bool:
+        return self.limit is None or self.peak * (1 + margin) <= self.limit
+
+    def as_json(self) -> dict[str, Any]:
+        return {"peak_bytes": self.peak, "limit_bytes": self.limit, "phases": self.phases}
+
+    def __str__(self) -> str:
+        return f"{size(self.peak)} of {size(self.limit)}" if self.limit else size(self.peak)
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: Pool
+    host: Pool | None  # None if the device is the CPU
+    model_states: int  # weights, gradients and optimizer state, wherever a rank keeps them
+    checkpoint_bytes: int  # of each, from all ranks
+    other_disk_bytes: int  # written once: the frozen weights and the export
+    untraced_because: str | None
+
+    def fits(self, margin: float = 0.0) -> bool:
+        return self.device.fits(margin) and (self.host is None or self.host.fits(margin))
+
+    @property
+    def caveats(self) -> list[str]:
+        rough = f"rough, since {self.untraced_because}" if self.untraced_because else None
+        return list(filter(None, [rough, "unverified on a GPU" if self.host else None]))
+
+    def as_json(self) -> dict[str, Any]:
+        return self.device.as_json() | {
+            "fits": self.fits(),
+            "host": self.host and self.host.as_json(),
+            "model_state_bytes": self.model_states,
+            "checkpoint_bytes": self.checkpoint_bytes,
+            "caveats": self.caveats,
+        }
+
+    def __str__(self) -> str:
+        host = f", and {self.host} on the host" if self.host else ""
+        caveats = f" ({'; '.join(self.caveats)})" if self.caveats else ""
+        return f"about {self.device} a rank{host}{caveats}"
+
+
+def size(count: float) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30)):
+        if count >= 2**power:
+            return f"{count / 2**power:.{2 if count < 10 * 2**power else 1}f} {unit}"
+    return f"{count / 2**20:.0f} MiB"

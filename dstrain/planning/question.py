@@ -1,0 +1,45 @@
+"""Everything that a plan is made from."""
+
+from dataclasses import dataclass, field
+
+from dstrain.planning.batch import global_batch_size, steps_for
+from dstrain.planning.facts import DataShape, Machine, ModelShape, Position
+from dstrain.planning.footprint import Footprint, Load
+from dstrain.planning.plan import Plan
+from dstrain.planning.settings import Settings
+
+
+@dataclass(frozen=True)
+class Question:
+    settings: Settings
+    model: ModelShape
+    data: DataShape
+    machine: Machine
+    footprint: Footprint
+    start: Position = field(default_factory=Position)
+    kept_batch_size: int | None = None  # of the checkpoint being resumed
+    is_users_module: bool = False
+
+    @property
+    def global_batch(self) -> tuple[int, str]:
+        """The examples in a step, and why."""
+        return global_batch_size(self.settings, self.machine.world_size, self.kept_batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        options, size = self.settings.options, self.global_batch[0]
+        by_epochs = steps_for(options.num_train_epochs, self.data.examples, size, self.start)
+        return options.max_steps or max(1, by_epochs)
+
+    @property
+    def layers(self) -> int:
+        """Of an encoder and a decoder together."""
+        return self.footprint.weights.layers or self.model.num_layers
+
+    @property
+    def limit(self) -> int:
+        """The bytes that a rank may use on its device."""
+        return self.settings.options.memory_limit or self.machine.memory_per_rank
+
+    def load(self, plan: Plan) -> Load:
+        return self.footprint.load(plan.batch, plan.total_steps)

@@ -1,0 +1,1 @@
+"""Measuring a model and its data without weights, for the estimate that planning makes."""

@@ -1,0 +1,130 @@
+"""The footprint of a Hugging Face model on its data, through the code that will train it."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dstrain.data.corpus import Corpus
+from dstrain.data.examples import Example, Transduction
+from dstrain.engines.base import DTYPES
+from dstrain.errors import first_line
+from dstrain.models.blueprint import Blueprint
+from dstrain.models.paths import ForwardPath
+from dstrain.planning.batch import Batch
+from dstrain.planning.facts import Position
+from dstrain.planning.footprint import Activations, Load, Weights
+from dstrain.sizing.loads import heaviest_load
+from dstrain.sizing.tracing import Tracer
+from dstrain.sizing.twin import count_weights, trainable_twin
+from dstrain.tasks.padding import masked_inputs
+from dstrain.tasks.seq2seq import Seq2Seq
+
+_CPU = torch.device("cpu")
+_WORTH_TRACING = 2**20  # bytes of activations for the longest example, by the rule of thumb
+_EXAMPLES_FOR_PROPORTIONS = 256
+
+
+class TracedFootprint:
+    """Each figure is worked out when it is first asked for."""
+
+    def __init__(self, blueprint: Blueprint, corpus: Corpus) -> None:
+        self._blueprint, self._corpus, self._shape = blueprint, corpus, blueprint.shape()
+        self._twin = trainable_twin(blueprint)
+        self.weights = stored_weights(count_weights(self._twin), blueprint)
+        self._path = self._choose_path()
+        self._activations: dict[tuple[str, bool], Activations] = {}
+        self._loads: dict[tuple[Batch, int], Load] = {}
+
+    def activations(self, precision: str, casts_weights: bool) -> Activations:
+        if (key := (precision, casts_weights)) not in self._activations:
+            self._activations[key] = self._trace_or_guess(DTYPES[precision], casts_weights)
+        return self._activations[key]
+
+    def load(self, batch: Batch, total_steps: int) -> Load:
+        if (key := (batch, total_steps)) not in self._loads:
+            width = self._shape.hidden_size
+            self._loads[key] = heaviest_load(self._corpus, self._path, width, batch, total_steps)
+        return self._loads[key]
+
+    @functools.cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._twin, self._shape.hidden_size)
+
+    def _choose_path(self) -> ForwardPath | None:
+        """The first that can be installed. The probe, which needs weights, has the last word."""
+        options = self._blueprint.options
+        if options.task not in ("causal_lm", "dpo"):
+            return None
+        plain = ForwardPath(False, False, self._twin.config._attn_implementation)
+        is_capped = getattr(self._twin.config.get_text_config(), "attn_logit_softcapping", None)
+        for packed in (True, False) if options.packing and not is_capped else (False,):
+            with contextlib.suppress(Exception):
+                (path := replace(plain, packed=packed, chunked_head=True)).install(self._twin)
+                return path
+        plain.install(self._twin)
+        return plain
+
+    def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
+        guess = functools.partial(Activations.by_rule_of_thumb, self._shape, dtype.itemsize)
+        logits = 4 * self.weights.largest / self._shape.hidden_size
+        if (guess(None).layers + logits) * self._corpus.shape.longest < _WORTH_TRACING:
+            return guess(None)
+        is_mixed = dtype != torch.float32 and not casts_weights
+        try:
+            return self._tracer.trace(
+                *self._work(), torch.float32 if is_mixed else dtype, dtype if is_mixed else None
+            )
+        except Exception as error:  # a model can break in any way on tensors without values
+            return guess(f"the model cannot be traced: {first_line(error)[:80]}")
+
+    def _work(self) -> tuple[Callable[[Any], Tensor], int, int]:
+        """The loss of one long example, its tokens and its targets."""
+        task, path = self._blueprint.options.task, self._path
+        limit = self._corpus.encoder.max_length
+
+        def tokens(length: int) -> Any:
+            return np.ones(self._tracer.unambiguous(min(length, limit), limit), np.int32)
+
+        if task == "seq2seq":
+            pair, seq2seq = Transduction(*map(tokens, self._sides())), Seq2Seq(0, _CPU)
+            return (
+                lambda model: seq2seq.sums(model, seq2seq.collate([pair])).losses["tokens"],
+                len(pair),
+                len(pair.target),
+            )
+        ids = tokens(self._corpus.shape.longest // (2 if task == "dpo" else 1))
+        if path is None:
+            return lambda model: model(**masked_inputs([ids], 0, _CPU)).logits.sum(), len(ids), 1
+        example = Example.of(ids, untrained=1)
+
+        def loss(model: Any) -> Tensor:
+            batch = path.collate([example], _CPU)
+            return path.losses(model, batch, summed=task != "dpo").cross_entropy.sum()
+
+        return loss, len(ids), example.num_targets
+
+    def _sides(self) -> list[int]:
+        """The longest source and the longest target among the first examples."""
+        if self._blueprint.options.streaming:
+            return [self._corpus.encoder.max_length] * 2
+        draw = next(self._corpus.training.draws(Position(), _EXAMPLES_FOR_PROPORTIONS))
+        sides = zip(*(example.to_arrays() for example in draw.examples), strict=True)
+        return [max(map(len, side)) for side in sides]
+
+
+def stored_weights(weights: Weights, blueprint: Blueprint) -> Weights:
+    """With what the model's files mean for loading it and for its checkpoints."""
+    source = blueprint.source
+    dtype = getattr(source.config, "dtype", None)
+    width = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+    return replace(
+        weights,
+        file_bytes=0 if source.from_scratch else width * weights.total,
+        stored_frozen=0 if source.commit else weights.stored_frozen,
+    )

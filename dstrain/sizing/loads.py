@@ -1,0 +1,73 @@
+"""The heaviest work that a rank is dealt, found by dealing the run's first steps."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dstrain.data.corpus import Corpus
+from dstrain.data.dealing import Dealer
+from dstrain.data.examples import Preference, Transduction
+from dstrain.models.paths import ForwardPath
+from dstrain.planning.batch import Batch
+from dstrain.planning.facts import Position
+from dstrain.planning.footprint import Load
+
+_EXAMPLES_DEALT = 2048
+_HANDS_COLLATED = 8
+_UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step may be
+
+
+def heaviest_load(
+    corpus: Corpus, path: ForwardPath | None, hidden_size: int, batch: Batch, total_steps: int
+) -> Load:
+    """Exact for a short run. For a longer one it allows for the steps that were not dealt."""
+    options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
+    is_packed = bool(path and path.packed)
+    dealer = Dealer(batch.world_size, batch.micro_size, longest, hidden_size, is_packed)
+    bound = Load.at_most(batch, longest)
+    count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
+    is_sample = count * global_size < corpus.shape.examples and count < total_steps
+    if options.streaming or (is_sample and not options.shuffle):
+        return bound
+
+    draws = itertools.islice(corpus.training.draws(Position(), global_size), count)
+    steps = [draw.examples for draw in draws]
+    deals = [dealer.deal([len(example) for example in step]) for step in steps]
+    hands = [
+        [step[position] for position in hand]
+        for step, deal in zip(steps, deals, strict=True)
+        for hand in itertools.chain(*deal)
+        if hand
+    ]
+    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _unshared(hand, dealer))
+    tokens = max(_tokens(hand, dealer, path) for hand in fullest)
+    targets = max(sum(example.num_targets for example in hand) for hand in fullest)
+    micro_batches = max(map(len, deals))
+    step_tokens = max(sum(map(len, step)) for step in steps) // dealer.world_size
+    if count < total_steps:
+        seen = max(len(example) for step in steps for example in step)
+        heavier = tokens * _UNSEEN_STEPS + dealer.longest - seen if dealer.packed else bound.tokens
+        tokens = targets = min(bound.tokens, round(heavier))
+        needed = math.ceil(step_tokens * _UNSEEN_STEPS / bound.tokens)
+        micro_batches = max(micro_batches, min(needed, bound.micro_batches))
+    return Load(tokens, targets, micro_batches, step_tokens)
+
+
+def _unshared(hand: Sequence[Any], dealer: Dealer) -> int:
+    return sum(map(len, hand)) if dealer.packed else len(hand) * max(map(len, hand))
+
+
+def _tokens(hand: Sequence[Any], dealer: Dealer, path: ForwardPath | None) -> int:
+    """As the model gets them: padded, or with what examples share counted once."""
+    if isinstance(hand[0], Transduction):
+        sides = zip(*(example.to_arrays() for example in hand), strict=True)
+        return len(hand) * sum(max(map(len, side)) for side in sides)
+    if isinstance(hand[0], Preference):
+        hand = [answer for pair in hand for answer in (pair.chosen, pair.rejected)]
+    if path is None:
+        return _unshared(hand, dealer)
+    return int(path.collate(hand, torch.device("cpu")).inputs["input_ids"].numel())

@@ -1,0 +1,52 @@
+"""A model without storage, readied as training readies the real one."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from dstrain.models import loading
+from dstrain.models.blueprint import Blueprint
+from dstrain.parameters import whole_shape
+from dstrain.planning.footprint import Weights
+
+
+def trainable_twin(blueprint: Blueprint) -> Any:
+    source, options = blueprint.source, blueprint.options
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        twin = blueprint.twin()
+        if (rows := source.vocabulary_size(options)) > twin.config.get_text_config().vocab_size:
+            twin.resize_token_embeddings(rows, mean_resizing=False)
+        loading._freeze_all_but_the_text_model(twin)
+        if options.use_peft or source.adapter:
+            from dstrain.models import lora  # peft is slow to import
+
+            lora.add_adapter(twin, source, options, new=())
+    if options.disable_dropout:
+        loading._disable_dropout(twin)
+    loading.freeze(twin, options.freeze)
+    return twin.train()
+
+
+def count_weights(model: nn.Module) -> Weights:
+    sizes = {
+        parameter: torch.Size(whole_shape(parameter)).numel() for parameter in model.parameters()
+    }
+    trained = [size for parameter, size in sizes.items() if parameter.requires_grad]
+    return Weights(
+        total=max(1, sum(sizes.values())),
+        trained=sum(trained),
+        largest=max(sizes.values(), default=0),
+        largest_trained=max(trained, default=0),
+        stored_frozen=sum(sizes.values()) - sum(trained),
+        layers=sum(isinstance(module, GradientCheckpointingLayer) for module in model.modules()),
+    )
+
+
+def layer_stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
+    """The outermost lists of modules: a decoder's layers, an encoder's, a vision tower's."""
+    for child in module.children():
+        yield from [child] if isinstance(child, nn.ModuleList) else layer_stacks(child)
