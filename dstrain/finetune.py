@@ -14,6 +14,7 @@ from dstrain.distributed.failure import failing_as_one
 from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.errors import UserError
 from dstrain.inputs import Inputs, machine_of, open_inputs, plan_for, settle_options
+from dstrain.logs import chatter
 from dstrain.planning.advice import refusal
 from dstrain.planning.settings import Settings
 from dstrain.protocols import Progress
@@ -24,6 +25,7 @@ from dstrain.runs.resume import find_start
 from dstrain.sizing import watch
 
 
+@chatter.diverted()
 def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     """Fine-tune a Hugging Face model, or go on with the run that `output_dir` holds.
 
