@@ -61,7 +61,7 @@ def open_run(asked: RunConfig, ranks: Ranks) -> Inputs:
 
 
 def _build(job: Job, inputs: Inputs, _: Progress) -> Workload:
-    watch.begin(job.plan, job.folder, job.ranks)
+    watch.announce(job.plan, job.folder, job.ranks)
     return build_finetuning(job, inputs)
 
 
@@ -78,6 +78,7 @@ def prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Jo
         plan = plan_for(question)
         if start.position.step < plan.total_steps and (error := refusal(plan, question)):
             raise error
+    watch.suit_allocator(plan, ranks)
     source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
     weight_files = ranks.one_first(source.fetch_weights)
     model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))

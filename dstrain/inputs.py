@@ -55,7 +55,8 @@ class Inputs:
     corpus: Corpus
 
     def question(self, start: Position, kept_batch_size: int | None) -> Question:
-        facts = (self.blueprint.shape(), self.corpus.shape, self.machine, self._footprint)
+        data = replace(self.corpus.shape, longest_in_evaluation=self.corpus.longest_in_evaluation)
+        facts = (self.blueprint.shape(), data, self.machine, self._footprint)
         return Question(self.settings, *facts, start, kept_batch_size)
 
     @functools.cached_property

@@ -226,6 +226,7 @@ class ModuleRun:
         question = self._planner.question(job.start.position, job.start.batch_size)
         if refused := refusal(job.plan, question):
             raise refused
+        watch.suit_allocator(job.plan, self._ranks)
         try:
             yield
         except Exception as error:
@@ -259,7 +260,7 @@ class ModuleRun:
         )
 
     def _workload(self, job: Job, progress: Progress) -> Workload:
-        watch.begin(job.plan, job.folder, self._ranks)
+        watch.announce(job.plan, job.folder, self._ranks)
         work = self._mount(job).workload(job, self._planner.splits, self._tests, progress)
         self._progress, self._statefuls, self._loaded = progress, work.statefuls, None
         self._is_torn = True  # until the run comes back

@@ -59,6 +59,8 @@ def keep_freed_memory(is_kept: bool) -> None:
     if platform.libc_ver()[0] == "glibc" and not is_users_choice:
         for parameter, value in (_KEEPING if is_kept else _RETURNING).items():
             ctypes.CDLL(None).mallopt(parameter, value)
+        if not is_kept:
+            release_cached_memory()
 
 
 def release_cached_memory() -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from dstrain.planning.facts import DataShape
 from dstrain.planning.footprint import Activations, Load, Weights
 from dstrain.planning.memory import PARTS, Memory, Pool, Usage
 from dstrain.planning.plan import Plan
@@ -25,6 +26,9 @@ def estimate(plan: Plan, question: Question) -> Memory:
     activations = question.footprint.activations(plan.precision, plan.casts_weights)
     on_device, offloaded = states_of(plan, weights, machine.device)
     device = _training(plan, on_device, activations, question.load(plan), weights)
+    if plan.options.eval_dataset is not None or plan.options.validation_split:
+        evaluating = _evaluating(plan, on_device, activations, question.data)
+        device["evaluation"] = _added(_resting(on_device), evaluating)
     host = {phase: _resting(offloaded) for phase in device}
     for phase, usage in _moving_files(plan, weights, machine.device).items():
         host[phase] = _added(host[phase], usage)
@@ -68,7 +72,7 @@ def _training(
     plan: Plan, states: States, activations: Activations, load: Load, weights: Weights
 ) -> _Phases:
     kept, working = _activation_bytes(plan, activations, weights, load.tokens)
-    logits = activations.logits * min(load.targets, activations.logit_rows or load.targets)
+    logits = activations.logit_bytes(load.targets)
     # From the second micro-batch on, the first one's gradients are there all the time.
     waiting = states.gradients + _unreduced(plan, weights) if load.micro_batches > 1 else 0
     filled = max(waiting, states.gradients)
@@ -89,6 +93,19 @@ def _training(
     }
     loading = {"loading": {"weights": states.weights}}
     return loading | {phase: _added(_resting(states), more) for phase, more in phases.items()}
+
+
+def _evaluating(
+    plan: Plan, states: States, activations: Activations, data: DataShape
+) -> dict[str, float]:
+    """Nothing is kept for a backward pass, but the rows may be longer."""
+    longest, size = data.longest_in_evaluation, plan.options.per_device_eval_batch_size
+    tokens = size * longest if size else max(plan.batch.micro_size * data.longest, longest)
+    return {
+        "weights": states.gathered,
+        "activations": (activations.one_layer + activations.outside) * tokens,
+        "logits": activations.logit_bytes(tokens),
+    }
 
 
 def _activation_bytes(

@@ -44,6 +44,7 @@ class ModelShape:
 class DataShape:
     examples: int  # in an epoch; 0 for a stream, whose runs are measured in steps
     longest: int
+    longest_in_evaluation: int = 0
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,9 @@ class Activations:
     head_copies: int = 0  # bytes in all: the head's copy and its gradient, made with the loss
     untraced_because: str | None = None
 
+    def logit_bytes(self, targets: int) -> float:
+        return self.logits * min(targets, self.logit_rows or targets)
+
     @classmethod
     def by_rule_of_thumb(
         cls, model: ModelShape, element_bytes: int, why: str | None

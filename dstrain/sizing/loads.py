@@ -45,7 +45,7 @@ def heaviest_load(
     ]
     fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _unshared(hand, dealer))
     tokens = max(_tokens(hand, dealer, path) for hand in fullest)
-    targets = max(sum(example.num_targets for example in hand) for hand in fullest)
+    targets = max(map(_targets, fullest))
     micro_batches = max(map(len, deals))
     step_tokens = max(sum(map(len, step)) for step in steps) // dealer.world_size
     if count < total_steps:
@@ -55,6 +55,11 @@ def heaviest_load(
         needed = math.ceil(step_tokens * _UNSEEN_STEPS / bound.tokens)
         micro_batches = max(micro_batches, min(needed, bound.micro_batches))
     return Load(tokens, targets, micro_batches, step_tokens)
+
+
+def _targets(hand: Sequence[Any]) -> int:
+    counts = [example.num_targets for example in hand]
+    return int(len(hand) * max(counts) if isinstance(hand[0], Transduction) else sum(counts))
 
 
 def _unshared(hand: Sequence[Any], dealer: Dealer) -> int:

@@ -23,13 +23,15 @@ from dstrain.runs.folder import RunFolder
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc")
 
 
-def begin(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
-    """Call it before the weights are loaded."""
+def announce(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     say(f"Memory     {', '.join([str(plan.memory), *describe_tradeoffs(plan)])}")
     if plan.reason:
         say(f"Chosen     {plan.layout}: {plan.reason}")
     if ranks.is_main and (warning := disk_warning(plan, folder.path)):
         notice(warning)
+
+
+def suit_allocator(plan: Plan, ranks: Ranks) -> None:
     if ranks.device.type == "cpu":
         hardware.keep_freed_memory(plan.tradeoffs.reuses_memory)
 
