@@ -19,6 +19,7 @@ from tests.rig.runs import SHARED, train_with
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # more would spin beside the pools' ranks, and slow both
 # Tests that need a GPU ask for it; the oracle's tolerances are those of the CPU.
 _HAS_GPU = torch.cuda.device_count() > 0
 _FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

@@ -78,6 +78,7 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         best_step=lambda: best.step if best else None,
         previous=job.start.checkpoint.folder if job.start.checkpoint else None,
         seconds_until_killed=find_launcher().seconds_until_killed,
+        in_background=job.plan.tradeoffs.saves_in_background,
     )
     return Loop(
         feed=work.feed,

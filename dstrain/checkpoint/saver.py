@@ -48,6 +48,7 @@ class Saver(Callback):
     best_step: Callable[[], int | None]
     previous: Path | None  # the run's last checkpoint
     seconds_until_killed: float | None  # that the launcher allows after a signal
+    in_background: bool = True  # else there is no memory to spare for a copy of the state
     _longest_step: float = 0.0  # with its evaluation; a signal may have to wait that long
     _step_began: float = 0.0
     _pending: Future[None] | None = None
@@ -65,7 +66,8 @@ class Saver(Callback):
         if self.previous and not self.ranks.on_main((self.previous / MANIFEST).exists):
             self.previous = None  # the user has moved it away
         is_leaving = progress.stop_requested or progress.interruption
-        room = 0 if is_leaving else free_host_memory() // (2 * self.ranks.seat.local_size)
+        must_wait = is_leaving or not self.in_background
+        room = 0 if must_wait else free_host_memory() // (2 * self.ranks.seat.local_size)
         writer = PartWriter(self.shelf.draft(progress.step), self.ranks.rank, room)
         writer.add(engine_entries(self.contents.engines))
         writer.add(
@@ -76,7 +78,7 @@ class Saver(Callback):
         self._pending = self._thread.submit(
             self._finish, writer, progress.step, self.best_step(), started
         )
-        if is_leaving:
+        if must_wait:
             self.wait()
 
     def wait(self) -> None:

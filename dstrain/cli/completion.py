@@ -1,6 +1,6 @@
 """Print a script that completes dstrain's commands, options and their choices in your shell.
 
-For bash, add `eval "$(dstrain completion bash)"` to ~/.bashrc.
+For bash: `source <(dstrain completion bash)`.
 """
 
 import contextlib

@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -129,6 +129,8 @@ class RunFolder:
             "total_steps": plan.total_steps,
             "data_fingerprint": identity["data_fingerprint"],
             "options": options,
+            "tradeoffs": asdict(plan.tradeoffs),
+            "memory": plan.memory and plan.memory.as_json(),
             "versions": {name: _version(name) for name in _LIBRARIES},
             "identity": identity,
         }
