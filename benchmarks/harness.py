@@ -54,6 +54,16 @@ def add_precision(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
+def cut_model(name: str, layers: int, folder: Path) -> None:
+    """Save the model with only its first layers, for a job that would take too long whole."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=layers)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+
+
 def describe_machine(*packages: str) -> str:
     import cpuinfo
     import torch

@@ -72,7 +72,7 @@ class Loop:
 
             # Requests go in the step's one collective, unless more may come of what follows it.
             early = None if evaluates or self.is_steered else self._requests(step, progress)
-            outcomes, flops, asked = self._over_all_ranks(outcomes, step.flops, early)
+            outcomes, flops, asked = self._over_all_ranks(step, outcomes, early)
             self.meter.add(step, outcomes, flops, time.perf_counter() - clock)
             if is_last or self.log_due(step):
                 self._tell("on_log", progress, self.meter.take_line(self.phases[0].task, outcomes))
@@ -97,25 +97,27 @@ class Loop:
     def _update(self, phase: Phase, step: Step, progress: Progress) -> Outcome:
         progress.phase, hyperparameters = phase.name, phase.schedule(step.number - 1)
         self._tell("on_backward_start", progress)
-        shares = self._accumulate(phase, step)
+        shares, flops = self._accumulate(phase, step)
         update = phase.engine.step(
             hyperparameters,
             again=partial(self._accumulate, phase, step),
             inspect=partial(self._tell, "on_backward", progress),
         )
-        return Outcome(shares, update, hyperparameters["lr"])
+        return Outcome(shares, update, hyperparameters["lr"], flops)
 
-    def _accumulate(self, phase: Phase, step: Step) -> dict[str, Tensor]:
-        """Backpropagate this rank's micro-batches; return its share of the loss and metrics."""
+    def _accumulate(self, phase: Phase, step: Step) -> tuple[dict[str, Tensor], float]:
+        """Backpropagate this rank's micro-batches; return its share of the sums and of the work."""
         self._seed_dropout(phase, step)
         shares: dict[str, Tensor] = {}
+        flops = 0.0
         for position, batch in enumerate(step.micro_batches, start=1):
             compute = partial(phase.task.sums, batch=batch)
             sums = phase.engine.forward(compute, last=position == len(step.micro_batches))
             first, *others = (loss / step.totals[name] for name, loss in sums.losses.items())
             phase.engine.backward(share := sum(others, first))
             add_into(shares, {"loss": share, **sums.metrics})
-        return shares
+            flops += sums.flops
+        return shares, flops
 
     def _requests(self, step: Step, progress: Progress) -> list[bool]:
         """What this rank asks for. No rank acts on it before all have heard, or it would wait."""
@@ -125,10 +127,11 @@ class Loop:
         return [progress.save_requested, progress.stop_requested, bool(progress.interruption)]
 
     def _over_all_ranks(
-        self, outcomes: dict[str, Outcome], flops: float, requests: list[bool] | None
+        self, step: Step, outcomes: dict[str, Outcome], requests: list[bool] | None
     ) -> tuple[dict[str, Outcome], float, list[float] | None]:
         shares = {phase: outcome.sums for phase, outcome in outcomes.items()}
-        totals, (flops, *asked) = self.tally.of_groups(shares, [flops, *(requests or [0] * 3)])
+        flops = step.flops + sum(outcome.flops for outcome in outcomes.values())
+        totals, (flops, *asked) = self.tally.of_groups(shares, [flops, *(requests or [False] * 3)])
         outcomes = {phase: one._replace(sums=totals[phase]) for phase, one in outcomes.items()}
         return outcomes, flops, asked if requests else None
 

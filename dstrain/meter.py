@@ -14,6 +14,7 @@ class Outcome(NamedTuple):
     sums: Mapping[str, Any]  # the loss and the task's metrics: a rank's tensors, then all's lists
     update: Update
     learning_rate: float
+    flops: float  # this rank's
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Meter:
     ) -> None:
         self.num_tokens += step.size
         self.losses.append(sum(outcome.sums["loss"][0] for outcome in outcomes.values()))
-        for phase, (sums, update, _) in outcomes.items():
+        for phase, (sums, update, *_) in outcomes.items():
             self.skipped_updates += not update.applied
             own_loss = {f"{phase}/loss": [*sums["loss"], 1]} if len(outcomes) > 1 else {}
             for name, values in {**sums, **own_loss}.items():
@@ -54,8 +55,9 @@ class Meter:
             f"{self._unit}_per_second": self._timed_tokens / self._timed_seconds,
         }
         if speed := self._timed_flops / self._timed_seconds:
-            line |= {"model_flops_per_second": speed, "utilisation": speed / self._peak_flops}
-        for phase, (_, update, rate) in outcomes.items() if len(outcomes) > 1 else ():
+            line["model_flops_per_second"] = speed
+            line.setdefault("utilisation", speed / self._peak_flops)  # a user's metric comes first
+        for phase, (_, update, rate, _) in outcomes.items() if len(outcomes) > 1 else ():
             line |= {f"{phase}/grad_norm": update.grad_norm, f"{phase}/learning_rate": rate}
         if self.skipped_updates:
             line["skipped_updates"] = self.skipped_updates

@@ -32,7 +32,7 @@ class Step:
     size: int  # tokens without padding, or else examples, over all ranks
     ends_epoch: bool
     starts_epoch: bool = False
-    flops: float = 0.0  # that this rank's micro-batches need, where that is known
+    flops: float = 0.0  # that this rank's micro-batches need, where that is known beforehand
 
 
 class Sums(NamedTuple):
@@ -43,6 +43,7 @@ class Sums(NamedTuple):
 
     losses: Mapping[str, Tensor]  # each is divided by the step's total of the same name
     metrics: Mapping[str, Tensor] = {}  # for `Task.figures`
+    flops: float = 0.0  # where only running the model tells
 
 
 @dataclass(frozen=True)

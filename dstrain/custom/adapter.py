@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dstrain.custom.batches import cast, describe
 from dstrain.custom.feed import WEIGHT, MicroBatch
+from dstrain.custom.flops import ExampleFlops
 from dstrain.custom.norms import BatchNorms
 from dstrain.custom.task import Context
 from dstrain.custom.task import Task as UsersTask
@@ -28,12 +29,13 @@ class Adapted(Task):
     dtype: torch.dtype | None  # that batches are cast to; None if the task casts them
     phase: str | None  # None in evaluation
     norms: BatchNorms
+    _flops: ExampleFlops = field(default_factory=ExampleFlops)
 
     def sums(self, model: nn.Module, batch: MicroBatch) -> Sums:
         step = self.task.train_step if self.phase else self.task.evaluate_step
         self.norms.is_filler = not batch.size
         context = Context(batch.context.step, batch.context.epoch, batch.context.split, self.phase)
-        with self._training_only(model):
+        with self._training_only(model), self._flops.watching(batch.size if self.phase else 0):
             returned = step(self.model, self._data(batch), context)
         named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         losses = {}
@@ -46,7 +48,8 @@ class Adapted(Task):
                 f"{', '.join(named) or 'only a loss'}\nReturn its arguments under that name."
             )
         sums = {name: self._sum(name, value, batch) for name, value in named.items()}
-        return Sums(losses, {name: total for name, total in sums.items() if total is not None})
+        metrics = {name: total for name, total in sums.items() if total is not None}
+        return Sums(losses, metrics, self._flops.of(batch.size))
 
     def predict(self, model: nn.Module, batch: MicroBatch) -> Any:
         with self._training_only(model):

@@ -64,8 +64,13 @@ def _in_one_call(
     if spans.key_rows is not None:  # flash lines the last query up with the last key
         key, value = key.index_select(0, spans.key_rows), value.index_select(0, spans.key_rows)
     output = varlen_attn(
-        *(query, key, value),
-        *(spans.query_bounds, spans.key_bounds, spans.most_queries, spans.most_keys),
+        query,
+        key,
+        value,
+        spans.query_bounds,
+        spans.key_bounds,
+        spans.most_queries,
+        spans.most_keys,
         scale=scale,
         window_size=(window - 1 if window else -1, 0),
         enable_gqa=True,

@@ -91,7 +91,7 @@ class Documents:
             self._made[device] = Spans(
                 key_rows, query_bounds, key_bounds, max(self.lengths), max(wholes)
             )
-        return self._made[device]  # type: ignore[no-any-return]
+        return self._made[device]
 
     def blocks(self, rule: LocalRule | None, repeats: int, like: Tensor) -> Blocks:
         """A mask has its rows `repeats` times, for the query heads that share a key head."""
@@ -107,7 +107,7 @@ class Documents:
                     Block(queries, len(keys), None if mask is None else mask.tile(repeats, 1))
                 )
             self._made[key] = Blocks(to_device(np.concatenate(key_rows), like.device), each)
-        return self._made[key]  # type: ignore[no-any-return]
+        return self._made[key]
 
     def _pieces(self, rule: LocalRule | None) -> Iterator[_Piece]:
         for rows, own in zip(self.rows, self.lengths, strict=True):

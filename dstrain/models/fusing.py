@@ -43,7 +43,8 @@ def can_fuse(model: nn.Module) -> bool:
 
 
 def _fused_forward(module: nn.Module) -> Callable[..., Any] | None:
-    forward = _forward_for(type(module))
+    kind: type = type(module)
+    forward = _forward_for(kind)
     return None if forward is _gated and type(module.act_fn) not in _ACTIVATIONS else forward
 
 

@@ -39,7 +39,7 @@ def _norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tens
     scale = weight.float() + offset if offset else weight
     if states.is_cuda:  # where torch has a fused kernel of its own
         return F.rms_norm(states, weight.shape, scale.to(states.dtype), epsilon)
-    return _RMSNorm.apply(states, scale, epsilon)  # type: ignore[no-any-return]
+    return _RMSNorm.apply(states, scale, epsilon)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -50,7 +50,7 @@ class _RMSNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(states, weight, scale)
-        return (states * scale).mul_(weight).to(states.dtype)  # type: ignore[no-any-return]
+        return (states * scale).mul_(weight).to(states.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -170,9 +170,9 @@ def ligers() -> Kernels:
     def norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         casting = "gemma" if offset else "llama"
         # Not in place: a norm after a block shares its upstream gradient with the residual.
-        return liger.liger_rms_norm(states, weight, epsilon, offset, casting, False)  # type: ignore[no-any-return]
+        return liger.liger_rms_norm(states, weight, epsilon, offset, casting, False)
 
     def gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        return (liger.liger_swiglu if activation == "silu" else liger.liger_geglu)(gate, up)  # type: ignore[no-any-return]
+        return (liger.liger_swiglu if activation == "silu" else liger.liger_geglu)(gate, up)
 
     return Kernels("Liger's", norm, liger.liger_rope, gate)

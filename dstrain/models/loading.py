@@ -81,6 +81,7 @@ class Loader:
             config=blueprint.config(),
             revision=source.commit,
             output_loading_info=True,
+            use_kernels=False,  # the hub's are not probed, and displace ours at every `train()`
             **common,
         )
         names = dict(model.named_parameters(remove_duplicate=False))

@@ -13,7 +13,18 @@ import dstrain
 from dstrain import UserError
 from tests.rig import tiny
 from tests.rig.modules import At, X, Y, network, outcome, plain, trainer
-from tests.rig.runs import DDP1, DDP2, DDP3, ZERO1, ZERO2, ZERO3, ZERO3_OFFLOAD, assert_same, on
+from tests.rig.runs import (
+    DDP1,
+    DDP2,
+    DDP3,
+    ZERO1,
+    ZERO2,
+    ZERO3,
+    ZERO3_OFFLOAD,
+    assert_same,
+    metrics,
+    on,
+)
 
 
 @on(DDP1, DDP2, DDP3, ZERO1, ZERO2, ZERO3, ZERO3_OFFLOAD)
@@ -312,3 +323,10 @@ def test_a_model_that_takes_the_batch_whole_gets_its_target(script):
             return F.cross_entropy(super().forward(batch[0]), batch[1])
 
     assert_same(script(DDP2, lambda o: outcome(trainer(o, Whole(*network()), None))), plain())
+
+
+@on(DDP1, ZERO3)
+def test_a_modules_operations_are_counted(script, layout):
+    lines = metrics(script(layout, lambda options: trainer(options).train()).output_dir)
+    each = [line["model_flops_per_second"] / line["examples_per_second"] for line in lines]
+    assert each == pytest.approx([6 * (5 * 7 + 7 * 3)] * 5)

@@ -82,6 +82,20 @@ def a_wrong_norm():
 
 
 @contextlib.contextmanager
+def norms_without_a_gradient():
+    def backward(*_):
+        raise UserError("the fused norm was reached")
+
+    with mock.patch.object(kernels._RMSNorm, "backward", backward):
+        yield
+
+
+def test_the_kernels_stay_when_the_model_starts_to_train(train, job):
+    with pytest.raises(UserError, match="the fused norm was reached"):
+        train(DDP1, job, [norms_without_a_gradient])
+
+
+@contextlib.contextmanager
 def no_compiler():
     with mock.patch.object(kernels.Kernels, "try_out", side_effect=OSError("no g++")):
         yield

@@ -1,0 +1,47 @@
+"""The operations that an example costs a user's module, counted once, as it first runs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+_ATEN = torch.ops.aten
+_FORMULAS = flop_registry | {
+    _ATEN._scaled_dot_product_flash_attention_for_cpu: flop_registry[
+        _ATEN._scaled_dot_product_flash_attention
+    ]
+}
+_PASSES = 3  # the backward pass has two products for each of the forward pass's
+
+
+class ExampleFlops(TorchDispatchMode):
+    """Unlike torch's own counter, it leaves every operation as it is, and so every result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._total, self._examples = 0, 0
+
+    def of(self, examples: int) -> float:
+        return _PASSES * self._total * examples / self._examples if self._examples else 0.0
+
+    @contextlib.contextmanager
+    def watching(self, examples: int) -> Iterator[None]:
+        is_first = examples and not self._examples
+        self._examples = self._examples or examples
+        with self if is_first else contextlib.nullcontext():
+            yield
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # else a compiled module would run uncompiled
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if formula := _FORMULAS.get(getattr(func, "_overloadpacket", None)):
+            self._total += formula(*args, **(kwargs or {}), out_val=output)
+        return output
