@@ -6,13 +6,15 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dstrain.banner import announce
 from dstrain.build.finetuning import build_finetuning
 from dstrain.build.job import Job, Workload
 from dstrain.build.loop import build_loop
+from dstrain.checkpoint.saver import Saver
 from dstrain.config.commands import options_to_rehearse
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
@@ -20,9 +22,9 @@ from dstrain.distributed.failure import failing_as_one
 from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.finetune import open_run, prepare
 from dstrain.inputs import Inputs
+from dstrain.logs import chatter
 from dstrain.loop import Loop
-from dstrain.messages import say
-from dstrain.protocols import Progress
+from dstrain.protocols import Callback, Progress
 from dstrain.runs.folder import RunFolder
 
 
@@ -30,13 +32,13 @@ from dstrain.runs.folder import RunFolder
 class Take:
     """The loop that `train` would run, but that it neither evaluates nor saves unasked."""
 
-    job: Job
-    work: Workload
     loop: Loop
     progress: Progress
+    saver: Saver
 
     def run(self) -> None:
-        self.loop.run(self.progress)
+        with chatter.diverted():
+            self.loop.run(self.progress)
         if self.progress.interruption:
             raise KeyboardInterrupt
 
@@ -48,26 +50,37 @@ class Rehearsal:
     folder: RunFolder
 
     def job(self) -> Job:
-        """As `train` has it. It resumes from what an earlier take saved."""
-        return prepare(self.inputs, self.folder, self.ranks, time.monotonic())
+        """As `train` has it at step 0."""
+        job = prepare(self.inputs, self.folder, self.ranks, time.monotonic())
+        announce(job)
+        return job
 
-    def take(self, job: Job, steps: int) -> Take:
-        job = replace(job, plan=replace(job.plan, total_steps=steps, warmup_steps=0))
-        inputs = replace(self.inputs, corpus=replace(self.inputs.corpus, evaluation={}))
+    def workload(self, job: Job) -> Workload:
+        corpus = replace(self.inputs.corpus, evaluation={})
+        with chatter.diverted():
+            return build_finetuning(job, replace(self.inputs, corpus=corpus))
+
+    def take(self, job: Job, work: Workload, callbacks: Sequence[Callback]) -> Take:
         position = job.start.position
-        progress = Progress(steps, position.step, float(position.epoch))
-        work = build_finetuning(job, inputs)
-        loop = build_loop(job, work, None, progress)
-        loop.log_due, loop.eval_due, loop.save_due = (lambda _: True), _never, _never
-        loop.eval_on_start, save = False, loop.save
+        progress = Progress(job.plan.total_steps, position.step, float(position.epoch))
+        extras = {f"rehearsal/{number}": one for number, one in enumerate(callbacks)}
+        loop = build_loop(job, replace(work, extras={**work.extras, **extras}), None, progress)
+        saver = loop.save
+        assert isinstance(saver, Saver)
 
         def save_unless_leaving(progress: Progress) -> None:
             if not (progress.stop_requested or progress.interruption):
-                save(progress)
+                saver(progress)
 
-        loop.save = save_unless_leaving
+        loop.log_due, loop.eval_due, loop.save_due = (lambda _: True), _never, _never
+        loop.eval_on_start, loop.save = False, save_unless_leaving
         self.ranks.on_main(lambda: self.folder.describe(job.plan, job.identity, job.max_length))
-        return Take(job, work, loop, progress)
+        return Take(loop, progress, saver)
+
+
+def shortened(job: Job, steps: int) -> Job:
+    """Without a warm-up, in which so few steps would hardly move a weight."""
+    return replace(job, plan=replace(job.plan, total_steps=steps, warmup_steps=0))
 
 
 @contextlib.contextmanager
@@ -76,15 +89,8 @@ def rehearsing(command: str, given: RunConfig) -> Iterator[Rehearsal]:
     ranks = join_as_asked(given)
     asked = options_to_rehearse(command, given)
     with _scratch(command, Path(given.output_dir or "runs"), ranks) as path, failing_as_one(ranks):
-        inputs = open_run(asked.with_options({"output_dir": str(path)}), ranks)
+        inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)
         yield Rehearsal(inputs, ranks, RunFolder(path))
-
-
-def announce_layout(job: Job) -> None:
-    plan, ranks = job.plan, job.ranks
-    say(f"Model      {job.model_name}")
-    say(f"Layout     {plan.layout}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
-    say(f"Batch      {plan.batch}")
 
 
 @contextlib.contextmanager

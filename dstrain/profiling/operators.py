@@ -54,6 +54,7 @@ def operators(events: Sequence[Event], device_type: str, steps: int) -> list[Ope
             held[name],
         )
         for name in sorted({*counts, *microseconds, *allocated})
+        if not name.startswith("c10d::")  # communication has its own figure
     ]
     return sorted(found, key=lambda operator: -operator.seconds)
 

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, record_function
 
 from dstrain.loop import Loop
 from dstrain.profiling.timeline import MARK, Event
-from dstrain.protocols import Callback, Engine, Metrics, Progress, Step
+from dstrain.protocols import Callback, Engine, Feed, Metrics, Progress, Step
 
 WARM_UP_STEPS = 1  # which allocates the optimizer's state, compiles, and shows ZeRO-3 its order
 _CHATTER = re.compile(rb"profiler_st(art|op)$|allocated before the profiling started")
@@ -39,9 +39,9 @@ class Recorder(Callback):
         return WARM_UP_STEPS + 2 * self.steps
 
     def attach(self, loop: Loop) -> None:
-        feed = _MarkedFeed(loop.feed, self._marked)
-        loop.callbacks = [*(feed if one is loop.feed else one for one in loop.callbacks), self]
-        loop.feed = feed
+        feed: Any = loop.feed
+        feed.on_step = self._marked("data")(feed.on_step)  # it waits for the next step there too
+        loop.feed = _MarkedFeed(feed, self._marked)
         loop.phases = [
             replace(phase, engine=cast(Engine, _MarkedEngine(phase.engine, self._marked)))
             for phase in loop.phases
@@ -111,8 +111,8 @@ _Marker = Callable[[str], contextlib.AbstractContextManager[None]]
 
 
 @dataclass
-class _MarkedFeed(Callback):
-    feed: Any
+class _MarkedFeed:
+    feed: Feed
     marked: _Marker
 
     def __iter__(self) -> Iterator[Step]:
@@ -123,10 +123,6 @@ class _MarkedFeed(Callback):
             if step is None:
                 return
             yield step
-
-    def on_step(self, progress: Progress) -> None:
-        with self.marked("data"):  # the feed waits for the next step here too
-            self.feed.on_step(progress)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from dstrain.profiling.operators import operators
 from dstrain.profiling.recorder import WARM_UP_STEPS, Recorder
 from dstrain.profiling.timeline import Timeline
 from dstrain.profiling.trace_file import check_writable, write_trace
-from dstrain.rehearsal import announce_layout, rehearsing
+from dstrain.rehearsal import rehearsing, shortened
 
 
 def profile(
@@ -38,9 +38,9 @@ def profile(
     join_as_asked(given).on_main(lambda: check_writable(file))
     with rehearsing("profile", given) as rehearsal:
         job, ranks = rehearsal.job(), rehearsal.ranks
-        announce_layout(job)
         recorder = Recorder(steps, ranks.device)
-        take = rehearsal.take(job, recorder.total_steps)
+        short = shortened(job, recorder.total_steps)
+        take = rehearsal.take(short, rehearsal.workload(short), [recorder])
         say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
         recorder.attach(take.loop)
         take.run()

@@ -1,0 +1,1 @@
+"""`dstrain.check`: a few steps of a run beside a plain reference."""

@@ -1,0 +1,34 @@
+"""What a check found."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    verdict: Literal["pass", "FAIL", "n/a"]
+    detail: str
+    """What was measured, and after a failure its cause and what to try."""
+
+    @classmethod
+    def of(cls, name: str, measured: str, fault: str | None) -> Self:
+        return cls(name, "FAIL", fault) if fault else cls(name, "pass", measured)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """It is the same on every rank."""
+
+    findings: list[Finding]
+    notes: list[str]
+    """How what was checked differs from the run."""
+    environment: dict[str, str]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.verdict == "FAIL"]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures

@@ -1,0 +1,162 @@
+"""The course of a check: two steps beside the reference, a save, a third, and that one again."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+from typing import Any
+
+from dstrain.build.job import Job, Workload
+from dstrain.checking import shrinking
+from dstrain.checking.exporting import judge_export
+from dstrain.checking.findings import CheckResult, Finding
+from dstrain.checking.machines import survey
+from dstrain.checking.resuming import LastStep, judge_resume
+from dstrain.checking.tokens import judge_tokens
+from dstrain.checking.witness import SPLIT_STEP, Witness, is_rounded
+from dstrain.config.options import RunConfig
+from dstrain.distributed.hardware import release_cached_memory
+from dstrain.distributed.ranks import Ranks, join_as_asked
+from dstrain.engines.base import DTYPES
+from dstrain.errors import UserError
+from dstrain.messages import muted, say
+from dstrain.planning.facts import Position
+from dstrain.protocols import MODEL, Callback, Progress, Step
+from dstrain.rehearsal import Rehearsal, rehearsing, shortened
+from dstrain.runs.resume import find_start
+
+_STEPS = SPLIT_STEP + 1
+_FEWEST_EXAMPLES = 4
+
+
+def check(
+    config: RunConfig | None = None, /, *, layers: int | None = None, **options: Any
+) -> CheckResult:
+    """Take a few steps of a run beside a plain reference, and keep nothing.
+
+    Takes the options of `train`. Under a launcher, call it on every rank. `layers` is how many of
+    the model's to keep; by default, as many as the reference has memory and time for.
+    """
+    given = (config or RunConfig()).with_options(options)
+    if layers is not None and layers < 1:
+        raise UserError(f"layers is {layers}\nGive 1 or more.")
+    ranks = join_as_asked(given)
+    environment, findings = survey(ranks)
+    for title in ("Versions", "Compilers"):  # the run names its devices itself
+        say(f"{title:11}{environment[title]}")
+    with rehearsing("check", given) as rehearsal:
+        job = shortened(rehearsal.job(), _STEPS)
+        # Enough for every rank to have several examples, and for one to be left with a filler.
+        size = max(_FEWEST_EXAMPLES, 2 * ranks.size + 1)
+        job = replace(job, plan=replace(job.plan, batch=replace(job.plan.batch, global_size=size)))
+        with ranks.together():
+            draws = rehearsal.inputs.corpus.training.draws(Position(), size)
+            steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
+            rehearsal, job, notes = _within_reach(rehearsal, job, steps, layers)
+        say("\n".join(f"Check      {note}" for note in notes))
+        findings += _rehearse(rehearsal, job, steps)
+    return CheckResult(findings, notes, environment)
+
+
+def _within_reach(
+    rehearsal: Rehearsal, job: Job, steps: Sequence[Sequence[Any]], layers: int | None
+) -> tuple[Rehearsal, Job, list[str]]:
+    inputs, options = rehearsal.inputs, job.plan.options
+    blueprint = shrinking.without_dropout(inputs.blueprint)
+    notes = [f"{_STEPS} steps of {len(steps[0])} examples, with no dropout and no warm-up"]
+    lengths = max(([len(example) for example in step] for step in steps), key=sum)
+    kept = layers or shrinking.layers_that_fit(blueprint, inputs.machine, lengths)
+    if kept < (depth := shrinking.depth_of(blueprint)):
+        scratch = rehearsal.folder.path / f"adapter-{job.ranks.rank}"
+        blueprint = shrinking.with_first_layers(blueprint, kept, scratch)
+        why = "" if layers else ": the whole is too large for a plain reference here (see --layers)"
+        notes.append(f"the model is cut to the first {kept} of its {depth} layers{why}")
+        if whole := [name for name in ("ref_model", "load_weights_from") if getattr(options, name)]:
+            notes.append(f"--{' and --'.join(whole)} would not fit it, and is left out")
+            options = options.with_options(dict.fromkeys(whole))
+    job = replace(job, plan=replace(job.plan, options=options))
+    return replace(rehearsal, inputs=replace(inputs, blueprint=blueprint)), job, notes
+
+
+def _rehearse(rehearsal: Rehearsal, job: Job, steps: Sequence[Sequence[Any]]) -> list[Finding]:
+    findings, straight = _beside_the_reference(rehearsal, job, steps)
+    release_cached_memory()
+    return [*findings, _resume(rehearsal, job, straight)] if straight else findings
+
+
+def _beside_the_reference(
+    rehearsal: Rehearsal, job: Job, steps: Sequence[Sequence[Any]]
+) -> tuple[list[Finding], LastStep | None]:
+    """With the findings comes the last step, if there is a checkpoint from before it."""
+    ranks, folder, blueprint = job.ranks, rehearsal.folder, rehearsal.inputs.blueprint
+    work = rehearsal.workload(job)
+    _split_one_step(work)
+    trainee = work.trainees[MODEL]
+    witness, straight = Witness(job, blueprint, trainee, steps), LastStep(trainee.engine)
+    take = rehearsal.take(job, work, [witness, straight, _SaveOnce(witness)])
+    take.run()
+    trainee.engine.close()
+    trust, served = blueprint.source.trust_remote_code, folder.path / "served"
+    corpus = rehearsal.inputs.corpus
+    findings = _on_main(ranks, lambda: judge_tokens(corpus, work.assets, served, trust))
+    findings += witness.findings()
+    try:
+        take.saver.wait()
+    except UserError as error:
+        no_export = Finding("export", "n/a", "there is no checkpoint")
+        return [*findings, no_export, _failed_resume(error)], None
+    saved, dtype = folder.shelf.path(SPLIT_STEP), DTYPES[job.plan.precision]
+    findings += _on_main(
+        ranks, lambda: [judge_export(saved, blueprint, witness.reference, steps[0][0], dtype)]
+    )
+    return findings, straight
+
+
+def _resume(rehearsal: Rehearsal, job: Job, straight: LastStep) -> Finding:
+    say(f"Resuming   from step {SPLIT_STEP}")
+    try:
+        job = replace(job, start=find_start(job.folder.shelf, None, job.ranks))
+        with muted():
+            work = rehearsal.workload(job)
+    except UserError as error:
+        return _failed_resume(error)
+    engine = work.trainees[MODEL].engine
+    resumed = LastStep(engine)
+    rehearsal.take(job, work, [resumed]).run()
+    engine.close()
+    return judge_resume(straight, resumed, is_rounded(job), job.ranks)
+
+
+def _failed_resume(error: UserError) -> Finding:
+    return Finding("resume", "FAIL", str(error).replace("\n", ". ", 1))
+
+
+class _SaveOnce(Callback):
+    """It leaves the reference with the weights that an export of the checkpoint should have."""
+
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+
+    def on_step(self, progress: Progress) -> None:
+        progress.save_requested |= progress.step == SPLIT_STEP
+
+    def on_save(self, progress: Progress) -> None:
+        engine, job = self._witness.trainee.engine, self._witness.job
+        if job.plan.options.ema_decay:
+            with engine.averaged():
+                weights = engine.weights()
+            job.ranks.on_main(lambda: self._witness.reference.adopt(weights))
+
+
+def _split_one_step(work: Workload) -> None:
+    feed: Any = work.feed
+    usual = feed.make_step
+    singly = replace(usual, dealer=replace(usual.dealer, micro_size=1, packed=False))
+
+    def make_step(examples: Sequence[Any], number: int, *rest: Any) -> Step:
+        return (singly if number == SPLIT_STEP else usual)(examples, number, *rest)
+
+    feed.make_step = make_step
+
+
+def _on_main(ranks: Ranks, judge: Callable[[], list[Finding]]) -> list[Finding]:
+    return [Finding(*row) for row in ranks.on_main(lambda: list(map(astuple, judge())))]

@@ -1,0 +1,146 @@
+"""Faults to plant in the real code, each a context manager that is entered on every rank."""
+
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from dstrain.checking.run import check
+
+
+def check_with(fault, options):
+    with fault() if fault else contextlib.nullcontext():
+        return check(**options)
+
+
+def _wrapped(owner, name, wrapper):
+    """`wrapper` gets the original, and then the call's arguments."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **more: wrapper(original, *args, **more))
+
+
+def _engines():
+    from dstrain.engines.ddp import DDPEngine
+    from dstrain.inputs import is_installed
+
+    yield DDPEngine
+    if is_installed("deepspeed"):
+        from dstrain.engines.zero.engine import ZeroEngine
+
+        yield ZeroEngine
+
+
+@contextlib.contextmanager
+def scaled_gradient(factor):
+    with contextlib.ExitStack() as stack:
+        for kind in _engines():
+            stack.enter_context(
+                _wrapped(kind, "backward", lambda own, engine, loss: own(engine, loss * factor))
+            )
+        yield
+
+
+def only_the_last_micro_batch():
+    from dstrain.engines.ddp import DDPEngine
+
+    def forward(own, engine, compute, last):
+        engine.model.zero_grad()
+        return own(engine, compute, last=last)
+
+    return _wrapped(DDPEngine, "forward", forward)
+
+
+def leaking_attention(only_in_training=False):
+    """A row is taken for one document, unless it is as short as those of the start-up probe."""
+    import transformers
+
+    from dstrain.models.attention import DOCUMENT_ATTENTION
+
+    registry = transformers.AttentionInterface._global_mapping
+    own = registry[DOCUMENT_ATTENTION]
+
+    def attend(module, query, key, value, mask, **more):
+        if query.shape[2] <= 32 or (only_in_training and not module.training):
+            return own(module, query, key, value, mask, **more)
+        output = torch.nn.functional.scaled_dot_product_attention(
+            query.to(value.dtype), key.to(value.dtype), value, is_causal=True, enable_gqa=True
+        )
+        return output.transpose(1, 2), None
+
+    return mock.patch.dict(registry, {DOCUMENT_ATTENTION: attend})
+
+
+def unmasked_padding():
+    from dstrain.tasks import classification
+
+    def inputs(own, *arguments):
+        masked = own(*arguments)
+        return masked | {"attention_mask": torch.ones_like(masked["attention_mask"])}
+
+    return _wrapped(classification, "masked_inputs", inputs)
+
+
+def optimizer_not_loaded():
+    from dstrain.engines.base import BaseEngine
+
+    def load(own, engine, state):
+        own(engine, {"model": state["model"]})
+
+    return _wrapped(BaseEngine, "load_state", load)
+
+
+def optimizer_not_saved():
+    from dstrain.engines.base import BaseEngine
+
+    def state(own, engine):
+        return (entry for entry in own(engine) if entry[0][:2] != ("optimizer", "state"))
+
+    return _wrapped(BaseEngine, "state", state)
+
+
+def doubled_learning_rate():
+    from dstrain.engines.base import BaseEngine
+
+    def step(own, engine, hyperparameters, **hooks):
+        return own(engine, {"lr": 2 * hyperparameters["lr"]}, **hooks)
+
+    return _wrapped(BaseEngine, "step", step)
+
+
+def masked_stop_token():
+    from dstrain.data.encoders.language import LanguageEncoder
+
+    def pair(own, encoder, shape):
+        example = own(encoder, shape)
+        example.labels[-1] = -100
+        return example
+
+    return _wrapped(LanguageEncoder, "_pair", pair)
+
+
+def extra_first_token():
+    from dstrain.data.encoders.language import LanguageEncoder
+
+    def conversation(own, encoder, shape, counts):
+        system = {"role": "system", "content": "w0"}
+        trained = tuple(index + 1 for index in shape.trained)
+        longer = replace(shape, messages=[system, *shape.messages], trained=trained)
+        return own(encoder, longer, counts)
+
+    return _wrapped(LanguageEncoder, "_conversation", conversation)
+
+
+def stale_export():
+    from dstrain.checkpoint import export
+
+    def save(own, tensors, *arguments, **more):
+        own(tensors | {min(tensors): tensors[min(tensors)] + 1e-3}, *arguments, **more)
+
+    return _wrapped(export, "save_file", save)
+
+
+def a_slow_machine():
+    from dstrain.checking import shrinking
+
+    return mock.patch.object(shrinking, "_OPERATIONS_ON_A_CPU", 1)
