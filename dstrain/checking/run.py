@@ -141,7 +141,7 @@ class _SaveOnce(Callback):
 
     def on_save(self, progress: Progress) -> None:
         engine, job = self._witness.trainee.engine, self._witness.job
-        if job.plan.options.ema_decay:
+        if job.plan.options.ema_decay and progress.step == SPLIT_STEP:
             with engine.averaged():
                 weights = engine.weights()
             job.ranks.on_main(lambda: self._witness.reference.adopt(weights))
