@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from dstrain.banner import announce
 from dstrain.build.finetuning import build_finetuning
@@ -26,6 +27,7 @@ from dstrain.logs import chatter
 from dstrain.loop import Loop
 from dstrain.protocols import Callback, Progress
 from dstrain.runs.folder import RunFolder
+from dstrain.sizing import watch
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Take:
     saver: Saver
 
     def run(self) -> None:
-        with chatter.diverted():
+        with chatter.diverted():  # again, for the libraries that building has imported
             self.loop.run(self.progress)
         if self.progress.interruption:
             raise KeyboardInterrupt
@@ -46,22 +48,21 @@ class Take:
 @dataclass(frozen=True)
 class Rehearsal:
     inputs: Inputs
-    ranks: Ranks
-    folder: RunFolder
+    job: Job
 
-    def job(self) -> Job:
-        """As `train` has it at step 0."""
-        job = prepare(self.inputs, self.folder, self.ranks, time.monotonic())
-        announce(job)
-        return job
+    def shortened(self, steps: int) -> Self:
+        """Without a warm-up, in which so few steps would hardly move a weight."""
+        return self.with_plan(total_steps=steps, warmup_steps=0)
 
-    def workload(self, job: Job) -> Workload:
+    def with_plan(self, **changes: Any) -> Self:
+        return replace(self, job=replace(self.job, plan=replace(self.job.plan, **changes)))
+
+    def workload(self) -> Workload:
         corpus = replace(self.inputs.corpus, evaluation={})
-        with chatter.diverted():
-            return build_finetuning(job, replace(self.inputs, corpus=corpus))
+        return build_finetuning(self.job, replace(self.inputs, corpus=corpus))
 
-    def take(self, job: Job, work: Workload, callbacks: Sequence[Callback]) -> Take:
-        position = job.start.position
+    def take(self, work: Workload, callbacks: Sequence[Callback]) -> Take:
+        job, position = self.job, self.job.start.position
         progress = Progress(job.plan.total_steps, position.step, float(position.epoch))
         extras = {f"rehearsal/{number}": one for number, one in enumerate(callbacks)}
         loop = build_loop(job, replace(work, extras={**work.extras, **extras}), None, progress)
@@ -74,13 +75,8 @@ class Rehearsal:
 
         loop.log_due, loop.eval_due, loop.save_due = (lambda _: True), _never, _never
         loop.eval_on_start, loop.save = False, save_unless_leaving
-        self.ranks.on_main(lambda: self.folder.describe(job.plan, job.identity, job.max_length))
+        job.ranks.on_main(lambda: job.folder.describe(job.plan, job.identity, job.max_length))
         return Take(loop, progress, saver)
-
-
-def shortened(job: Job, steps: int) -> Job:
-    """Without a warm-up, in which so few steps would hardly move a weight."""
-    return replace(job, plan=replace(job.plan, total_steps=steps, warmup_steps=0))
 
 
 @contextlib.contextmanager
@@ -88,9 +84,15 @@ def rehearsing(command: str, given: RunConfig) -> Iterator[Rehearsal]:
     find_launcher()
     ranks = join_as_asked(given)
     asked = options_to_rehearse(command, given)
-    with _scratch(command, Path(given.output_dir or "runs"), ranks) as path, failing_as_one(ranks):
+    with chatter.diverted(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
         inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)
-        yield Rehearsal(inputs, ranks, RunFolder(path))
+        with failing_as_one(ranks):
+            job = prepare(inputs, RunFolder(path), ranks, time.monotonic())
+            announce(job)
+            watch.announce(job.plan, job.folder, ranks)
+            question = inputs.question(job.start.position, None)
+            with watch.explaining_shortage(job.plan, question), failing_as_one(ranks):
+                yield Rehearsal(inputs, job)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
-from dstrain.build.job import Job, Workload
+from dstrain.build.job import Workload
 from dstrain.checking import shrinking
 from dstrain.checking.exporting import judge_export
 from dstrain.checking.findings import CheckResult, Finding
@@ -20,8 +20,8 @@ from dstrain.engines.base import DTYPES
 from dstrain.errors import UserError
 from dstrain.messages import muted, say
 from dstrain.planning.facts import Position
-from dstrain.protocols import MODEL, Callback, Progress, Step
-from dstrain.rehearsal import Rehearsal, rehearsing, shortened
+from dstrain.protocols import MODEL, Step
+from dstrain.rehearsal import Rehearsal, rehearsing
 from dstrain.runs.resume import find_start
 
 _STEPS = SPLIT_STEP + 1
@@ -44,107 +44,88 @@ def check(
     for title in ("Versions", "Compilers"):  # the run names its devices itself
         say(f"{title:11}{environment[title]}")
     with rehearsing("check", given) as rehearsal:
-        job = shortened(rehearsal.job(), _STEPS)
         # Enough for every rank to have several examples, and for one to be left with a filler.
         size = max(_FEWEST_EXAMPLES, 2 * ranks.size + 1)
-        job = replace(job, plan=replace(job.plan, batch=replace(job.plan.batch, global_size=size)))
+        batch = replace(rehearsal.job.plan.batch, global_size=size)
+        rehearsal = rehearsal.shortened(_STEPS).with_plan(batch=batch)
         with ranks.together():
             draws = rehearsal.inputs.corpus.training.draws(Position(), size)
             steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
-            rehearsal, job, notes = _within_reach(rehearsal, job, steps, layers)
+            rehearsal, notes = _within_reach(rehearsal, steps, layers)
         say("\n".join(f"Check      {note}" for note in notes))
-        findings += _rehearse(rehearsal, job, steps)
+        compared, straight = _beside_the_reference(rehearsal, steps)
+        release_cached_memory()
+        findings += [*compared, _resume(rehearsal, straight)] if straight else compared
     return CheckResult(findings, notes, environment)
 
 
 def _within_reach(
-    rehearsal: Rehearsal, job: Job, steps: Sequence[Sequence[Any]], layers: int | None
-) -> tuple[Rehearsal, Job, list[str]]:
-    inputs, options = rehearsal.inputs, job.plan.options
+    rehearsal: Rehearsal, steps: Sequence[Sequence[Any]], layers: int | None
+) -> tuple[Rehearsal, list[str]]:
+    inputs, job, options = rehearsal.inputs, rehearsal.job, rehearsal.job.plan.options
     blueprint = shrinking.without_dropout(inputs.blueprint)
     notes = [f"{_STEPS} steps of {len(steps[0])} examples, with no dropout and no warm-up"]
     lengths = max(([len(example) for example in step] for step in steps), key=sum)
     kept = layers or shrinking.layers_that_fit(blueprint, inputs.machine, lengths)
     if kept < (depth := shrinking.depth_of(blueprint)):
-        scratch = rehearsal.folder.path / f"adapter-{job.ranks.rank}"
+        scratch = job.folder.path / f"adapter-{job.ranks.rank}"
         blueprint = shrinking.with_first_layers(blueprint, kept, scratch)
         why = "" if layers else ": the whole is too large for a plain reference here (see --layers)"
         notes.append(f"the model is cut to the first {kept} of its {depth} layers{why}")
-        if whole := [name for name in ("ref_model", "load_weights_from") if getattr(options, name)]:
-            notes.append(f"--{' and --'.join(whole)} would not fit it, and is left out")
-            options = options.with_options(dict.fromkeys(whole))
-    job = replace(job, plan=replace(job.plan, options=options))
-    return replace(rehearsal, inputs=replace(inputs, blueprint=blueprint)), job, notes
-
-
-def _rehearse(rehearsal: Rehearsal, job: Job, steps: Sequence[Sequence[Any]]) -> list[Finding]:
-    findings, straight = _beside_the_reference(rehearsal, job, steps)
-    release_cached_memory()
-    return [*findings, _resume(rehearsal, job, straight)] if straight else findings
+        for name in filter(options.is_changed, ("ref_model", "load_weights_from")):
+            notes.append(f"--{name} would not match it, and is left out")
+            options = options.with_options({name: None})
+    rehearsal = replace(rehearsal, inputs=replace(inputs, blueprint=blueprint))
+    return rehearsal.with_plan(options=options), notes
 
 
 def _beside_the_reference(
-    rehearsal: Rehearsal, job: Job, steps: Sequence[Sequence[Any]]
+    rehearsal: Rehearsal, steps: Sequence[Sequence[Any]]
 ) -> tuple[list[Finding], LastStep | None]:
     """With the findings comes the last step, if there is a checkpoint from before it."""
-    ranks, folder, blueprint = job.ranks, rehearsal.folder, rehearsal.inputs.blueprint
-    work = rehearsal.workload(job)
+    job, blueprint, corpus = rehearsal.job, rehearsal.inputs.blueprint, rehearsal.inputs.corpus
+    work = rehearsal.workload()
     _split_one_step(work)
     trainee = work.trainees[MODEL]
     witness, straight = Witness(job, blueprint, trainee, steps), LastStep(trainee.engine)
-    take = rehearsal.take(job, work, [witness, straight, _SaveOnce(witness)])
+    take = rehearsal.take(work, [witness, straight])
+    take.loop.save_due = lambda step: step.number == SPLIT_STEP
     take.run()
     trainee.engine.close()
-    trust, served = blueprint.source.trust_remote_code, folder.path / "served"
-    corpus = rehearsal.inputs.corpus
-    findings = _on_main(ranks, lambda: judge_tokens(corpus, work.assets, served, trust))
+    trust, served = blueprint.source.trust_remote_code, job.folder.path / "served"
+    findings = _on_main(job.ranks, lambda: judge_tokens(corpus, work.assets, served, trust))
     findings += witness.findings()
     try:
         take.saver.wait()
     except UserError as error:
         no_export = Finding("export", "n/a", "there is no checkpoint")
         return [*findings, no_export, _failed_resume(error)], None
-    saved, dtype = folder.shelf.path(SPLIT_STEP), DTYPES[job.plan.precision]
+    saved, dtype = job.folder.shelf.path(SPLIT_STEP), DTYPES[job.plan.precision]
     findings += _on_main(
-        ranks, lambda: [judge_export(saved, blueprint, witness.reference, steps[0][0], dtype)]
+        job.ranks, lambda: [judge_export(saved, blueprint, witness.reference, steps[0][0], dtype)]
     )
     return findings, straight
 
 
-def _resume(rehearsal: Rehearsal, job: Job, straight: LastStep) -> Finding:
+def _resume(rehearsal: Rehearsal, straight: LastStep) -> Finding:
+    job = rehearsal.job
     say(f"Resuming   from step {SPLIT_STEP}")
     try:
-        job = replace(job, start=find_start(job.folder.shelf, None, job.ranks))
+        start = find_start(job.folder.shelf, None, job.ranks)
+        rehearsal = replace(rehearsal, job=replace(job, start=start))
         with muted():
-            work = rehearsal.workload(job)
+            work = rehearsal.workload()
     except UserError as error:
         return _failed_resume(error)
     engine = work.trainees[MODEL].engine
     resumed = LastStep(engine)
-    rehearsal.take(job, work, [resumed]).run()
+    rehearsal.take(work, [resumed]).run()
     engine.close()
     return judge_resume(straight, resumed, is_rounded(job), job.ranks)
 
 
 def _failed_resume(error: UserError) -> Finding:
     return Finding("resume", "FAIL", str(error).replace("\n", ". ", 1))
-
-
-class _SaveOnce(Callback):
-    """It leaves the reference with the weights that an export of the checkpoint should have."""
-
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
-
-    def on_step(self, progress: Progress) -> None:
-        progress.save_requested |= progress.step == SPLIT_STEP
-
-    def on_save(self, progress: Progress) -> None:
-        engine, job = self._witness.trainee.engine, self._witness.job
-        if job.plan.options.ema_decay and progress.step == SPLIT_STEP:
-            with engine.averaged():
-                weights = engine.weights()
-            job.ranks.on_main(lambda: self._witness.reference.adopt(weights))
 
 
 def _split_one_step(work: Workload) -> None:

@@ -75,6 +75,13 @@ class Witness(Callback):
         ranks.on_main(lambda: self._judge(progress.step, metrics, after, are_alike))
         ranks.on_main(lambda: self.reference.adopt(weights))
 
+    def on_save(self, progress: Progress) -> None:
+        """The reference is left with the weights that an export of the checkpoint should have."""
+        if self.job.plan.options.ema_decay and progress.step == SPLIT_STEP:
+            with self.trainee.engine.averaged():
+                weights = self.trainee.engine.weights()
+            self.job.ranks.on_main(lambda: self.reference.adopt(weights))
+
     def findings(self) -> list[Finding]:
         order = ("weights", "packing", "loss", "gradient", "accumulation", "update")
         rows = self.job.ranks.on_main(lambda: [astuple(self.found[name]) for name in order])

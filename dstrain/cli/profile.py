@@ -14,6 +14,7 @@ from dstrain.cli.ranks import run_on_ranks
 from dstrain.config.flags import Parser, positive_integer
 from dstrain.config.options import RunConfig
 from dstrain.messages import say, say_table
+from dstrain.planning.memory import size
 
 if TYPE_CHECKING:
     from dstrain.profiling.findings import Profile
@@ -55,11 +56,10 @@ def _profile(config: RunConfig, own: argparse.Namespace) -> int:
 
 
 def show(found: "Profile", top: int) -> None:
-    utilisation = "" if found.utilisation is None else f", {found.utilisation:.0%} utilisation"
     whole_run = timedelta(seconds=round(found.step_seconds * found.total_steps))
     say(
         f"\nA step takes {found.step_seconds:.3f} s: {found.tokens_per_second:,.0f} tokens/s"
-        f"{utilisation}, peak memory {_size(found.peak_bytes)} a rank.\n"
+        f", {found.utilisation:.0%} utilisation, peak memory {size(found.peak_bytes)} a rank.\n"
         f"The run's {found.total_steps:,} steps would take about {whole_run}.\n"
     )
     _show_parts(found)
@@ -102,13 +102,8 @@ def _show_operators(found: "Profile", top: int) -> None:
     say_table(
         ["Top operators by memory", "Held at the peak", "Allocated in a step"],
         [
-            [one.name[:_NAME_WIDTH], _size(one.bytes_at_peak), _size(one.allocated_bytes)]
+            [one.name[:_NAME_WIDTH], size(one.bytes_at_peak), size(one.allocated_bytes)]
             for one in largest[:top]
             if one.allocated_bytes
         ],
     )
-
-
-def _size(count: int) -> str:
-    power = min(3, max(1, (count.bit_length() - 1) // 10))
-    return f"{count / 1024**power:,.1f} {' KMG'[power]}iB"

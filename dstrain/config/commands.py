@@ -8,12 +8,15 @@ _BOTH = (
     *("model_name_or_path", "model_revision", "task", "tokenizer_name_or_path"),
     *("trust_remote_code", "dataset_config", "dataset_num_proc", "per_device_eval_batch_size"),
     *("ds_config", "backend", "precision", "deterministic", "ddp_backend", "ddp_init_method"),
-    "ddp_timeout",
+    *("ddp_timeout", "tf32"),
     *options_where("group", "Examples"),
 )
 _DATA = {"eval": "eval_dataset", "predict": "dataset"}
 _READ = {
-    "eval": (*_BOTH, "dataset_test_split", "skip_bad_rows", *options_where("group", "Preferences")),
+    "eval": (
+        *(*_BOTH, "dataset_test_split", "skip_bad_rows", "fused_kernels"),
+        *options_where("group", "Preferences"),
+    ),
     "predict": (*_BOTH, "dataset_train_split", "max_new_tokens"),
 }
 
@@ -43,6 +46,7 @@ _NOT_FOR_A_TRAINER = (
 def check_fit_trainer(options: RunConfig) -> None:
     names = {name for group in _NOT_FOR_A_TRAINER for name in options_where("group", group)}
     names -= {"freeze", "load_weights_from", "shuffle"}
+    names |= {"fused_kernels", "torch_compile"}
     if given := sorted(filter(options.is_changed, names)):
         raise UserError(
             f"a Trainer has no use for {', '.join(given)}: it is handed its model and data\n"

@@ -55,21 +55,19 @@ def _for_idling(profile: Profile, plan: Plan) -> str:
 
 
 def _for_communication(profile: Profile, plan: Plan) -> str:
-    stage = plan.document.stage if plan.document and plan.backend == "deepspeed" else 0
-    ways = ["--ds_config zero2, which gathers no weights in a pass"] * (stage == 3)
-    if stage >= 2 and profile.micro_batches > 1 and not plan.tradeoffs.reduces_once:
+    ways = ["--ds_config zero2, which gathers no weights in a pass"] * (plan.stage == 3)
+    if plan.stage >= 2 and profile.micro_batches > 1 and not plan.tradeoffs.reduces_once:
         ways.append("a larger --per_device_train_batch_size, as every micro-batch communicates")
     ways += [] if plan.options.use_peft else ["--use_peft, whose gradients are small"]
     return f"Try {'; or '.join([*ways, _LARGER_STEP])}."
 
 
 def _for_optimizer(plan: Plan) -> str:
-    document = plan.document if plan.backend == "deepspeed" else None
-    if document and document.offload_device("optimizer"):
-        return f"It is offloaded: try --ds_config zero{document.stage} if memory allows."
-    if document and plan.options.torch_optimizer:
+    if plan.offload_device("optimizer"):
+        return f"It is offloaded: try --ds_config zero{plan.stage} if memory allows."
+    if plan.stage and plan.options.torch_optimizer:
         return "Without --torch_optimizer it would use a fused kernel."
-    if document is None and plan.batch.world_size > 1:
+    if not plan.stage and plan.batch.world_size > 1:
         return "Every rank repeats the whole update; --ds_config zero1 would share it out."
     return f"Its cost is the same for any batch, so it would be less with {_LARGER_STEP}."
 

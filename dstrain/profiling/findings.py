@@ -14,7 +14,7 @@ class Profile:
     step_seconds: float
     """Without tracing, as are the next three."""
     tokens_per_second: float
-    utilisation: float | None
+    utilisation: float
     peak_bytes: int
     """On the rank that needs most."""
     total_steps: int

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import resource
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from typing import Any, cast
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
+from dstrain.distributed.hardware import peak_memory
 from dstrain.loop import Loop
 from dstrain.profiling.timeline import MARK, Event
 from dstrain.protocols import Callback, Engine, Feed, Metrics, Progress, Step
@@ -69,7 +69,7 @@ class Recorder(Callback):
             return list(json.loads(file.read_text(errors="replace"), strict=False)["traceEvents"])
 
     def _start_tracing(self) -> None:
-        self.peak_bytes = _peak_memory(self.device)
+        self.peak_bytes, _ = peak_memory()
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (self.device.type == "cuda")
         profiler = torch.profiler.profile(activities=activities, profile_memory=True)
         self._tracing.enter_context(_without_chatter())
@@ -99,12 +99,6 @@ def _without_chatter() -> Iterator[None]:
             os.dup2(stderr.fileno(), _STDERR)
             held.seek(0)
             stderr.writelines(line for line in held if not _CHATTER.search(line))
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 _Marker = Callable[[str], contextlib.AbstractContextManager[None]]

@@ -16,7 +16,7 @@ from dstrain.profiling.operators import operators
 from dstrain.profiling.recorder import WARM_UP_STEPS, Recorder
 from dstrain.profiling.timeline import Timeline
 from dstrain.profiling.trace_file import check_writable, write_trace
-from dstrain.rehearsal import rehearsing, shortened
+from dstrain.rehearsal import rehearsing
 
 
 def profile(
@@ -37,10 +37,10 @@ def profile(
         raise UserError(f"steps is {steps}\nGive 1 or more.")
     join_as_asked(given).on_main(lambda: check_writable(file))
     with rehearsing("profile", given) as rehearsal:
-        job, ranks = rehearsal.job(), rehearsal.ranks
+        job, ranks = rehearsal.job, rehearsal.job.ranks
         recorder = Recorder(steps, ranks.device)
-        short = shortened(job, recorder.total_steps)
-        take = rehearsal.take(short, rehearsal.workload(short), [recorder])
+        short = rehearsal.shortened(recorder.total_steps)
+        take = short.take(short.workload(), [recorder])
         say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
         recorder.attach(take.loop)
         take.run()
@@ -61,11 +61,10 @@ def _figures(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> 
         (after - before) / line["tokens_per_second"]
         for before, after, line in zip(counts, counts[1:], timed, strict=False)
     ]
-    rates = [line["utilisation"] for line in timed if "utilisation" in line]
     own = Profile(
         step_seconds=statistics.fmean(seconds),
         tokens_per_second=(counts[-1] - counts[0]) / sum(seconds),
-        utilisation=statistics.fmean(rates, seconds) if rates else None,
+        utilisation=statistics.fmean([line["utilisation"] for line in timed], seconds),
         peak_bytes=max(ranks.gather(recorder.peak_bytes)),
         total_steps=total_steps,
         micro_batches=timeline.micro_batches / steps,
