@@ -1,10 +1,12 @@
 """Running dstrain and its peers so that they give the same figures."""
 
 import json
+import statistics
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.harness import RANKS
 
@@ -29,6 +31,7 @@ class Steps:
     tokens: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     flops: list[float] = field(default_factory=list)  # as dstrain counts them
+    rates: list[float] = field(default_factory=list)  # of this rank's matrix products, just after
 
     def add(self, loss: float, tokens_so_far: float, seconds: float) -> None:
         self.losses.append(loss)
@@ -36,10 +39,22 @@ class Steps:
         self.seconds.append(seconds)
 
 
-def train_with_dstrain(**options: Any) -> Steps:
+def train_with_dstrain(precision: str, **options: Any) -> Steps:
     import dstrain
+    from dstrain.distributed.peak import peak_flops
+    from dstrain.distributed.ranks import join
+    from dstrain.loop import Loop
 
-    steps, folder = Steps(), Path(dstrain.train(**options).output_dir)
+    steps, tell = Steps(), Loop._tell
+
+    def measuring(loop: Loop, hook: str, *arguments: Any) -> None:
+        tell(loop, hook, *arguments)
+        if hook == "on_log":  # where the loop's clock stands still
+            rates = [peak_flops.__wrapped__(join().device, precision, False) for _ in range(5)]
+            steps.rates.append(statistics.mean(rates))
+
+    with mock.patch.object(Loop, "_tell", measuring):
+        folder = Path(dstrain.train(precision=precision, **options).output_dir)
     for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
         seconds = (line["num_tokens"] - sum(steps.tokens)) / line["tokens_per_second"]
         steps.add(line["loss"], line["num_tokens"], seconds)

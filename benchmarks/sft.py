@@ -7,6 +7,7 @@ It runs on GPUs where there are any; BENCHMARK_RANKS says how many ranks.
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import statistics
@@ -89,29 +90,36 @@ def measure(name: str, side: str, settings: dict[str, Any], args: Any) -> dict[s
     figures = ranks[0] | {"peak_bytes": max(rank["peak_bytes"] for rank in ranks)}
     timed = list(zip(figures["tokens"], figures["seconds"], strict=True))[WARMUP_STEPS:]
     speeds = [tokens / seconds for tokens, seconds in timed]
-    return figures | {"speeds": speeds, "speed": statistics.median(speeds)}
+    # A shared machine's rate drifts, so each step is held against the rate around it.
+    rates = [sum(each) for each in zip(*(rank["rates"] for rank in ranks), strict=True)]
+    around = map(statistics.mean, itertools.pairwise(rates))
+    work = zip(
+        figures["flops"][WARMUP_STEPS:], figures["seconds"][WARMUP_STEPS:], around, strict=False
+    )
+    shares = ", ".join(f"{flops / seconds / rate:.0%}" for flops, seconds, rate in work)
+    return figures | {"speeds": speeds, "speed": statistics.median(speeds), "utilisation": shares}
 
 
 def compare(name: str, args: argparse.Namespace) -> None:
     case, results = CASES[name], {}
-    contenders = [("TRL", one, TRL_SETTINGS[one]) for one in args.trl or [case.trl]]
+    contenders = [("TRL", one, TRL_SETTINGS[one]) for one in args.trl or [case.trl] if one]
     ours = {options: json.loads(options) for options in args.dstrain} or case.dstrain
     contenders += [("dstrain", *one) for one in ours.items() if not args.sweep]
-    print(f"\n| {name} | Tokens a step | Tokens/s | GFLOP/s | Peak GiB a rank | First losses |")
+    print(f"\n| {name} | Tokens a step | Tokens/s | Of the peak | Peak GiB a rank | First losses |")
     print("|---|---|---|---|---|---|")
     for side, title, settings in contenders:
         results[side, title] = one = measure(name, side, settings, args)
-        flops = one["flops"] and one["flops"][-1] / one["tokens"][-1] * one["speed"] / 1e9
         print(
             f"| {side}, {title} | {one['tokens'][-1]} "
             f"| {', '.join(f'{speed:.0f}' for speed in one['speeds'])} "
-            f"| {f'{flops:.0f}' if flops else ''} | {one['peak_bytes'] / 2**30:.2f} "
+            f"| {one['utilisation']} | {one['peak_bytes'] / 2**30:.2f} "
             f"| {', '.join(f'{loss:.4f}' for loss in one['losses'][:2])} |",
             flush=True,
         )
-    best = max((one for key, one in results.items() if key[0] == "TRL"), key=lambda r: r["speed"])
+    theirs = [one for (side, _), one in results.items() if side == "TRL"]
+    best = max(theirs, key=lambda one: one["speed"], default=None)
     for (side, title), one in results.items():
-        if side == "dstrain":
+        if best and side == "dstrain":
             speed, memory = (one[figure] / best[figure] for figure in ("speed", "peak_bytes"))
             print(f"\n{title}: {speed:.2f} times TRL's speed in {memory:.2f} times its memory.")
 

@@ -42,8 +42,14 @@ class Case:
     lora: bool = False
     system_prompt_tokens: int = 0
     example_tokens: int = 0  # join problems into examples of this length
-    trl: str = BEST
+    trl: str | None = BEST
     dstrain: Settings = field(default_factory=lambda: {"defaults": {}})
+
+
+def _gathering(elements: int) -> dict[str, Any]:
+    sizes = {"reduce_bucket_size": elements, "stage3_prefetch_bucket_size": elements}
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 10_000, **sizes}
+    return {"ds_config": {"zero_optimization": zero}}
 
 
 CASES = {
@@ -52,6 +58,12 @@ CASES = {
     "lora": Case(lora=True),
     "ddp": Case(stage=0),
     "zero2": Case(stage=2),
+    "buckets": Case(  # so few rows that messages take much of a step
+        rows=2,
+        trl=None,
+        dstrain={f"{size:,}": _gathering(size) for size in (330_000, 2_600_000, 21_000_000)}
+        | {"defaults": {}},
+    ),
     "long": Case(
         rows=2,
         example_tokens=8192,

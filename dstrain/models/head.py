@@ -4,6 +4,7 @@ Full logits never exist. For a summed loss, each chunk's gradient is taken while
 hand, so nothing is computed twice; the backward pass only scales what the forward pass left.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Logits in a chunk: 64 MB of fp32 on a CPU; a GPU needs more to stay busy.
-_CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}
+# Logits in a chunk: 100 MB of fp32 on a CPU; a GPU needs more to stay busy.
+_CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}
+# In fp32 a CPU multiplies a fifth faster by this many words at a time, which stay in its cache.
+_CACHED_WORDS = 512
 
 
 @dataclass(frozen=True)
@@ -115,10 +118,16 @@ def _sweep(
     ]
     weight = weight.to(hidden.dtype)
     losses = hidden.new_empty(len(targets), dtype=torch.float32)
-    rows = max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+    chunks = math.ceil(len(targets) * len(weight) / _CHUNK_ELEMENTS[hidden.device.type])
+    rows = math.ceil(len(targets) / chunks) if chunks else 1
+    words = _CACHED_WORDS if hidden.is_cpu and hidden.dtype == torch.float32 else len(weight)
+    slabs = [slice(start, start + words) for start in range(0, len(weight), words)]
     for start in range(0, len(targets), rows):
         chunk = slice(start, start + rows)
-        logits = hidden[chunk] @ weight.T
+        states = hidden[chunk]
+        logits = states.new_empty(len(states), len(weight))
+        for slab in slabs:
+            torch.mm(states, weight[slab].T, out=logits[:, slab])
         if bias is not None:
             logits += bias
         losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, any(wanted))
@@ -129,13 +138,20 @@ def _sweep(
         if bias_grad is not None:
             bias_grad += grad.sum(dim=0)
         grad = grad.to(hidden.dtype)
-        if hidden_grad is not None:
-            hidden_grad[chunk] = grad @ weight
-        if weight_grad is not None and grad.dtype == weight_grad.dtype:
-            weight_grad.addmm_(grad.T, hidden[chunk])
-        elif weight_grad is not None:
-            weight_grad += grad.T @ hidden[chunk]
+        for slab in slabs:
+            if hidden_grad is not None:
+                _add_product(hidden_grad[chunk], grad[:, slab], weight[slab])
+            if weight_grad is not None:
+                _add_product(weight_grad[slab], grad[:, slab].T, states)
+        del logits, grad  # before the next chunk's are made
     return losses, gradients
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
 
 
 def _cross_entropy(

@@ -194,6 +194,7 @@ def test_a_packed_example_has_the_losses_that_it_has_alone(attention):
 @pytest.mark.parametrize("targets", [0, 1, 11])
 def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
     monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 4 * 13)
+    monkeypatch.setattr(head, "_CACHED_WORDS", 5)
     torch.manual_seed(0)
     linear, hidden = torch.nn.Linear(6, 13), torch.randn(targets, 6, requires_grad=True)
     labels, inputs = torch.randint(13, (targets,)), (hidden, linear.weight, linear.bias)
@@ -212,6 +213,7 @@ def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_each_tokens_loss_can_have_a_weight_of_its_own(monkeypatch, is_frozen):
     monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 4 * 13)
+    monkeypatch.setattr(head, "_CACHED_WORDS", 5)
     torch.manual_seed(0)
     linear = torch.nn.Linear(6, 13).requires_grad_(not is_frozen)
     hidden, labels, weights = (
