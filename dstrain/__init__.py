@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dstrain.checking.run import check
     from dstrain.checkpoint.export import export
     from dstrain.config.options import RunConfig
     from dstrain.custom.task import Context, Task
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from dstrain.distributed.world import World
     from dstrain.errors import UserError
     from dstrain.finetune import train
+    from dstrain.profiling.run import profile
     from dstrain.protocols import Callback, Progress
     from dstrain.running import TrainResult
     from dstrain.scoring import evaluate, predict
@@ -28,9 +30,11 @@ __all__ = [
     "Trainer",
     "UserError",
     "World",
+    "check",
     "evaluate",
     "export",
     "predict",
+    "profile",
     "spawn",
     "train",
 ]
@@ -46,9 +50,11 @@ _HOMES = {
     "Trainer": "dstrain.trainer",
     "UserError": "dstrain.errors",
     "World": "dstrain.distributed.world",
+    "check": "dstrain.checking.run",
     "evaluate": "dstrain.scoring",
     "export": "dstrain.checkpoint.export",
     "predict": "dstrain.scoring",
+    "profile": "dstrain.profiling.run",
     "spawn": "dstrain.distributed.spawning",
     "train": "dstrain.finetune",
 }
