@@ -17,7 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
-from benchmarks.harness import MODEL, RANKS, add_precision, describe_machine, launch, report
+from benchmarks.harness import (
+    MODEL,
+    RANKS,
+    add_precision,
+    cut_model,
+    describe_machine,
+    launch,
+    report,
+)
 from benchmarks.sft_cases import CASES, SWEEP, TRL_SETTINGS, Case, write_rows
 
 WARMUP_STEPS = 1
@@ -83,10 +91,11 @@ def measure(name: str, side: str, settings: dict[str, Any], args: Any) -> dict[s
     with tempfile.TemporaryDirectory() as folder:
         case, file = CASES[name], Path(folder, "rows.jsonl")
         write_rows(case, args.rows or case.rows, args.gsm8k, _tokenizer(args.model), file)
-        contender = json.dumps([name, side, settings])
-        ranks = launch(
-            "benchmarks.sft", *sys.argv[1:], "--contender", contender, "--folder", folder
-        )
+        model = Path(folder, "model") if case.layers else args.model
+        if case.layers:
+            cut_model(args.model, case.layers, model)
+        own = ("--contender", json.dumps([name, side, settings]), "--model", str(model))
+        ranks = launch("benchmarks.sft", *sys.argv[1:], *own, "--folder", folder)
     figures = ranks[0] | {"peak_bytes": max(rank["peak_bytes"] for rank in ranks)}
     timed = list(zip(figures["tokens"], figures["seconds"], strict=True))[WARMUP_STEPS:]
     speeds = [tokens / seconds for tokens, seconds in timed]

@@ -42,6 +42,7 @@ class Case:
     lora: bool = False
     system_prompt_tokens: int = 0
     example_tokens: int = 0  # join problems into examples of this length
+    layers: int | None = None  # keep only this many
     trl: str | None = BEST
     dstrain: Settings = field(default_factory=lambda: {"defaults": {}})
 
@@ -53,11 +54,11 @@ def _gathering(elements: int) -> dict[str, Any]:
 
 
 CASES = {
-    "main": Case(),
+    "main": Case(dstrain={"defaults": {}, "a memory limit": {"memory_limit": "3.2GiB"}}),
     "prefix": Case(rows=8, system_prompt_tokens=500, trl="padded x 1"),
-    "lora": Case(lora=True),
-    "ddp": Case(stage=0),
-    "zero2": Case(stage=2),
+    "lora": Case(rows=8, lora=True),
+    "ddp": Case(rows=8, stage=0),
+    "zero2": Case(rows=8, stage=2),
     "buckets": Case(  # so few rows that messages take much of a step
         rows=2,
         trl=None,
@@ -67,6 +68,7 @@ CASES = {
     "long": Case(
         rows=2,
         example_tokens=8192,
+        layers=4,
         trl="one long example",
         dstrain={"checkpointing": {"gradient_checkpointing": True, "max_length": 8192}},
     ),
