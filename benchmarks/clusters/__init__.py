@@ -1,0 +1,1 @@
+"""Runs under real launchers and schedulers, in network namespaces. They need root."""
