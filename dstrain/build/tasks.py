@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +14,9 @@ from dstrain.build.engines import Backend
 from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Labelled, Preference
 from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError
+from dstrain.errors import UserError, first_line
 from dstrain.inputs import is_installed, open_reference
-from dstrain.messages import say
+from dstrain.messages import notice, say
 from dstrain.models.balance import has_balance_loss
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
@@ -90,14 +91,19 @@ class Mounted:
 
     def flop_counter(self) -> Callable[[Sequence[Any]], float]:
         task = self.blueprint.options.task
-        if task == "classification":
-            return ClassifierFlops(self.model, is_causal=not self.blueprint.source.is_encoder)
-        return Seq2SeqFlops(self.model) if task == "seq2seq" else DecoderFlops(self.model)
+        try:
+            if task == "classification":
+                return ClassifierFlops(self.model, is_causal=not self.blueprint.source.is_encoder)
+            return Seq2SeqFlops(self.model) if task == "seq2seq" else DecoderFlops(self.model)
+        except Exception as error:  # a config can name its sizes in any way
+            notice(f"this model's utilisation cannot be worked out: {first_line(error)}")
+            return lambda _: 0.0
 
     def dealer(self, task: CollatingTask | None, longest: int) -> Dealer:
         batch, width = self.plan.batch, self.blueprint.shape().hidden_size
         is_packed = isinstance(task, CausalLM | dpo.DPO) and task.path.packed
-        return Dealer(batch.world_size, batch.micro_size, longest, width, is_packed)
+        limit = _longest_in_company(self.model.config.get_text_config())
+        return Dealer(batch.world_size, batch.micro_size, longest, width, is_packed, limit)
 
     def scorer(
         self, task: CollatingTask, dealer: Dealer
@@ -131,6 +137,14 @@ class Mounted:
                 "Leave --router_aux_loss_coef out."
             )
         return 0.0
+
+
+def _longest_in_company(config: Any) -> float:
+    """LongRoPE gives a whole micro-batch other frequencies once one example passes a length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return math.inf
+    return float(rope.get("original_max_position_embeddings", config.max_position_embeddings))
 
 
 def announce_task(task: CollatingTask, blueprint: Blueprint) -> None:

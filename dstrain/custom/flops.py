@@ -43,5 +43,6 @@ class ExampleFlops(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if formula := _FORMULAS.get(getattr(func, "_overloadpacket", None)):
-            self._total += formula(*args, **(kwargs or {}), out_val=output)
+            with contextlib.suppress(Exception):  # a formula does not know every form of its op
+                self._total += formula(*args, **(kwargs or {}), out_val=output)
         return output

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dstrain.distributed.ranks import Ranks
@@ -18,6 +18,7 @@ class Dealer:
     longest: int
     hidden_size: int
     packed: bool
+    longest_in_company: float = math.inf  # a longer example would change its neighbours' results
 
     @property
     def group_size(self) -> int:
@@ -26,6 +27,8 @@ class Dealer:
 
     def deal(self, lengths: Sequence[int]) -> Deal:
         longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+        if max(lengths, default=0) > self.longest_in_company:
+            return replace(self, micro_size=1)._deal_padded(longest_first)
         if not self.packed:
             return self._deal_padded(longest_first)
         capacity = self.micro_size * self.longest

@@ -12,6 +12,7 @@ from torch import Tensor
 from dstrain.models.documents import Block, Documents, LocalRule
 
 BLOCK_ATTENTION, FLASH_ATTENTION = "dstrain_blocks", "dstrain_varlen"
+_WIDEST_FOR_FLASH = 256  # of a head
 # Arguments that change attention's mathematics in ways that the kernels cannot follow.
 _BEYOND_SDPA = {"softcap": "soft-caps", "s_aux": "adds sinks to", "position_bias": "biases"}
 
@@ -106,7 +107,8 @@ def _attend(
         folded = query.transpose(0, 1).reshape(1, key_heads, -1, query.shape[2])
         output = kernel(folded, key, value, block.mask)
         return output.reshape(heads, block.queries, -1).transpose(0, 1)
-    if query.is_cuda and not has_flash_attention(query.device, query.dtype):
+    is_flash = has_flash_attention(query.device, query.dtype) and key.shape[3] <= _WIDEST_FOR_FLASH
+    if query.is_cuda and not is_flash:
         # Of CUDA's fused kernels only flash takes grouped heads; torch would keep every score.
         key, value = (one.repeat_interleave(heads // key_heads, dim=1) for one in (key, value))
     if idle := block.keys - block.queries:  # in the borrowed places, they cost less than a mask

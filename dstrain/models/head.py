@@ -150,6 +150,10 @@ def _sweep(
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
+    elif left.dtype == torch.float16:  # the sum over a chunk's tokens may be out of its range
+        total += (
+            torch.mm(left, right, torch.float32) if left.is_cuda else left.float() @ right.float()
+        )
     else:
         total += left @ right
 

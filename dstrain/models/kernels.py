@@ -37,8 +37,8 @@ class Kernels:
 
 def _norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     scale = weight.float() + offset if offset else weight
-    if states.is_cuda:  # where torch has a fused kernel of its own
-        return F.rms_norm(states, weight.shape, scale.to(states.dtype), epsilon)
+    if states.is_cuda and scale.dtype == states.dtype:  # torch has a fused kernel for that
+        return F.rms_norm(states, weight.shape, scale, epsilon)
     return _RMSNorm.apply(states, scale, epsilon)
 
 

@@ -25,7 +25,7 @@ def _stacks(model: nn.Module) -> list[list[nn.Module]]:
 def feed_forward_of(layer: nn.Module) -> nn.Module | None:
     """The part that takes each token alone. A mixture's does too, but its router sees them all."""
     block = getattr(layer, "mlp", None)
-    if not isinstance(block, nn.Module) or hasattr(block, "experts"):
+    if not isinstance(block, nn.Module) or hasattr(block, "experts") or hasattr(block, "router"):
         return None
     return block if len(inspect.signature(type(block).forward).parameters) == 2 else None
 

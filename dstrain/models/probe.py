@@ -118,7 +118,8 @@ class Probe:
         draws = [np.append(prefix, random.randint(highest, size=n - len(prefix))) for n in _LENGTHS]
         draws[0][len(prefix)] = 0  # so that it is packed first, where the others could see it
         rows = [tokens[: self.max_length].astype(np.int32) for tokens in draws]
-        return [Example(tokens, tokens) for tokens in rows]
+        # Each has a prompt, whose positions a path may skip.
+        return [Example.of(tokens, len(tokens) // 3) for tokens in rows]
 
 
 def _soundest_layout(

@@ -110,6 +110,19 @@ def test_a_shared_prefix_gives_the_same_gradients(train, job, tmp_path, layout, 
     check_family(train, family_job(job, tmp_path, family), layout, PACKED)
 
 
+def test_a_long_example_leaves_its_neighbours_their_rotary_frequencies(train, job, tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    config = transformers.Phi3Config(
+        **ATTENTION,
+        max_position_embeddings=128,
+        original_max_position_embeddings=24,
+        rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors},
+    )
+    job = family_job(job, tmp_path, "phi3")
+    job |= {"model_name_or_path": tiny.save_model(tmp_path / "long", config)}
+    check_family(train, job, DDP1, PACKED)
+
+
 @on(DDP2, ZERO3)
 def test_a_multimodal_model_trains_its_text_model_and_exports_whole(train, job, tmp_path, layout):
     vision = {
@@ -208,6 +221,15 @@ def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
     torch.testing.assert_close(
         *(torch.autograd.grad(loss * 0.37, inputs) for loss in (actual, expected))
     )
+
+
+def test_a_heads_gradient_may_be_beyond_fp16():
+    linear = torch.nn.Linear(1, 2, bias=False)
+    linear.weight.data.zero_()
+    head.teach_loss(linear, head.LogitRule())
+    with torch.autocast("cpu", torch.float16):
+        linear(torch.full((600, 1), 256.0), torch.zeros(600, dtype=torch.int64)).backward()
+    assert linear.weight.grad.flatten().tolist() == [-300 * 256, 300 * 256]
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
