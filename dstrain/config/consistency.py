@@ -34,6 +34,8 @@ def _model_problems(options: RunConfig) -> Iterator[str]:
 
 
 def _layout_problems(options: RunConfig) -> Iterator[str]:
+    if options.torch_compile and not options.fused_kernels:
+        yield "--torch_compile compiles the kernels that --fused_kernels false turns off; keep one"
     asked = options.gradient_checkpointing
     is_stated = options.is_given("gradient_checkpointing") and asked is not True
     if options.gradient_checkpointing_layers and is_stated:

@@ -13,11 +13,13 @@ import psutil
 import torch
 
 from dstrain.distributed.environment import Seat
+from dstrain.distributed.huge_pages import ask_for_huge_pages
 from dstrain.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
 _KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_ARENA_MAX: 1}
 _RETURNING = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**17, _M_TRIM_THRESHOLD: 2**21}
+_is_keeping = False
 
 
 def claim_device(seat: Seat) -> torch.device:
@@ -55,12 +57,13 @@ def keep_freed_memory(is_kept: bool) -> None:
 
     That is faster, but leaves gaps. Otherwise a tensor's pages go back as soon as it is freed.
     """
+    global _is_keeping
     is_users_choice = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_users_choice:
+    if platform.libc_ver()[0] == "glibc" and not is_users_choice and is_kept != _is_keeping:
         for parameter, value in (_KEEPING if is_kept else _RETURNING).items():
             ctypes.CDLL(None).mallopt(parameter, value)
-        if not is_kept:
-            release_cached_memory()
+        _is_keeping = is_kept
+        _trim_heap()
 
 
 def release_cached_memory() -> None:
@@ -68,7 +71,13 @@ def release_cached_memory() -> None:
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     elif platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        _trim_heap()
+
+
+def _trim_heap() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
+    if _is_keeping:
+        ask_for_huge_pages(host_memory() // 2)
 
 
 def cpu_features() -> set[str]:

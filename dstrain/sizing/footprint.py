@@ -54,20 +54,24 @@ class TracedFootprint:
 
     @functools.cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._twin, self._shape.hidden_size)
+        tracer = Tracer(self._twin, self._shape.hidden_size)
+        if self._path:  # again, now that another layer is the last
+            self._path.install(self._twin)
+        return tracer
 
     def _choose_path(self) -> ForwardPath | None:
         """The first that can be installed. The probe, which needs weights, has the last word."""
         options = self._blueprint.options
         if options.task not in ("causal_lm", "dpo"):
             return None
-        plain = ForwardPath(False, False, self._twin.config._attn_implementation)
+        tuned = ForwardPath.tuned(self._twin, options)
+        padded = replace(tuned, packed=False, skips_rows=False)
         is_capped = getattr(self._twin.config.get_text_config(), "attn_logit_softcapping", None)
-        for packed in (True, False) if options.packing and not is_capped else (False,):
+        for path in (padded,) if is_capped else (tuned, padded):
             with contextlib.suppress(Exception):
-                (path := replace(plain, packed=packed, chunked_head=True)).install(self._twin)
+                path.install(self._twin)
                 return path
-        plain.install(self._twin)
+        (plain := ForwardPath(False, False, tuned.own_attention)).install(self._twin)
         return plain
 
     def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
