@@ -40,7 +40,11 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
         job = prepare(inputs, folder, ranks, began)
         question = inputs.question(job.start.position, job.start.batch_size)
-        with watch.explaining_shortage(job.plan, question), failing_as_one(ranks):
+        with (
+            watch.bounding_gaps(job.plan, ranks),
+            watch.explaining_shortage(job.plan, question),
+            failing_as_one(ranks),
+        ):
             result = run(job, partial(_build, job, inputs))
         if result.step > job.start.position.step:
             watch.record_peak(job.plan, folder, ranks)

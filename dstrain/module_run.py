@@ -228,7 +228,8 @@ class ModuleRun:
             raise refused
         watch.suit_allocator(job.plan, self._ranks)
         try:
-            yield
+            with watch.bounding_gaps(job.plan, self._ranks):
+                yield
         except Exception as error:
             if watch.is_out_of_memory(error):  # a note, since the caller may catch it by its type
                 error.add_note(after_running_out(job.plan, question))

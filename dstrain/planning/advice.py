@@ -1,14 +1,17 @@
 """What to change when a plan does not fit."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from dstrain.errors import UserError
-from dstrain.planning.choosing import Candidate, best_of, best_of_each_layout
+from dstrain.planning.choosing import best_of, best_of_each_layout
 from dstrain.planning.layouts import with_any_layout
 from dstrain.planning.memory import size
 from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
+from dstrain.planning.settings import Settings
 
 _BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _RECOMPUTING = ("gradient_checkpointing", "gradient_checkpointing_layers")
@@ -30,61 +33,59 @@ def describe_tradeoffs(plan: Plan) -> list[str]:
 
 
 def refusal(plan: Plan, question: Question) -> UserError | None:
-    """A guess at the activations is no ground to refuse a run on."""
     memory = plan.memory
     assert memory is not None
-    if memory.fits():
-        return None
-    usage = memory.device.phases[memory.device.fullest_phase]
-    guessed = usage["activations"] + usage["allocator"] if memory.untraced_because else 0
-    if not memory.device.fits(0) and memory.device.peak - guessed <= question.limit:
-        return None
-    pool = memory.host if memory.host and memory.device.fits(0) else memory.device
-    where = "on the host" if pool is memory.host else "on its device"
-    limit = "--memory_limit allows" if plan.options.memory_limit else f"it has {where}"
-    limit = f"it has {where}" if pool is memory.host else limit
-    largest = sorted(pool.phases[pool.fullest_phase].items(), key=lambda part: -part[1])[:4]
-    return UserError(
-        f"this run does not fit in memory: a rank needs about {size(pool.peak)}, and {limit} "
-        f"{size(pool.limit or 0)}\n"
-        f"  {plan.layout}, micro-batch size {plan.batch.micro_size}: "
-        f"{', '.join(f'{part} {size(count)}' for part, count in largest)}\n"
-        f"{_smallest_change(plan, question)}"
-    )
+    # A guess at the activations is no ground to refuse a run on.
+    left_out = ("activations", "allocator") if memory.untraced_because else ()
+    for pool, where in ((memory.device, "its device"), (memory.host, "its share of the host")):
+        if pool and pool.limit and pool.peak_without(left_out) > pool.limit:
+            is_asked = pool is memory.device and plan.options.memory_limit
+            parts = Counter(pool.phases[pool.fullest_phase]).most_common(4)
+            return UserError(
+                f"this run does not fit in memory: a rank needs about {size(pool.peak)}, and "
+                f"{'--memory_limit allows' if is_asked else f'{where} has'} {size(pool.limit)}\n"
+                f"  {_named(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
+                f"{_smallest_change(plan, question, [])}"
+            )
+    return None
 
 
 def after_running_out(plan: Plan, question: Question) -> str:
     """The estimate, and a layout that needs clearly less."""
     assert plan.memory is not None
     smaller = round(min(plan.memory.device.peak, question.limit) * _SHRINK_AFTER_FAILURE)
-    options = question.settings.options.with_options({"memory_limit": smaller})
-    tighter = replace(question, settings=replace(question.settings, options=options))
-    return (
-        f"  The estimate for {plan.layout} with micro-batch size {plan.batch.micro_size} was "
-        f"{plan.memory}.\n{_smallest_change(plan, tighter, has_failed=True)}"
-    )
+    tighter = _with_options(question, {"memory_limit": smaller})
+    advice = _smallest_change(plan, tighter, [f"--memory_limit {smaller // 2**20 + 1}MiB"])
+    return f"  The estimate for {_named(plan)} was {plan.memory}.\n{advice}"
 
 
-def _with_all_open(question: Question) -> Question:
-    return with_layout_open(_with_recomputing_open(_with_micro_size_open(question)))
+def with_layout_open(question: Question) -> Question:
+    return replace(question, settings=with_any_layout(question.settings, question.machine))
 
 
-def _smallest_change(plan: Plan, question: Question, has_failed: bool = False) -> str:
+def _named(plan: Plan) -> str:
+    return f"{plan.layout} at micro-batch size {plan.batch.micro_size}"
+
+
+def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
+    least = math.inf
     for changed in _ever_more_open(question):
-        best = best_of(best_of_each_layout(changed))
+        best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
+        if ranks == plan.batch.world_size:
+            least = min(least, best.memory.device.peak)
         if best.has_room:
-            ranks = changed.machine.world_size
-            where = f" on {ranks} ranks" if ranks != plan.batch.world_size else ""
-            flags = _flags(best, plan, question, has_failed)
-            return (
-                f"Run it{where}{' with ' * bool(flags)}{' '.join(flags)}, which needs about "
-                f"{size(best.memory.device.peak)} and changes no result."
+            changes = [f"{ranks} ranks that each have as much memory"] * (
+                ranks != plan.batch.world_size
             )
-    leanest = best_of(best_of_each_layout(_with_all_open(question)))
+            changes += [*_changes(plan, best.plan, question), *further]
+            return (
+                f"Run it with {' and '.join(changes)}: {_named(best.plan)} needs about "
+                f"{size(best.memory.device.peak)}, and learns the same."
+            )
     others = ["--use_peft"] * (not plan.options.use_peft) + ["a lower --max_length"]
     return (
-        f"The leanest layout needs about {size(leanest.memory.device.peak)}. Give a rank more "
-        f"memory, or try {', '.join(others)} or a smaller model."
+        f"The leanest layout needs about {size(least)}. Give a rank more memory, or try "
+        f"{', '.join(others)} or a smaller model."
     )
 
 
@@ -92,7 +93,7 @@ def _ever_more_open(question: Question) -> Iterator[Question]:
     smaller_batches = _with_micro_size_open(question)
     yield smaller_batches
     yield _with_recomputing_open(smaller_batches)
-    yield (opened := _with_all_open(question))
+    yield (opened := with_layout_open(_with_recomputing_open(smaller_batches)))
     machine = question.machine
     for factor in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
         # Ranks are added as whole nodes, unless a limit of their own says what each has.
@@ -101,26 +102,39 @@ def _ever_more_open(question: Question) -> Iterator[Question]:
         yield replace(opened, machine=more)
 
 
-def _flags(best: Candidate, plan: Plan, question: Question, has_failed: bool) -> list[str]:
-    new, flags = best.plan, []
-    if new.layout != plan.layout:
-        offload = "_offload" * bool(new.offload_device("optimizer"))
-        is_shipped = new.stage < 3 or bool(offload) == bool(new.offload_device("param"))
-        flags.append(f"--ds_config {f'zero{new.stage}{offload}' if is_shipped else 'auto'}")
-    if new.batch.micro_size != plan.batch.micro_size:
-        flags.append(f"--per_device_train_batch_size {new.batch.micro_size}")
-    options = plan.options
-    if options.gradient_accumulation_steps and new.batch != plan.batch:
-        flags.append(f"--global_batch_size {new.batch.global_size}")
-    layers = new.tradeoffs.checkpointed_layers
-    if layers > plan.tradeoffs.checkpointed_layers:
-        is_all = layers == question.layers and not options.gradient_checkpointing_layers
-        flags.append("--gradient_checkpointing" + f"_layers {layers}" * (not is_all))
-    if has_failed:  # which makes every other choice a leaner one too
-        flags.append(f"--memory_limit {question.limit // 2**20 + 1}MiB")
-    if options.gradient_accumulation_steps and new.batch != plan.batch:
-        flags.append("and no gradient_accumulation_steps")
-    return flags
+def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
+    """To what the user has fixed. What is open will be chosen again."""
+    settings, options = question.settings, question.settings.options
+    written = settings.document
+    is_stage_open = bool(written and written.leaves_stage_open)
+    if new.layout != old.layout and not (is_stage_open and settings.backend == "deepspeed"):
+        yield _layout_change(new, settings)
+        yield from ["--backend auto"] if options.backend == "ddp" else []
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
+        yield f"--per_device_train_batch_size {new.batch.micro_size}"
+    if micro and accumulation and new.batch != old.batch:
+        yield f"--global_batch_size {new.batch.global_size} in place of the accumulation steps"
+    layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing
+    is_implied = is_stage_open and not options.is_given("gradient_checkpointing")
+    if options.gradient_checkpointing_layers and layers > old.tradeoffs.checkpointed_layers:
+        yield f"--gradient_checkpointing_layers {layers}"
+    elif layers and not (asked or is_implied or options.gradient_checkpointing_layers):
+        yield "--gradient_checkpointing auto"
+
+
+def _layout_change(new: Plan, settings: Settings) -> str:
+    offloaded = [what for what in ("optimizer", "param") if new.offload_device(what)]
+    written = settings.document
+    # Another config would lose the options that this one sets.
+    if written and any(
+        origin.endswith(f" in {written.name}") for origin in settings.origins.values()
+    ):
+        keys = [f'"stage": {new.stage}', *(f'offload_{what} to "cpu"' for what in offloaded)]
+        return f"{', '.join(keys)} in {written.name}"
+    if new.stage == 3 and len(offloaded) == 1:  # which no shipped config does
+        return "--ds_config auto"
+    return f"--ds_config zero{new.stage}{'_offload' * bool(offloaded)}"
 
 
 def _with_micro_size_open(question: Question) -> Question:
@@ -134,10 +148,6 @@ def _with_micro_size_open(question: Question) -> Question:
 
 def _with_recomputing_open(question: Question) -> Question:
     return _with_options(question, dict(zip(_RECOMPUTING, ("auto", None), strict=True)))
-
-
-def with_layout_open(question: Question) -> Question:
-    return replace(question, settings=with_any_layout(question.settings, question.machine))
 
 
 def _with_options(question: Question, changes: dict[str, object]) -> Question:

@@ -13,7 +13,7 @@ from dstrain.planning.states import States, moments, states_of
 _MIB = 2**20
 _Phases = dict[str, dict[str, float]]
 # Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, as reported.
-_RUNTIME = {"host": 560 * _MIB, "deepspeed": 60 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
+_RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
 # The share of what a step allocates and frees that an allocator which keeps it loses to gaps.
 _GAPS = {"cpu": 0.25, "cuda": 0.1}
@@ -74,8 +74,9 @@ def _training(
     kept, working = _activation_bytes(plan, activations, weights, load.tokens)
     logits = activations.logit_bytes(load.targets)
     # From the second micro-batch on, the first one's gradients are there all the time.
-    waiting = states.gradients + _unreduced(plan, weights) if load.micro_batches > 1 else 0
-    filled = max(waiting, states.gradients)
+    held = _unreduced(plan, weights) if load.micro_batches > 1 else 0
+    waiting = held or (states.gradients if load.micro_batches > 1 else 0)
+    filled = states.gradients + held
     phases: _Phases = {
         "forward": {
             "weights": states.gathered,

@@ -1,6 +1,6 @@
 """An estimate of a rank's memory: what it holds in each phase of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,10 @@ class Pool:
     @property
     def peak(self) -> int:
         return self.total(self.fullest_phase)
+
+    def peak_without(self, parts: Collection[str]) -> int:
+        usages = self.phases.values()
+        return max(sum(one[part] for part in one.keys() - set(parts)) for one in usages)
 
     def total(self, phase: str) -> int:
         return sum(self.phases[phase].values())

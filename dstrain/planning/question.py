@@ -33,7 +33,7 @@ class Question:
 
     @property
     def layers(self) -> int:
-        """Of an encoder and a decoder together."""
+        """That can recompute; of an encoder and a decoder, the deeper one's."""
         return self.footprint.weights.layers or self.model.num_layers
 
     @property

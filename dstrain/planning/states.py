@@ -87,7 +87,7 @@ def _stages_1_and_2(plan: Plan, weights: Weights) -> tuple[States, States]:
         gradients=summed * (trained if plan.stage == 1 else share),
         buckets=summed * bucket * (2 if _setting(plan, "overlap_comm") else 1),
         passing=(width + summed) * weights.largest_trained,
-        update=4 * share,
+        update=max(4 * share, 8 * min(share, weights.largest_trained)),  # a norm is taken in fp64
     )
     if plan.stage == 1 and summed > width and not is_offloaded:  # DeepSpeed's BF16_Optimizer
         on_device = replace(
@@ -123,7 +123,8 @@ def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
         kept=width * kept,
         gathered=width * gathered,
         passing=(width + summed) * weights.largest_trained,
-        update=max(4 * sub_group, width * kept),  # what is kept is gathered anew in one piece
+        # The flat gradient; a norm in fp64; what is kept, gathered anew in one piece.
+        update=max(4 * sub_group, 8 * weights.largest_trained / ranks, width * kept),
     )
     on_host = States()
     if place := plan.offload_device("optimizer"):

@@ -36,13 +36,18 @@ def count_weights(model: nn.Module) -> Weights:
         parameter: torch.Size(whole_shape(parameter)).numel() for parameter in model.parameters()
     }
     trained = [size for parameter, size in sizes.items() if parameter.requires_grad]
+    stacks = [
+        stack
+        for stack in layer_stacks(model)
+        if any(isinstance(one, GradientCheckpointingLayer) for one in stack)
+    ]
     return Weights(
         total=max(1, sum(sizes.values())),
         trained=sum(trained),
         largest=max(sizes.values(), default=0),
         largest_trained=max(trained, default=0),
         stored_frozen=sum(sizes.values()) - sum(trained),
-        layers=sum(isinstance(module, GradientCheckpointingLayer) for module in model.modules()),
+        layers=max(map(len, stacks), default=0),
     )
 
 

@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
 from dstrain.config.consistency import tracks_best
 from dstrain.distributed import hardware
+from dstrain.distributed.gaps import giving_back_gaps
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
 from dstrain.files import write_json
@@ -20,6 +21,8 @@ from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
 from dstrain.runs.folder import RunFolder
 
+_SLACK = 48 * 2**20
+_SHARE_OF_LIMIT = 0.9
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc")
 
 
@@ -34,6 +37,18 @@ def announce(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
 def suit_allocator(plan: Plan, ranks: Ranks) -> None:
     if ranks.device.type == "cpu":
         hardware.keep_freed_memory(plan.tradeoffs.reuses_memory)
+
+
+def bounding_gaps(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
+    """Hold a CPU rank's allocator to what the estimate allows it."""
+    assert plan.memory is not None
+    pool, limit = plan.memory.device, plan.options.memory_limit
+    if plan.memory.untraced_because:  # where only a limit says how much is too much
+        ceiling = limit and round(limit * _SHARE_OF_LIMIT)
+    else:
+        ceiling = pool.peak if pool.peak - pool.phases["loading"]["runtime"] > _SLACK else None
+    is_needed = ranks.device.type == "cpu" and plan.tradeoffs.reuses_memory
+    return giving_back_gaps(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
 
 
 def disk_warning(plan: Plan, folder: Path) -> str | None:

@@ -1,5 +1,6 @@
 """The estimate's arithmetic, and the choice of a layout. No model is opened."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -154,7 +155,7 @@ def test_a_refusal_names_a_change_that_fits(options, advice):
     asked = question(**options)
     message = str(refusal(choose(asked), asked))
     assert "does not fit in memory" in message and advice in message
-    flags = message.rpartition("Run it with ")[2].partition(",")[0].split()
+    flags = message.rpartition("Run it with ")[2].partition(":")[0].replace(" and ", " ").split()
     changed, _ = _parser().parse_run(flags)
     mended = question(
         **options | {name: getattr(changed, name) for name in changed.model_fields_set}
@@ -164,9 +165,16 @@ def test_a_refusal_names_a_change_that_fits(options, advice):
 
 def test_when_no_layout_fits_the_advice_is_more_ranks_or_less_to_train():
     asked = question(machine=Machine(world_size=2), memory_limit="24GiB", ds_config="auto")
-    assert "Run it on 8 ranks" in str(refusal(choose(asked), asked))
+    assert "Run it with 8 ranks that each have as much memory:" in str(
+        refusal(choose(asked), asked)
+    )
     asked = question(memory_limit="1GiB", ds_config="auto")
     assert "try --use_peft" in str(refusal(choose(asked), asked))
+
+
+def test_a_config_that_sets_options_is_to_be_edited_not_replaced():
+    asked = question(ds_config=shipped("zero0") | {"gradient_clipping": 0.3})
+    assert re.search(r'with "stage": \d in ds_config', str(refusal(choose(asked), asked)))
 
 
 def test_a_guess_at_activations_refuses_nothing():
@@ -180,7 +188,7 @@ def test_a_guess_at_activations_refuses_nothing():
 def test_after_running_out_the_next_layout_needs_less():
     asked = question(ds_config="auto")
     failed = choose(asked)
-    limit = after_running_out(failed, asked).partition("--memory_limit ")[2].partition(",")[0]
+    limit = after_running_out(failed, asked).partition("--memory_limit ")[2].partition(":")[0]
     following = plan(ds_config="auto", memory_limit=limit)
     assert following.memory.fits()
     assert following.memory.device.peak < 0.8 * failed.memory.device.peak

@@ -96,7 +96,7 @@ def test_a_plan_for_seventy_billion_weights_on_named_gpus(job, tmp_path, capsys)
     assert re.search(
         r"DeepSpeed ZeRO-3 +1 +0 +[\d.]+ GiB +[\d.]+ GiB +yes +1.00x \(fastest", shown.out
     )
-    assert "Run it with --ds_config zero3," in shown.err
+    assert "Run it with --ds_config zero3:" in shown.err
 
 
 @pytest.mark.parametrize(
