@@ -17,12 +17,17 @@ from typing import Any
 from benchmarks.harness import MODEL, describe_machine
 
 _MIB = 2**20
-# Models with random weights, made from a published config: its source, its class, and the changes.
-_NARROW = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3}
+# Models with random weights, made by changing SmolLM2's config.
+_NARROW = {
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+}
 _CUT = {
-    "smol-6": (MODEL, "CausalLM", {"num_hidden_layers": 6}),
-    "narrow-30": (MODEL, "CausalLM", _NARROW | {"num_key_value_heads": 1}),
-    "gpt2-4": ("gpt2", "CausalLM", {"n_layer": 4, "n_embd": 384, "n_head": 6, "vocab_size": 49152}),
+    "smol-6": {"num_hidden_layers": 6},
+    "narrow-30": _NARROW,
+    "narrow-8": _NARROW | {"num_hidden_layers": 8},
 }
 _LLAMA_70B = {
     **{"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80},
@@ -32,38 +37,40 @@ _LLAMA_70B = {
 _QUESTIONS = "--dataset {data}/gsm8k/test.jsonl --prompt_column question --completion_column answer"
 _CHAT = f"{_QUESTIONS} --wrap_in_chat_template"
 _TEXT = "--dataset {data}/shakespeare/input.txt"
-_SPLIT = "--global_batch_size 8 --per_device_train_batch_size 1"
+_SPLIT = f"{_QUESTIONS} --global_batch_size 4 --per_device_train_batch_size 1"
+_BLOCKS = f"{_TEXT} --global_batch_size 1 --max_length"
 # By name: the model, the ranks, and the options.
 CASES = {
-    "DDP": ("narrow-30", 1, f"{_CHAT} --global_batch_size 6"),
-    "DDP, accumulating": ("smol-6", 2, f"{_QUESTIONS} {_SPLIT}"),
-    "ZeRO-1": ("smol-6", 2, f"{_QUESTIONS} {_SPLIT} --ds_config zero1"),
-    "ZeRO-2": ("smol-6", 2, f"{_QUESTIONS} --global_batch_size 6 --ds_config zero2"),
-    "ZeRO-2, accumulating": ("smol-6", 2, f"{_QUESTIONS} {_SPLIT} --ds_config zero2"),
-    "ZeRO-2, offload": ("smol-6", 2, f"{_QUESTIONS} {_SPLIT} --ds_config zero2_offload"),
-    "ZeRO-3": ("narrow-30", 2, f"{_CHAT} --global_batch_size 8 --ds_config zero3"),
-    "ZeRO-3, offload": ("smol-6", 2, f"{_QUESTIONS} {_SPLIT} --ds_config zero3_offload"),
-    "LoRA": (MODEL, 1, f"{_CHAT} --global_batch_size 2 --use_peft"),
-    "LoRA, ZeRO-3": ("smol-6", 2, f"{_CHAT} --global_batch_size 4 --use_peft --ds_config zero3"),
-    "Half the layers recompute": (
+    "DDP": ("narrow-30", 1, f"{_CHAT} --global_batch_size 4"),
+    "DDP, accumulating": ("smol-6", 2, _SPLIT),
+    "ZeRO-1": ("smol-6", 2, f"{_QUESTIONS} --global_batch_size 2 --ds_config zero1"),
+    "ZeRO-2, accumulating": ("smol-6", 2, f"{_SPLIT} --ds_config zero2"),
+    "ZeRO-3": ("narrow-30", 2, f"{_CHAT} --global_batch_size 4 --ds_config zero3"),
+    "ZeRO-2, offload": (
+        "smol-6",
+        1,
+        f"{_QUESTIONS} --global_batch_size 1 --ds_config zero2_offload",
+    ),
+    "ZeRO-3, offload": (
+        "smol-6",
+        1,
+        f"{_QUESTIONS} --global_batch_size 1 --ds_config zero3_offload",
+    ),
+    "LoRA": (MODEL, 1, f"{_CHAT} --global_batch_size 1 --use_peft"),
+    "1,024 tokens, half recompute": (
         "narrow-30",
         1,
-        f"{_TEXT} --max_length 1024 --global_batch_size 1 --gradient_checkpointing_layers 15",
+        f"{_BLOCKS} 1024 --gradient_checkpointing_layers 15",
     ),
-    "4,096 tokens, all recompute": (
-        "narrow-30",
-        1,
-        f"{_TEXT} --max_length 4096 --global_batch_size 1 --gradient_checkpointing --max_steps 2",
-    ),
-    "Saving at every step": ("smol-6", 1, f"{_QUESTIONS} --global_batch_size 2 --save_steps 1"),
-    "Padded, dropout": ("gpt2-4", 1, f"{_QUESTIONS} --global_batch_size 4 --packing false"),
-    "DPO": ("narrow-30", 1, "--dataset {data}/gsm8k/preferences.jsonl --global_batch_size 2"),
+    "Saving at every step": ("smol-6", 1, f"{_QUESTIONS} --global_batch_size 1 --save_steps 1"),
     "Classification": (
         "sentence-transformers/all-MiniLM-L6-v2",
         1,
         "--dataset {data}/banking77/test.csv --label_column category --global_batch_size 32",
     ),
-    "Seq2seq": ("google-t5/t5-small", 1, f"{_QUESTIONS} --global_batch_size 3"),
+    "Seq2seq": ("google-t5/t5-small", 1, f"{_QUESTIONS} --global_batch_size 2"),
+    "DPO": ("narrow-30", 1, "--dataset {data}/gsm8k/preferences.jsonl --global_batch_size 1"),
+    "4,096 tokens, all recompute": ("narrow-8", 1, f"{_BLOCKS} 4096 --gradient_checkpointing"),
 }
 LIMITS = ("5GiB", "2900MiB", "2400MiB")
 
@@ -132,11 +139,9 @@ def made(name: str, folder: Path) -> str:
     import transformers
 
     if name in _CUT and not (folder / name).exists():
-        source, kind, changes = _CUT[name]
-        read = transformers.AutoConfig.from_pretrained
-        config = (read if "/" in source else transformers.AutoConfig.for_model)(source, **changes)
+        config = transformers.AutoConfig.from_pretrained(MODEL, **_CUT[name])
         transformers.logging.disable_progress_bar()
-        model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
         model.save_pretrained(folder / name)
         transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / name)
     return str(folder / name) if name in _CUT else name
@@ -145,7 +150,7 @@ def made(name: str, folder: Path) -> str:
 def train(model: str, ranks: int, options: list[str], folder: Path) -> tuple[dict[str, Any], int]:
     """What the run wrote down, and the peak of its fullest rank."""
     with tempfile.TemporaryDirectory(dir=folder) as output:
-        common = ["--model_name_or_path", model, "--output_dir", output, "--max_steps", "3"]
+        common = ["--model_name_or_path", model, "--output_dir", output, "--max_steps", "2"]
         _, peak = dstrain("train", "--nproc", str(ranks), *common, *options)
         record = json.loads(Path(output, "run.json").read_text())
         lines = Path(output, "metrics.jsonl").read_text().splitlines()

@@ -61,7 +61,7 @@ class Inputs:
 
     @functools.cached_property
     def _footprint(self) -> TracedFootprint:
-        return TracedFootprint(self.blueprint, self.corpus)
+        return TracedFootprint(self.blueprint, self.corpus, self.machine.device)
 
 
 def plan_for(question: Question) -> Plan:
@@ -212,7 +212,7 @@ def open_reference(where: Mapping[str, Any], policy: Blueprint) -> Blueprint:
 
 def plan_to_score(blueprint: Blueprint, longest: int, ranks: Ranks) -> Plan:
     machine, options = machine_of(ranks), blueprint.options
-    read = ("ds_config", "backend", "precision", "deterministic", "task")
+    read = ("ds_config", "backend", "precision", "deterministic", "tf32", "task")
     kept = {
         name: getattr(options, name)
         for name in options.model_fields_set & {*read, *options_where("group", "Preferences")}

@@ -14,6 +14,7 @@ from dstrain.data.corpus import Corpus
 from dstrain.data.examples import Example, Transduction
 from dstrain.engines.base import DTYPES
 from dstrain.errors import first_line
+from dstrain.models import head
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.paths import ForwardPath
 from dstrain.planning.batch import Batch
@@ -27,13 +28,15 @@ from dstrain.tasks.seq2seq import Seq2Seq
 
 _CPU = torch.device("cpu")
 _WORTH_TRACING = 2**20  # bytes of activations for the longest example, by the rule of thumb
+_TARGETS_TRACED = 23
 _EXAMPLES_FOR_PROPORTIONS = 256
 
 
 class TracedFootprint:
     """Each figure is worked out when it is first asked for."""
 
-    def __init__(self, blueprint: Blueprint, corpus: Corpus) -> None:
+    def __init__(self, blueprint: Blueprint, corpus: Corpus, device: str) -> None:
+        self._device = device
         self._blueprint, self._corpus, self._shape = blueprint, corpus, blueprint.shape()
         self._twin = trainable_twin(blueprint)
         self.weights = stored_weights(count_weights(self._twin), blueprint)
@@ -54,18 +57,15 @@ class TracedFootprint:
 
     @functools.cached_property
     def _tracer(self) -> Tracer:
-        tracer = Tracer(self._twin, self._shape.hidden_size)
-        if self._path:  # again, now that another layer is the last
-            self._path.install(self._twin)
-        return tracer
+        return Tracer(self._twin, self._shape.hidden_size)
 
     def _choose_path(self) -> ForwardPath | None:
         """The first that can be installed. The probe, which needs weights, has the last word."""
         options = self._blueprint.options
         if options.task not in ("causal_lm", "dpo"):
             return None
-        tuned = ForwardPath.tuned(self._twin, options)
-        padded = replace(tuned, packed=False, skips_rows=False)
+        tuned = replace(ForwardPath.tuned(self._twin, options), skips_rows=False)
+        padded = replace(tuned, packed=False)
         is_capped = getattr(self._twin.config.get_text_config(), "attn_logit_softcapping", None)
         for path in (padded,) if is_capped else (tuned, padded):
             with contextlib.suppress(Exception):
@@ -81,11 +81,20 @@ class TracedFootprint:
             return guess(None)
         is_mixed = dtype != torch.float32 and not casts_weights
         try:
-            return self._tracer.trace(
+            traced = self._tracer.trace(
                 *self._work(), torch.float32 if is_mixed else dtype, dtype if is_mixed else None
             )
         except Exception as error:  # a model can break in any way on tensors without values
             return guess(f"the model cannot be traced: {first_line(error)[:80]}")
+        if not (self._path and self._path.chunked_head):
+            return traced
+        # What the few targets of the trace do not show: their states, and the size of a chunk.
+        vocabulary = self._twin.config.get_text_config().vocab_size
+        return replace(
+            traced,
+            outside=traced.outside + 2 * 4 * self._shape.hidden_size,
+            logit_rows=max(1, head._CHUNK_ELEMENTS[self._device] // vocabulary),
+        )
 
     def _work(self) -> tuple[Callable[[Any], Tensor], int, int]:
         """The loss of one long example, its tokens and its targets."""
@@ -105,7 +114,8 @@ class TracedFootprint:
         ids = tokens(self._corpus.shape.longest // (2 if task == "dpo" else 1))
         if path is None:
             return lambda model: model(**masked_inputs([ids], 0, _CPU)).logits.sum(), len(ids), 1
-        example = Example.of(ids, untrained=1)
+        targets = _TARGETS_TRACED if path.chunked_head else len(ids)
+        example = Example.of(ids, untrained=max(1, len(ids) - targets))
 
         def loss(model: Any) -> Tensor:
             batch = path.collate([example], _CPU)

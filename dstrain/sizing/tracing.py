@@ -75,7 +75,6 @@ class Tracer:
             whole.update({kind: count * (depth - len(stack)) for kind, count in middle.items()})
         whole.update(traced)
         heaviest = max(middles, key=_per_token, default=Counter())
-        rows = ledger.most_logit_rows
         return Activations(
             layers=_per_token(whole) / tokens,
             layer_inputs=whole["input"] / tokens,
@@ -83,8 +82,7 @@ class Tracer:
             feed_forward=heaviest["wide"] / tokens,
             outside=max(0, _per_token(kept) - _per_token(traced)) / tokens,
             working=(ledger.most_per_token - _per_token(kept)) / tokens,
-            logits=ledger.most["logits"] / max(1, min(rows, targets)),
-            logit_rows=rows if 0 < rows < targets else None,
+            logits=ledger.most["logits"] / max(1, targets),
             weight_copies=whole["weight"],
             head_copies=max(0, most_copies - traced["weight"]),
         )
@@ -120,7 +118,7 @@ class _Ledger(TorchDispatchMode):
         super().__init__()
         self.live: Counter[str] = Counter()
         self.most: Counter[str] = Counter()
-        self.most_per_token = self.most_logit_rows = self._operations = 0
+        self.most_per_token = self._operations = 0
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in held)
         self._weight_shapes, self._width, self._vocabulary = weight_shapes, width, vocabulary
 
@@ -144,7 +142,6 @@ class _Ledger(TorchDispatchMode):
             return "weight"
         width = tensor.shape[-1] if tensor.ndim > 1 else 0
         if width == self._vocabulary:
-            self.most_logit_rows = max(self.most_logit_rows, tensor.numel() // width)
             return "logits"
         return "wide" if width > self._width and tensor.ndim < 4 else "narrow"
 
