@@ -51,15 +51,14 @@ def build_observers(job: Job, unit: str) -> dict[str, Callback]:
     if not ranks.is_main:  # its lines go to its log file alone
         return observers | {"console": Console(unit, seconds_between_lines=30)}
     layout = f"{plan.layout}, {ranks.size} rank(s), {plan.precision}"
+    files = [folder / name for name in (METRICS, HISTOGRAMS, SAMPLES)]
+    seconds_to_open = min(20, plan.options.ddp_timeout / 4)  # the other ranks wait meanwhile
     return observers | {
         "metrics": MetricsFile(folder / METRICS),
         "starts": Starts(folder / STARTS, layout),
         # A small module takes thousands of steps a second.
         "console": Console(unit, seconds_between_lines=5 if unit == "examples" else 0),
-        **{
-            tracker.name: Relay(tracker, folder / METRICS, folder / HISTOGRAMS, folder / SAMPLES)
-            for tracker in _trackers(job)
-        },
+        **{one.name: Relay(one, files, seconds_to_open) for one in _trackers(job)},
     }
 
 

@@ -17,6 +17,7 @@ _MEMORY = "peak_memory_bytes"
 _KNOWN = {
     "loss": ("Training loss", "", 1.0),
     "eval_loss": ("Evaluation loss", "", 1.0),
+    "eval_accuracy": ("Evaluation accuracy", "%", 100.0),
     "learning_rate": ("Learning rate", "", 1.0),
     "grad_norm": ("Gradient norm", "before clipping", 1.0),
     "tokens_per_second": ("Throughput", "tokens a second", 1.0),
@@ -55,7 +56,7 @@ def _row(run: Run) -> dict[str, Any]:
     if "examples_per_second" in run.series:
         unit = "examples"
     speeds = [value for _, value in run.finite(f"{unit}_per_second")]
-    evaluated = [name for name in run.series if name.startswith("eval_") and name.endswith("loss")]
+    evaluated = list(filter(_is_evaluation_loss, run.series))
     peak = max((value for _, value in run.finite(_MEMORY)), default=None)
     return {
         "model": run.options.get("model_name_or_path"),
@@ -74,7 +75,7 @@ def _row(run: Run) -> dict[str, Any]:
 
 def _charts(runs: Sequence[Run]) -> Iterator[Chart]:
     found = {metric for run in runs for metric in run.series if metric not in _NOT_PLOTTED}
-    evaluations = sorted(metric for metric in found if metric.startswith("eval_"))
+    evaluations = sorted(filter(_is_evaluation_loss, found))
     order = dict.fromkeys(["loss", "eval_loss", *evaluations, *_KNOWN, *sorted(found)])
     last_step = max(run.step for run in runs)
     for place, metric in enumerate(metric for metric in order if metric in found):
@@ -87,6 +88,10 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart]:
                 curves.append(Curve(number, points, [start["step"] for start in run.resumes]))
         note = ", ".join(filter(None, [unit, f"{lost:,} not finite" if lost else ""]))
         yield draw(metric, title, note, curves, last_step, _LARGE if place < 2 else _SMALL)
+
+
+def _is_evaluation_loss(metric: str) -> bool:
+    return metric.startswith("eval_") and metric.endswith("loss")
 
 
 def _differing(runs: Sequence[Run]) -> dict[str, list[str]]:

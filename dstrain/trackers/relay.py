@@ -18,7 +18,6 @@ from dstrain.messages import notice
 from dstrain.protocols import Callback, Metrics, Progress
 from dstrain.redaction import redacted
 
-SECONDS_TO_OPEN = 20
 SECONDS_TO_CLOSE = 60
 _SECONDS_TO_CLOSE_IN_A_HURRY = 10  # a launcher kills the ranks 30 s after its signal
 _SECONDS_BETWEEN_READS = 1
@@ -64,9 +63,10 @@ class Tail:
 
 
 class Relay(Callback):
-    def __init__(self, tracker: Tracker, metrics: Path, histograms: Path, samples: Path) -> None:
-        self._tracker = tracker
-        self._metrics, self._histograms, self._samples = map(Tail, (metrics, histograms, samples))
+    def __init__(self, tracker: Tracker, files: Sequence[Path], seconds_to_open: float) -> None:
+        """The files are those of the metrics, the histograms and the samples."""
+        self._tracker, self._seconds_to_open = tracker, seconds_to_open
+        self._metrics, self._histograms, self._samples = map(Tail, files)
         self._thread = threading.Thread(target=self._run, name=tracker.name, daemon=True)
         self._opened, self._under_way, self._ended = (threading.Event() for _ in range(3))
         self._knows_the_run = self._has_failed = self._is_abandoned = False
@@ -76,7 +76,7 @@ class Relay(Callback):
         if self._knows_the_run:
             self._known_step = progress.step
         self._thread.start()
-        self._opened.wait(SECONDS_TO_OPEN)  # so that the user's callbacks find the run open
+        self._opened.wait(self._seconds_to_open)  # so that the user's callbacks find the run open
 
     def on_step(self, progress: Progress) -> None:
         if not self._under_way.is_set():  # the files are by now rid of the steps taken again

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+import threading
 from functools import partial
 from unittest import mock
 
@@ -132,3 +133,14 @@ def test_a_tracker_that_hangs_does_not_stop_training(train, job, tmp_path):
     result = train(DDP1, job, [partial(private_wandb, tmp_path), *hanging], report_to="wandb")
     assert len(metrics(result.output_dir)) == 5
     assert "wandb has not finished after 1 s and is left behind" in train.output
+
+
+def with_a_start_that_never_returns():
+    return mock.patch("wandb.init", lambda **_: threading.Event().wait())
+
+
+def test_a_tracker_that_never_opens_keeps_no_rank_past_its_time_out(train, job, tmp_path):
+    faults = [partial(private_wandb, tmp_path), with_a_start_that_never_returns]
+    result = train(DDP2, job, [*faults, with_little_patience], report_to="wandb", ddp_timeout=16)
+    assert result.step == 5
+    assert "is left behind" in train.output
