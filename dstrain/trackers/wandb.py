@@ -127,7 +127,7 @@ class Wandb:
             **redacted(names),
             dir=os.environ.get("WANDB_DIR") or self._folder,
             id=self.identity["id"],
-            resume="allow" if step and mode in _ONLINE else None,
+            resume="allow" if step else None,
             config=self._config(),
             mode=mode,
             settings=settings,
