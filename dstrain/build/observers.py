@@ -46,7 +46,7 @@ def build_observers(job: Job, unit: str) -> dict[str, Callback]:
     stop_file = folder / STOP_FILE if ranks.is_main else None
     observers: dict[str, Callback] = {
         "preemption": Preemption(stop_file, job.deadline, find_launcher()),
-        "memory": PeakMemory(ranks.device),
+        "memory": PeakMemory(),
     }
     if not ranks.is_main:  # its lines go to its log file alone
         return observers | {"console": Console(unit, seconds_between_lines=30)}

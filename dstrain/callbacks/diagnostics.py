@@ -2,8 +2,7 @@
 
 import contextlib
 import json
-import resource
-import sys
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 
 from dstrain.callbacks.metrics_file import forget_steps_after
-from dstrain.distributed.hardware import release_cached_memory
+from dstrain.distributed.hardware import peak_memory, release_cached_memory
 from dstrain.protocols import Callback, Metrics, Progress
 
 _BINS = 64
+_SECONDS_BETWEEN_READINGS = 0.1
 _PARTS = ("data", "forward_backward", "optimizer", "evaluation", "saving")
 
 
@@ -64,14 +64,14 @@ class PhaseTimers(Callback):
 class PeakMemory(Callback):
     """Adds to each log line the most that this rank has held so far: no other rank is asked."""
 
-    device: torch.device
+    _bytes: int = 0
+    _read_at: float = -math.inf
 
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
-        if self.device.type == "cuda":
-            metrics["peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.device)
-        else:
-            unit = 1 if sys.platform == "darwin" else 1024
-            metrics["peak_memory_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        # A small module's step costs little more than a reading does.
+        if (now := time.monotonic()) - self._read_at >= _SECONDS_BETWEEN_READINGS:
+            self._bytes, self._read_at = peak_memory()[0], now
+        metrics["peak_memory_bytes"] = self._bytes
 
 
 @dataclass

@@ -13,7 +13,7 @@ from dstrain.protocols import Callback, Metrics, Progress
 
 _NOT_AVERAGED = (
     *("grad_norm", "learning_rate", "num_examples", "skipped_updates"),
-    *("_per_second", "peak_memory_bytes"),
+    *("_per_second", "peak_memory_bytes", "utilisation"),
 )
 
 
