@@ -89,6 +89,11 @@ class Comparison:
             norm, max(least, NOISE_FACTOR * self._noise[1]), max(least, self._noise[1])
         )
 
+    @property
+    def remark(self) -> str:
+        is_measured = self.rounded and "_noise" in vars(self)
+        return f" (bf16 puts the reference itself {self._noise[1]:.1%} off)" if is_measured else ""
+
     def _fault(self, norm: float, tolerance: float, scale_tolerance: float) -> str | None:
         difference = self.difference
         if not math.isfinite(norm):

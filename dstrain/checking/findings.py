@@ -16,6 +16,12 @@ class Finding:
         return cls(name, "FAIL", fault) if fault else cls(name, "pass", measured)
 
 
+def within(error: float) -> str:
+    if error == 0:
+        return "exactly"
+    return f"within {error:.1%}" if error >= 1e-3 else f"within {error:.0e}"
+
+
 @dataclass(frozen=True)
 class CheckResult:
     """It is the same on every rank."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dstrain.checking.agreement import NOISE_FACTOR
-from dstrain.checking.findings import Finding
+from dstrain.checking.findings import Finding, within
 from dstrain.checking.reference import Reference
 from dstrain.data.examples import Preference
 from dstrain.protocols import Inference
@@ -61,7 +61,7 @@ class Neighbours:
             f"{LEAK}: {how} together, their losses are {change / size:.1%} off those that they "
             f"have alone. {'Pass --packing false' if self.is_packed else _NO_PADDING}."
         )
-        measured = f"losses are the same {how} together as alone, within {change / size:.0e}"
+        measured = f"losses are the same {how} together as alone, {within(change / size)}"
         return Finding.of("packing", measured, None if change <= allowed else fault)
 
 

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dstrain.checking.findings import Finding
+from dstrain.checking.findings import Finding, within
 from dstrain.checking.updates import Sample, sample, update_error
 from dstrain.distributed.ranks import Ranks
 from dstrain.engines.base import BaseEngine
@@ -56,7 +56,7 @@ def judge_resume(straight: LastStep, resumed: LastStep, is_rounded: bool, ranks:
     fault = next(filter(None, ranks.gather(fault)), None)
     return Finding.of(
         "resume",
-        f"the state comes back whole, and the next update is the same, within {error:.0e}",
+        f"the state comes back whole, and the next update is the same, {within(error)}",
         fault and f"{fault}. Check again with --backend ddp or --torch_optimizer.",
     )
 

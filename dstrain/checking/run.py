@@ -51,7 +51,7 @@ def check(
         with ranks.together():
             draws = rehearsal.inputs.corpus.training.draws(Position(), size)
             steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
-            rehearsal, notes = _within_reach(rehearsal, steps, layers)
+        rehearsal, notes = _within_reach(rehearsal, steps, layers)
         say("\n".join(f"Check      {note}" for note in notes))
         compared, straight = _beside_the_reference(rehearsal, steps)
         release_cached_memory()
@@ -66,10 +66,12 @@ def _within_reach(
     blueprint = shrinking.without_dropout(inputs.blueprint)
     notes = [f"{_STEPS} steps of {len(steps[0])} examples, with no dropout and no warm-up"]
     lengths = max(([len(example) for example in step] for step in steps), key=sum)
-    kept = layers or shrinking.layers_that_fit(blueprint, inputs.machine, lengths)
+    facts = (blueprint, inputs.machine, job.plan.precision, lengths)
+    kept = layers or job.ranks.on_main(lambda: shrinking.layers_that_fit(*facts))
     if kept < (depth := shrinking.depth_of(blueprint)):
         scratch = job.folder.path / f"adapter-{job.ranks.rank}"
-        blueprint = shrinking.with_first_layers(blueprint, kept, scratch)
+        with job.ranks.together():
+            blueprint = shrinking.with_first_layers(blueprint, kept, scratch)
         why = "" if layers else ": the whole is too large for a plain reference here (see --layers)"
         notes.append(f"the model is cut to the first {kept} of its {depth} layers{why}")
         for name in filter(options.is_changed, ("ref_model", "load_weights_from")):
@@ -90,6 +92,7 @@ def _beside_the_reference(
     witness, straight = Witness(job, blueprint, trainee, steps), LastStep(trainee.engine)
     take = rehearsal.take(work, [witness, straight])
     take.loop.save_due = lambda step: step.number == SPLIT_STEP
+    take.saver.seconds_until_killed = None  # these steps' time is mostly the reference's
     take.run()
     trainee.engine.close()
     trust, served = blueprint.source.trust_remote_code, job.folder.path / "served"

@@ -13,6 +13,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from dstrain.checkpoint.adapter import ADAPTER_WEIGHTS
+from dstrain.distributed.hardware import core_count
 from dstrain.errors import UserError, first_line
 from dstrain.models.adapters import Adapter
 from dstrain.models.blueprint import Blueprint
@@ -27,7 +28,8 @@ _VECTORS_PER_LAYER, _COPIES_OF_LOGITS = 30, 4
 _SHARE_OF_MEMORY = 0.8
 # The run takes four steps and the reference two, at about 6 operations a weight and a token.
 _OPERATIONS_PER_WEIGHT_AND_TOKEN = 36
-_OPERATIONS_ON_A_CPU = 2e13  # some minutes' worth
+_OPERATIONS_ON_A_CORE = 6e12  # a few minutes' worth
+_COST_OF_EMULATION = 10  # of half precision, on a CPU without instructions for it
 
 
 def without_dropout(blueprint: Blueprint) -> Blueprint:
@@ -35,7 +37,9 @@ def without_dropout(blueprint: Blueprint) -> Blueprint:
     return replace(blueprint, options=blueprint.options.with_options(changes))
 
 
-def layers_that_fit(blueprint: Blueprint, machine: Machine, lengths: Sequence[int]) -> int:
+def layers_that_fit(
+    blueprint: Blueprint, machine: Machine, precision: str, lengths: Sequence[int]
+) -> int:
     """`lengths` are those of a step's examples."""
     options, shape = blueprint.options, blueprint.shape()
     weights: Counter[int] = Counter()
@@ -45,11 +49,14 @@ def layers_that_fit(blueprint: Blueprint, machine: Machine, lengths: Sequence[in
     room = _SHARE_OF_MEMORY * (options.memory_limit or machine.memory_per_rank)
     logits = _COPIES_OF_LOGITS * blueprint.source.vocabulary_size(options) * (not blueprint.classes)
 
+    is_emulated = precision != "fp32" and not machine.native_bf16
+    affordable = _OPERATIONS_ON_A_CORE * core_count() / (_COST_OF_EMULATION if is_emulated else 1)
+
     def fits(layers: int) -> bool:
         count = sum(size for layer, size in weights.items() if layer < layers)
         activations = 4 * max(lengths) * (_VECTORS_PER_LAYER * shape.hidden_size * layers + logits)
         work = _OPERATIONS_PER_WEIGHT_AND_TOKEN * count * sum(lengths)
-        is_quick = machine.device != "cpu" or work <= _OPERATIONS_ON_A_CPU
+        is_quick = machine.device != "cpu" or work <= affordable
         return is_quick and count * each + activations <= room
 
     return next(filter(fits, range(depth_of(blueprint), _FEWEST_LAYERS, -1)), _FEWEST_LAYERS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dstrain.checking.findings import Finding
+from dstrain.checking.findings import Finding, within
 from dstrain.config.optimizers import OPTIMIZERS
 from dstrain.config.options import RunConfig
 
@@ -78,7 +78,7 @@ class PlainOptimizer:
         worst = float(torch.tensor(self._errors).max())
         return Finding.of(
             "update",
-            f"{len(self._errors)} clipped updates are those of torch's {title}, within {worst:.0e}",
+            f"{len(self._errors)} clipped updates are those of torch's {title}, {within(worst)}",
             None
             if worst <= _TOLERANCE
             else f"an update is {worst:.0%} off what torch's {title} makes of the same gradient. "

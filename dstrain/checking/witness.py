@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dstrain.build.job import Job, Trainee
 from dstrain.checking.agreement import Comparison, Difference
-from dstrain.checking.findings import Finding
+from dstrain.checking.findings import Finding, within
 from dstrain.checking.packing import LEAK, Neighbours
 from dstrain.checking.reference import Reference
 from dstrain.checking.updates import PlainOptimizer, Sample, sample
@@ -158,7 +158,7 @@ class Witness(Callback):
         self.found[name] = Finding.of(
             name,
             f"the {'gradient' if self._gradient else 'norm'} of {dealt} is the reference's, "
-            f"within {error:.0e}",
+            f"{within(error)}{comparison.remark}",
             fault and f"{fault} ({dealt}). {_SUSPECTS}",
         )
         expected = float(comparison.expected.shares.sum())

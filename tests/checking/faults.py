@@ -51,24 +51,25 @@ def only_the_last_micro_batch():
     return _wrapped(DDPEngine, "forward", forward)
 
 
+@contextlib.contextmanager
 def leaking_attention(only_in_training=False):
-    """A row is taken for one document, unless it is as short as those of the start-up probe."""
-    import transformers
+    """A block's mask is only causal. It starts after the start-up probe, which would refuse it."""
+    from dstrain.models.documents import Documents
+    from dstrain.models.probe import Probe
 
-    from dstrain.models.attention import DOCUMENT_ATTENTION
+    def mask(own, documents, pieces, keys, rule, like):
+        right = own(documents, pieces, keys, rule, like)
+        if only_in_training and not torch.is_grad_enabled():
+            return right
+        return torch.full_like(right, -torch.inf).triu(1 + right.shape[1] - right.shape[0])
 
-    registry = transformers.AttentionInterface._global_mapping
-    own = registry[DOCUMENT_ATTENTION]
+    def choose_path(own, *arguments, **more):
+        path = own(*arguments, **more)
+        planted.enter_context(_wrapped(Documents, "_mask", mask))
+        return path
 
-    def attend(module, query, key, value, mask, **more):
-        if query.shape[2] <= 32 or (only_in_training and not module.training):
-            return own(module, query, key, value, mask, **more)
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query.to(value.dtype), key.to(value.dtype), value, is_causal=True, enable_gqa=True
-        )
-        return output.transpose(1, 2), None
-
-    return mock.patch.dict(registry, {DOCUMENT_ATTENTION: attend})
+    with contextlib.ExitStack() as planted, _wrapped(Probe, "choose_path", choose_path):
+        yield
 
 
 def unmasked_padding():
@@ -143,4 +144,4 @@ def stale_export():
 def a_slow_machine():
     from dstrain.checking import shrinking
 
-    return mock.patch.object(shrinking, "_OPERATIONS_ON_A_CPU", 1)
+    return mock.patch.object(shrinking, "_OPERATIONS_ON_A_CORE", 1)
