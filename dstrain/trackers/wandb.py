@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from dstrain.redaction import redact, redacted
 _ONLINE = ("online", "shared", "run")
 _PATIENCE = 30  # seconds for the server to answer, before the run goes offline
 _SERVICE = "wandb-core"
+_SECONDS_TO_FORGET = 2
 _MOST_SAMPLE_ROWS = 1000
 
 
@@ -79,6 +81,9 @@ class Wandb:
             with contextlib.suppress(psutil.Error):
                 if child.name() == _SERVICE:
                     child.kill()
+                    forgetting = threading.Thread(target=_forget_the_service, daemon=True)
+                    forgetting.start()
+                    forgetting.join(_SECONDS_TO_FORGET)
 
     def _start(self, step: int) -> Any:
         from wandb.sdk.wandb_setup import singleton
@@ -132,6 +137,14 @@ class Wandb:
             mode=mode,
             settings=settings,
         )
+
+
+def _forget_the_service() -> None:
+    """Or else the next run, and the exit, would fail on the broken connection."""
+    import wandb
+
+    with contextlib.suppress(Exception):
+        wandb.teardown()
 
 
 def _has_credentials(given: Any) -> bool:

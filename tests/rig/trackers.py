@@ -31,8 +31,7 @@ def private_wandb(home, **variables):
             try:
                 yield
             finally:
-                with contextlib.suppress(Exception):  # a test may have ended its service
-                    wandb.teardown()  # it reads its variables once
+                wandb.teardown()  # it reads its variables once
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
