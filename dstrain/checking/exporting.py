@@ -40,14 +40,14 @@ def judge_export(
         )
         return Finding("export", "FAIL", fault)
     example = example.chosen if isinstance(example, Preference) else example
-    error = float((reference.losses(example, reloaded) - reference.losses(example)).abs().mean())
+    gap = float((reference.losses(example, reloaded) - reference.losses(example)).abs().mean())
     kind = "adapter reloads in peft" if (folder / ADAPTER_CONFIG).exists() else "model reloads"
     return Finding.of(
         "export",
         f"the {kind} with all {len(trained)} trained tensors, and gives the same losses",
         None
-        if error <= _TOLERANCE
-        else f"the export has the trained weights, but its losses are off by {error:.2g}: its "
+        if gap <= _TOLERANCE
+        else f"the export has the trained weights, but its losses are off by {gap:.2g}: its "
         "config or its frozen weights differ.",
     )
 
