@@ -72,7 +72,7 @@ CASES = {
     "DPO": ("narrow-30", 1, "--dataset {data}/gsm8k/preferences.jsonl --global_batch_size 1"),
     "4,096 tokens, all recompute": ("narrow-8", 1, f"{_BLOCKS} 4096 --gradient_checkpointing"),
 }
-LIMITS = ("5GiB", "2900MiB", "2400MiB")
+LIMITS = ("5GiB", "3200MiB", "2560MiB")
 
 
 def main() -> None:
@@ -112,10 +112,12 @@ def train_under_limits(data: Path, folder: Path) -> None:
         options = _words(f"{_CHAT} --global_batch_size 4 --ds_config auto", data)
         record, peak = train(MODEL, 2, [*options, "--memory_limit", limit], folder)
         stage = record["ds_config"]["zero_optimization"]["stage"]
-        size = record["options"]["per_device_train_batch_size"]
+        size, tradeoffs = record["options"]["per_device_train_batch_size"], record["tradeoffs"]
+        chosen = f"Stage {stage}, micro-batch {size}, {tradeoffs['checkpointed_layers']} recompute"
+        chosen += "" if tradeoffs["reuses_memory"] else ", freed memory returned"
         losses = ", ".join(f"{loss:.5f}" for loss in record["losses"])
         figures = f"{record['memory']['peak_bytes'] / _MIB:,.0f} | {peak / _MIB:,.0f} | {losses}"
-        print(f"| {limit} | Stage {stage}, micro-batch {size} | {figures} |", flush=True)
+        print(f"| {limit} | {chosen} | {figures} |", flush=True)
 
 
 def plan_70b(data: Path, folder: Path) -> None:

@@ -224,7 +224,8 @@ class ModuleRun:
     @contextlib.contextmanager
     def _within_memory(self, job: Job) -> Iterator[None]:
         question = self._planner.question(job.start.position, job.start.batch_size)
-        if refused := refusal(job.plan, question):
+        has_steps_left = job.start.position.step < job.plan.total_steps
+        if has_steps_left and (refused := refusal(job.plan, question)):
             raise refused
         watch.suit_allocator(job.plan, self._ranks)
         try:

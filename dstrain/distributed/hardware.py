@@ -122,7 +122,11 @@ def peak_memory() -> tuple[int, int]:
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
     unit = 1 if platform.system() == "Darwin" else 1024
     host = unit * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    return torch.cuda.max_memory_reserved() if torch.cuda.is_available() else host, host
+    if not torch.cuda.is_available():
+        return host, host
+    free, total = torch.cuda.mem_get_info()
+    beside_torchs = total - free - torch.cuda.memory_reserved()  # the context, NCCL, other programs
+    return torch.cuda.max_memory_reserved() + beside_torchs, host
 
 
 def _limited_groups() -> Iterator[tuple[Path, int]]:

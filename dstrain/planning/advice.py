@@ -35,9 +35,12 @@ def describe_tradeoffs(plan: Plan) -> list[str]:
 def refusal(plan: Plan, question: Question) -> UserError | None:
     memory = plan.memory
     assert memory is not None
-    # A guess at the activations is no ground to refuse a run on.
-    left_out = ("activations", "allocator") if memory.untraced_because else ()
-    for pool, where in ((memory.device, "its device"), (memory.host, "its share of the host")):
+    # A guess is no ground to refuse a run on: at the activations, or at what a GPU's host needs.
+    guessed = ("activations", "logits", "allocator") if memory.rough_because else ()
+    for pool, where, left_out in (
+        (memory.device, "its device", guessed),
+        (memory.host, "its share of the host", ("files", "runtime")),
+    ):
         if pool and pool.limit and pool.peak_without(left_out) > pool.limit:
             is_asked = pool is memory.device and plan.options.memory_limit
             parts = Counter(pool.phases[pool.fullest_phase]).most_common(4)
@@ -83,6 +86,7 @@ def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
                 f"{size(best.memory.device.peak)}, and learns the same."
             )
     others = ["--use_peft"] * (not plan.options.use_peft) + ["a lower --max_length"]
+    others = ["freezing some weights"] if question.is_users_module else others
     return (
         f"The leanest layout needs about {size(least)}. Give a rank more memory, or try "
         f"{', '.join(others)} or a smaller model."
@@ -92,8 +96,11 @@ def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
 def _ever_more_open(question: Question) -> Iterator[Question]:
     smaller_batches = _with_micro_size_open(question)
     yield smaller_batches
-    yield _with_recomputing_open(smaller_batches)
-    yield (opened := with_layout_open(_with_recomputing_open(smaller_batches)))
+    leaner = (
+        smaller_batches if question.is_users_module else _with_recomputing_open(smaller_batches)
+    )
+    yield leaner
+    yield (opened := with_layout_open(leaner))
     machine = question.machine
     for factor in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
         # Ranks are added as whole nodes, unless a limit of their own says what each has.
@@ -112,7 +119,10 @@ def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
         yield from ["--backend auto"] if options.backend == "ddp" else []
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
-        yield f"--per_device_train_batch_size {new.batch.micro_size}"
+        origin = settings.origins.get(
+            "per_device_train_batch_size", "--per_device_train_batch_size"
+        )
+        yield f"{origin}{'' if origin.startswith('--') else ' at'} {new.batch.micro_size}"
     if micro and accumulation and new.batch != old.batch:
         yield f"--global_batch_size {new.batch.global_size} in place of the accumulation steps"
     layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing

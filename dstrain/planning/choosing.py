@@ -124,7 +124,7 @@ def _hastened(question: Question, candidate: Candidate) -> tuple[Candidate, bool
 def _wishes(question: Question, candidate: Candidate) -> Iterator[list[dict[str, Any]]]:
     """Changes to the trade-offs. Of each list, the first that fits is taken."""
     plan, weights = candidate.plan, question.footprint.weights
-    is_guess = candidate.memory.untraced_because
+    is_guess = candidate.memory.rough_because
     is_affordable = not is_guess or 4 * weights.total < question.limit * _SHARE_FOR_COPIES
     if plan.batch.world_size > 1 and is_affordable:
         if plan.shards_weights and leaves_persistence_open(question.settings):

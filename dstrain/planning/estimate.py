@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from dstrain.planning.facts import DataShape
+from dstrain.planning.facts import DataShape, Machine
 from dstrain.planning.footprint import Activations, Load, Weights
 from dstrain.planning.memory import PARTS, Memory, Pool, Usage
 from dstrain.planning.plan import Plan
@@ -15,8 +15,9 @@ _Phases = dict[str, dict[str, float]]
 # Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, as reported.
 _RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
-# The share of what a step allocates and frees that an allocator which keeps it loses to gaps.
-_GAPS = {"cpu": 0.25, "cuda": 0.1}
+# Allowed for gaps, as a share of what a step allocates and frees. A CPU rank is held to it.
+_GAPS = {"cpu": 0.15, "cuda": 0.1}
+_UNKNOWN_LENGTHS = "every example is taken to be as long as it can be"
 _CHECKPOINT_FILE_BYTES = 512 * _MIB
 _EXPORT_FILE_BYTES = 2 * 10**9
 
@@ -24,13 +25,14 @@ _EXPORT_FILE_BYTES = 2 * 10**9
 def estimate(plan: Plan, question: Question) -> Memory:
     machine, weights = question.machine, question.footprint.weights
     activations = question.footprint.activations(plan.precision, plan.casts_weights)
+    load = question.load(plan)
     on_device, offloaded = states_of(plan, weights, machine.device)
-    device = _training(plan, on_device, activations, question.load(plan), weights)
+    device = _training(plan, on_device, activations, load, weights)
     if plan.options.eval_dataset is not None or plan.options.validation_split:
         evaluating = _evaluating(plan, on_device, activations, question.data)
         device["evaluation"] = _added(_resting(on_device), evaluating)
     host = {phase: _resting(offloaded) for phase in device}
-    for phase, usage in _moving_files(plan, weights, machine.device).items():
+    for phase, usage in _moving_files(plan, weights, machine).items():
         host[phase] = _added(host[phase], usage)
 
     is_on_cpu = machine.device == "cpu"
@@ -54,7 +56,7 @@ def estimate(plan: Plan, question: Question) -> Memory:
         model_states=round(on_device.total + offloaded.total),
         checkpoint_bytes=_checkpoint_bytes(plan, weights),
         other_disk_bytes=_other_disk_bytes(plan, weights),
-        untraced_because=activations.untraced_because,
+        rough_because=activations.untraced_because or (_UNKNOWN_LENGTHS if load.is_bound else None),
     )
 
 
@@ -71,23 +73,31 @@ def _resting(states: States) -> dict[str, float]:
 def _training(
     plan: Plan, states: States, activations: Activations, load: Load, weights: Weights
 ) -> _Phases:
-    kept, working = _activation_bytes(plan, activations, weights, load.tokens)
-    logits = activations.logit_bytes(load.targets)
     # From the second micro-batch on, the first one's gradients are there all the time.
     held = _unreduced(plan, weights) if load.micro_batches > 1 else 0
     waiting = held or (states.gradients if load.micro_batches > 1 else 0)
-    filled = states.gradients + held
-    phases: _Phases = {
-        "forward": {
+
+    def forward(tokens: int, targets: int) -> dict[str, float]:
+        kept, working = _activation_bytes(plan, activations, weights, tokens)
+        logits = activations.logit_bytes(targets)
+        return {
             "weights": states.gathered,
             "gradients": waiting + activations.head_copies,
             "activations": kept + max(0, working - logits),
             "logits": logits,
-        },
+        }
+
+    # The first update is what makes the optimizer's moments.
+    owners = plan.batch.world_size if plan.stage else 1
+    unmade = min(states.optimizer, 4 * moments(plan.options) * weights.trained / owners)
+    first = forward(*load.first_step) | {"optimizer": -unmade}
+    most_tokens = max(load.tokens, load.first_step[0])
+    phases: _Phases = {
+        "forward": max(forward(load.tokens, load.targets), first, key=lambda u: sum(u.values())),
         "backward": {
             "weights": states.gathered,
-            "gradients": filled + states.passing,
-            "activations": working,
+            "gradients": states.gradients + held + states.passing,
+            "activations": _activation_bytes(plan, activations, weights, most_tokens)[1],
         },
         "update": {"gradients": states.gradients + states.update},
         "saving": {},
@@ -135,14 +145,17 @@ def _unreduced(plan: Plan, weights: Weights) -> int:
     return 4 * weights.trained if plan.tradeoffs.reduces_once or is_beside_buckets else 0
 
 
-def _moving_files(plan: Plan, weights: Weights, device: str) -> _Phases:
+def _moving_files(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
     """What reading the model and writing checkpoints take on the host."""
     width = 2 if plan.casts_weights else 4
-    staged = width * weights.total if device != "cpu" and not plan.shards_weights else 0
+    staged = width * weights.total if machine.device != "cpu" and not plan.shards_weights else 0
+    # A machine holds a mapped file once, though it counts in full in each rank's resident size.
+    is_by_process = machine.device == "cpu" and plan.options.memory_limit
+    mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
     share = _checkpoint_bytes(plan, weights) / plan.batch.world_size
     exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
     phases: _Phases = {
-        "loading": {"weights": staged, "files": weights.file_bytes},
+        "loading": {"weights": staged, "files": mapped},
         "saving": {"files": max(min(share, _CHECKPOINT_FILE_BYTES), exported)},
     }
     if plan.tradeoffs.saves_in_background and saves_on_the_way(plan):

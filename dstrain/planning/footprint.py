@@ -69,6 +69,9 @@ class Load:
     targets: int  # in the same
     micro_batches: int
     step_tokens: int  # in all of them
+    # The tokens and targets of a short run's first step, which the first two then leave out.
+    first_step: tuple[int, int] = (0, 0)
+    is_bound: bool = False  # the examples' lengths are not known
 
     @classmethod
     def at_most(cls, batch: Batch, longest: int) -> "Load":

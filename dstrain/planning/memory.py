@@ -50,14 +50,14 @@ class Memory:
     model_states: int  # weights, gradients and optimizer state, wherever a rank keeps them
     checkpoint_bytes: int  # of each, from all ranks
     other_disk_bytes: int  # written once: the frozen weights and the export
-    untraced_because: str | None
+    rough_because: str | None
 
     def fits(self, margin: float = 0.0) -> bool:
         return self.device.fits(margin) and (self.host is None or self.host.fits(margin))
 
     @property
     def caveats(self) -> list[str]:
-        rough = f"rough, since {self.untraced_because}" if self.untraced_because else None
+        rough = f"rough, since {self.rough_because}" if self.rough_because else None
         return list(filter(None, [rough, "unverified on a GPU" if self.host else None]))
 
     def as_json(self) -> dict[str, Any]:

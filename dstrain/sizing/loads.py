@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,29 +33,34 @@ def heaviest_load(
     count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
     if options.streaming or (is_sample and not options.shuffle):
-        return bound
+        return replace(bound, is_bound=True)
 
     draws = itertools.islice(corpus.training.draws(Position(), global_size), count)
     steps = [draw.examples for draw in draws]
     deals = [dealer.deal([len(example) for example in step]) for step in steps]
     hands = [
-        [step[position] for position in hand]
+        [[step[position] for position in hand] for hand in itertools.chain(*deal) if hand]
         for step, deal in zip(steps, deals, strict=True)
-        for hand in itertools.chain(*deal)
-        if hand
     ]
-    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _unshared(hand, dealer))
-    tokens = max(_tokens(hand, dealer, path) for hand in fullest)
-    targets = max(map(_targets, fullest))
     micro_batches = max(map(len, deals))
     step_tokens = max(sum(map(len, step)) for step in steps) // dealer.world_size
-    if count < total_steps:
-        seen = max(len(example) for step in steps for example in step)
-        heavier = tokens * _UNSEEN_STEPS + dealer.longest - seen if dealer.packed else bound.tokens
-        tokens = targets = min(bound.tokens, round(heavier))
-        needed = math.ceil(step_tokens * _UNSEEN_STEPS / bound.tokens)
-        micro_batches = max(micro_batches, min(needed, bound.micro_batches))
-    return Load(tokens, targets, micro_batches, step_tokens)
+    if count == total_steps:
+        first, later = (_fullest(part, dealer, path) for part in (hands[:1], hands[1:]))
+        return Load(*later, micro_batches, step_tokens, first)
+
+    seen = max(len(example) for step in steps for example in step)
+    heavier = _fullest(hands, dealer, path)[0] * _UNSEEN_STEPS + longest - seen
+    tokens = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
+    needed = min(math.ceil(step_tokens * _UNSEEN_STEPS / bound.tokens), bound.micro_batches)
+    return Load(tokens, tokens, max(micro_batches, needed), step_tokens)
+
+
+def _fullest(steps: Sequence[Any], dealer: Dealer, path: ForwardPath | None) -> tuple[int, int]:
+    """The most tokens in any hand of these steps, and the most targets."""
+    hands = itertools.chain(*steps)
+    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _unshared(hand, dealer))
+    tokens = max((_tokens(hand, dealer, path) for hand in fullest), default=0)
+    return tokens, max(map(_targets, fullest), default=0)
 
 
 def _targets(hand: Sequence[Any]) -> int:

@@ -21,6 +21,7 @@ from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
 from dstrain.runs.folder import RunFolder
 
+_MEASURED = "measured_peak_bytes"
 _SLACK = 48 * 2**20
 _SHARE_OF_LIMIT = 0.9
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc")
@@ -37,13 +38,15 @@ def announce(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
 def suit_allocator(plan: Plan, ranks: Ranks) -> None:
     if ranks.device.type == "cpu":
         hardware.keep_freed_memory(plan.tradeoffs.reuses_memory)
+    else:
+        torch.cuda.reset_peak_memory_stats()
 
 
 def bounding_gaps(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
     """Hold a CPU rank's allocator to what the estimate allows it."""
     assert plan.memory is not None
     pool, limit = plan.memory.device, plan.options.memory_limit
-    if plan.memory.untraced_because:  # where only a limit says how much is too much
+    if plan.memory.rough_because:  # where only a limit says how much is too much
         ceiling = limit and round(limit * _SHARE_OF_LIMIT)
     else:
         ceiling = pool.peak if pool.peak - pool.phases["loading"]["runtime"] > _SLACK else None
@@ -97,10 +100,12 @@ def explaining_shortage(plan: Plan, question: Question) -> Iterator[None]:
 def record_peak(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     """Put the most that any rank has held beside the estimate, in run.json."""
     assert plan.memory is not None
+    if ranks.on_main(lambda: _MEASURED in (folder.record().get("memory") or {})):
+        return  # the run was finished already, so run.json is an earlier start's
     device, host = map(max, zip(*ranks.gather(hardware.peak_memory()), strict=True))
-    figures = plan.memory.as_json() | {"measured_peak_bytes": device}
+    figures = plan.memory.as_json() | {_MEASURED: device}
     if figures["host"]:
-        figures["host"]["measured_peak_bytes"] = host
+        figures["host"][_MEASURED] = host
     ranks.on_main(
         lambda: write_json(folder.path / "run.json", folder.record() | {"memory": figures})
     )

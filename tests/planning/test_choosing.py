@@ -177,6 +177,13 @@ def test_a_config_that_sets_options_is_to_be_edited_not_replaced():
     assert re.search(r'with "stage": \d in ds_config', str(refusal(choose(asked), asked)))
 
 
+def test_a_machines_ranks_share_the_mapped_weight_files():
+    machine = replace(EIGHT_H100S, host_memory_per_rank=32 * GIB)
+    weights = replace(SEVEN_B, file_bytes=16 * GIB)
+    memory = plan(machine=machine, weights=weights, ds_config="zero2").memory
+    assert memory.host.phases["loading"]["files"] == 2 * GIB and memory.host.fits(0.1)
+
+
 def test_a_guess_at_activations_refuses_nothing():
     options = {"ds_config": "zero3", "per_device_train_batch_size": 8, "why": "it is odd"}
     asked = question(**options)

@@ -6,7 +6,9 @@ import transformers
 
 from dstrain import RunConfig
 from dstrain.inputs import open_inputs, settle_options
+from dstrain.planning.advice import refusal
 from dstrain.planning.batch import Batch
+from dstrain.planning.choosing import choose
 from dstrain.planning.facts import Machine, Position
 from dstrain.sizing import footprint, tracing
 from tests.rig import tiny
@@ -96,4 +98,14 @@ def test_a_load_counts_a_shared_prefix_once_and_padding_in_full(tmp_path, packin
     rows = [{"prompt": " ".join(["w1"] * 20), "completion": f" w{n} w{n}"} for n in range(2, 5)]
     _, found = opened(tmp_path, rows, packing=packing)
     load = found.load(Batch(3, 3, 1, 1), total_steps=1)
-    assert (load.tokens, load.targets, load.micro_batches) == (tokens, 9, 1)
+    assert (load.first_step, load.tokens, load.micro_batches) == ((tokens, 9), 0, 1)
+    assert found.load(Batch(3, 3, 1, 1), total_steps=2).tokens == tokens
+
+
+def test_a_stream_is_not_refused_for_lengths_that_it_may_never_have(tmp_path):
+    options = {"streaming": True, "max_steps": 2, "per_device_train_batch_size": 100_000}
+    inputs, _ = opened(tmp_path, tiny.pairs(5), **options, global_batch_size=100_000)
+    question = inputs.question(Position(), None)
+    plan = choose(question)
+    assert not plan.memory.fits() and "rough, since every example" in str(plan.memory)
+    assert refusal(plan, question) is None
