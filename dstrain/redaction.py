@@ -8,8 +8,8 @@ from typing import Any
 MASK = "***"
 # A tokenizer's pad_token and the like are no secret.
 _NAME = (
-    r"(?<![a-z])(?:(?<!(?:bos|eos|pad|unk|sep|cls)_)token|secret|passw(?:or)?d"
-    r"|(?:api|access|secret|private|account)[_-]?key)"
+    r"(?<![a-z])(?:(?<!(?:bos|eos|pad|unk|sep|cls|per)_)(?<!(?:mask|stop)_)token"
+    r"|secret|passw(?:or)?d|(?:api|access|secret|private|account)[_-]?key)"
 )
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(rf"(?:{_NAME}|_key)$", re.IGNORECASE)
@@ -17,6 +17,8 @@ _SHORTEST_SECRET = 8
 # Each keeps its first group, and masks the rest of the match.
 _PATTERNS = [
     re.compile(r"(://)[^\s/?#\"]+(?=@)"),
+    re.compile(r"(://)[^\s/?#\":]+:(?!\d+/)[^\s@\"]+(?=@)"),  # a password with a slash in it
+    re.compile(rf"({_NAME}: )(?=\S*\d)(?=\S*[a-z])[^\s\"']{{{_SHORTEST_SECRET},}}", re.I),
     re.compile(r"([?&](?:[\w.-]{0,40}[_-])?(?:sig|signature|key|credential)=)[^\s&#\"']+", re.I),
     re.compile(rf"({_NAME}(?:=[\"']?|[\"']: ?[\"']))[^\s&\"',;<\[][^\s&\"',;]*", re.I),
     re.compile(rf"(--[\w-]{{0,40}}{_NAME} |\bBearer )[^\s\"']{{{_SHORTEST_SECRET},}}", re.I),
@@ -46,6 +48,16 @@ def redacted(content: Any) -> Any:
     return redact(content) if isinstance(content, str) else content
 
 
+def may_be_same(one: Any, other: Any) -> bool:
+    """Whether two values differ only where one is masked, as under another environment."""
+
+    def covers(masked: Any, plain: Any) -> bool:
+        pattern = ".+".join(map(re.escape, str(masked).split(MASK)))
+        return MASK in str(masked) and bool(re.fullmatch(pattern, str(plain)))
+
+    return bool(one == other) or covers(one, other) or covers(other, one)
+
+
 def _is_named_secret(name: Any, value: Any) -> bool:
     return bool(isinstance(value, str) and value and _SECRET_NAME.search(str(name)))
 
@@ -53,6 +65,8 @@ def _is_named_secret(name: Any, value: Any) -> bool:
 def _secrets_in_environment() -> Iterator[str]:
     for name in filter(_SECRET_VARIABLE.search, os.environ):
         value = os.environ.get(name, "").strip()
-        is_column_or_path = name.endswith("_KEY") and re.fullmatch(r"[a-z_]{,15}|[/~].*", value)
-        if len(value) >= _SHORTEST_SECRET and not is_column_or_path:
+        # A bare KEY is as often a column's, a cache's or a file's, and a word is in other text too.
+        is_likely = _SECRET_NAME.search(name) or re.fullmatch(r"[^/.]{20,}", value)
+        is_word = re.fullmatch(r"[a-z]{,15}", value)
+        if is_likely and not is_word and len(value) >= _SHORTEST_SECRET:
             yield value

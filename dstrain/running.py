@@ -131,7 +131,7 @@ def _logged(job: Job) -> Iterator[None]:
     path = log_path(job)
     is_first_start = job.ranks.on_main(lambda: not path.parent.exists())
     try:
-        with chatter.diverted(), log_file.kept_in(path):
+        with log_file.kept_in(path), chatter.diverted():
             job.ranks.gather(None)  # every file is there before any can be removed
             try:
                 yield

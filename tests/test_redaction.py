@@ -1,6 +1,6 @@
 import pytest
 
-from dstrain.redaction import redact, redacted
+from dstrain.redaction import may_be_same, redact, redacted
 
 HUB_TOKEN = "hf_" + "aB3" * 12
 
@@ -19,6 +19,8 @@ HUB_TOKEN = "hf_" + "aB3" * 12
         ("run.py --hub_token abcdefgh --seed 1", "run.py --hub_token *** --seed 1"),
         ("Authorization: Bearer abcdefgh.ijk", "Authorization: Bearer ***"),
         (f"runs/try_{HUB_TOKEN}/out", "runs/try_***/out"),
+        ("https://u:ab/cd@host/x", "https://***@host/x"),
+        ("password: hunter2hunter2", "password: ***"),
         ("the key is s3cr3t-v4lue.", "the key is ***."),
     ],
 )
@@ -30,6 +32,7 @@ def test_secrets_are_masked(monkeypatch, text, expected):
 @pytest.mark.parametrize(
     "text",
     [
+        "loss_per_token=1.5 of postgres and SmolLM2-135M at http://node:80/a@b",
         "--hub_token is not an option",
         "pad_token='</s>', eos_token=end, max_new_tokens=24, tokenizer=org/name",
         "https://hub.invalid/org/model@main and me@mail.invalid",
@@ -39,9 +42,15 @@ def test_secrets_are_masked(monkeypatch, text, expected):
 )
 def test_other_text_stays_as_it_is(monkeypatch, text):
     variables = {"SORT_KEY": "question", "EOS_TOKEN": "<|im_end|>", "SSH_KEY": "/home/me/.ssh/id"}
+    variables |= {"CACHE_KEY": "SmolLM2-135M", "DB_PASSWORD": "postgres"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert redact(text) == text
+
+
+def test_a_masked_value_is_not_a_changed_one():
+    assert may_be_same("a/***/b", "a/secret/b") and may_be_same("a/secret/b", "a/***/b")
+    assert not may_be_same("a/***/b", "a/secret/c") and not may_be_same(1, 2)
 
 
 def test_nested_content():

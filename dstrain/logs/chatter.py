@@ -1,7 +1,8 @@
 """Sending what libraries print, log and warn of to the log file instead of the console.
 
 Their errors stay on the console, and so does all that the user's own code causes. What native code
-writes to the file descriptors is left alone, since that is how NCCL and a crash report.
+writes to the file descriptors is left alone, since that is how NCCL and a crash report. Nothing is
+kept from the console while there is no file to put it in.
 """
 
 import contextlib
@@ -13,10 +14,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TextIO, cast
 
 from dstrain.logs import file, terminal
+from dstrain.redaction import redact
 
 _LOGGERS = ("DeepSpeed", "torch", "transformers", "peft", "datasets", "huggingface_hub")
 _LIBRARIES = {*map(str.lower, _LOGGERS), "wandb", "tensorboard", "triton", "tqdm", "click"}
-_STANDS_FOR_THE_USER = ("dstrain.custom", "dstrain.messages")
+_STANDS_FOR_THE_USER = ("dstrain.custom", "dstrain.messages", "deepspeed.profiling")
 _ONLY_RELAYS = ("dstrain.logs", "wandb.sdk.lib.console_capture")
 
 warnings_logged = 0
@@ -42,7 +44,7 @@ class _Sieve:
 
     def write(self, text: str) -> int:
         caller = _cause() if _is_diverting else "dstrain.messages"
-        if caller is not None:
+        if caller is not None or not file.is_kept():
             terminal.write_above(text, self.unsifted)
         if caller != "dstrain.messages":  # which writes to the log itself
             lines, _, rest = (self._unfinished + text).rpartition("\n")
@@ -68,9 +70,10 @@ class _ToLog(logging.Handler):
             return
         file.write(text)
         warnings_logged += record.levelno == logging.WARNING
-        if record.levelno >= logging.ERROR:
+        if record.levelno >= (logging.ERROR if file.is_kept() else logging.WARNING):
             with contextlib.suppress(OSError):
-                terminal.write_above(f"{text}\n", getattr(sys.stderr, "unsifted", sys.stderr))
+                stream = getattr(sys.stderr, "unsifted", sys.stderr)
+                terminal.write_above(f"{redact(text)}\n", stream)
 
 
 def _cause() -> str | None:
@@ -81,9 +84,11 @@ def _cause() -> str | None:
         package = module.partition(".")[0]
         if package in sys.stdlib_module_names or module.startswith(_ONLY_RELAYS):
             continue
+        if module.startswith(_STANDS_FOR_THE_USER):
+            return module
         if package in _LIBRARIES:
             is_from_library = True
-        elif package == "dstrain" and not module.startswith(_STANDS_FOR_THE_USER):
+        elif package == "dstrain":
             break
         else:
             return module
@@ -97,7 +102,7 @@ def _streams_and_warnings_diverted() -> Iterator[None]:
 
     def show_or_log(message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
         global warnings_logged
-        if _cause() is None:
+        if file.is_kept() and _cause() is None:
             warnings_logged += 1
             file.write(warnings.formatwarning(message, category, filename, line))
         else:
@@ -130,7 +135,8 @@ def _library_loggers() -> list[logging.Logger]:
 @contextlib.contextmanager
 def _logger_diverted(logger: logging.Logger) -> Iterator[None]:
     to_console = [one for one in logger.handlers if type(one) in (logging.StreamHandler, _ToLog)]
-    to_log, propagated, was_silenced = _ToLog(), logger.propagate, logger.level == logging.ERROR
+    to_log, propagated = _ToLog(), logger.propagate
+    was_silenced = file.is_kept() and logger.level == logging.ERROR
     logger.handlers = [*(one for one in logger.handlers if one not in to_console), to_log]
     logger.propagate = False
     if was_silenced:  # for the console's sake

@@ -17,6 +17,10 @@ _file: BinaryIO | None = None
 _held: deque[bytes] | None = None
 
 
+def is_kept() -> bool:
+    return _file is not None
+
+
 def write(text: str) -> None:
     """Add lines to the log, if one is kept."""
     if _file is None and _held is None:

@@ -10,7 +10,7 @@ from dstrain.config.spellings import usual_name
 from dstrain.errors import UserError, suggest
 from dstrain.files import fingerprint
 from dstrain.planning.plan import Plan
-from dstrain.redaction import redacted
+from dstrain.redaction import may_be_same, redacted
 
 _LENGTH = ("max_steps", "num_train_epochs")
 # Compared by what they lead to, since the same model and data have other paths on other machines.
@@ -28,7 +28,7 @@ _NEVER_CHANGED = (
 
 def result_options(options: RunConfig) -> dict[str, Any]:
     everything = options.as_json()
-    return {name: redacted(everything[name]) for name in options_where("decides", RESULT)}
+    return {name: everything[name] for name in options_where("decides", RESULT)}
 
 
 def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
@@ -52,8 +52,9 @@ def default_output_dir(options: RunConfig, module: str | None = None, more: Any 
 def identify(
     plan: Plan, model_fingerprint: str, data_fingerprint: str, classes: Sequence[str] = ()
 ) -> dict[str, Any]:
+    options = redacted(result_options(plan.options))
     return {
-        "options": result_options(plan.options) | {"global_batch_size": plan.batch.global_size},
+        "options": options | {"global_batch_size": plan.batch.global_size},
         "model_fingerprint": model_fingerprint,
         "data_fingerprint": data_fingerprint,
         "classes": list(classes),
@@ -69,7 +70,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     changed = {
         name: f"--{name} was {old[name]}, and is now {new[name]}"
         for name in new
-        if old[name] != new[name]
+        if not may_be_same(old[name], new[name])
     }
     found = {name: text for name, text in changed.items() if name not in (*_PLACES, *_LENGTH)}
     if before["model_fingerprint"] != now["model_fingerprint"]:

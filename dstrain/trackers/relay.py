@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,12 +70,12 @@ class Relay(Callback):
         self._metrics, self._histograms, self._samples = map(Tail, files)
         self._thread = threading.Thread(target=self._run, name=tracker.name, daemon=True)
         self._opened, self._under_way, self._ended = (threading.Event() for _ in range(3))
-        self._knows_the_run = self._has_failed = self._is_abandoned = False
+        self._has_failed = self._is_abandoned = False
         self._known_step = -1  # a tracker that joins late is given the run's past too
+        self._passed_step, self._is_working = -1, False
 
     def on_start(self, progress: Progress) -> None:
-        if self._knows_the_run:
-            self._known_step = progress.step
+        self._known_step = self._passed_step = min(progress.step, self._known_step)
         self._thread.start()
         self._opened.wait(self._seconds_to_open)  # so that the user's callbacks find the run open
 
@@ -97,15 +98,18 @@ class Relay(Callback):
             self._tracker.abandon()
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._tracker.identity)
+        missed = {} if self._is_working else {"last_step_passed": self._passed_step}
+        return self._tracker.identity | missed
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._tracker.identity.update(state)
-        self._knows_the_run = True
+        identity = dict(state)
+        self._known_step = identity.pop("last_step_passed", sys.maxsize)
+        self._tracker.identity.update(identity)
 
     def _run(self) -> None:
         with self._forgiven():
             self._tracker.open(max(0, self._known_step))
+            self._is_working = True
             self._opened.set()
             has_ended = False
             while not (has_ended or self._is_abandoned):
@@ -121,6 +125,7 @@ class Relay(Callback):
         for line in self._metrics.new_lines(known):
             step = line.pop("step")
             tracker.scalars(step, {name: math.nan if x is None else x for name, x in line.items()})
+            self._passed_step = step
         for line in self._histograms.new_lines(known):
             kinds = ("weights", "gradients")
             named = {f"{kind}/{name}": one for kind in kinds for name, one in line[kind].items()}
@@ -133,6 +138,7 @@ class Relay(Callback):
         try:
             yield
         except Exception as error:
+            self._is_working = False
             if not self._is_abandoned:
                 log_file.write(traceback.format_exc())
                 name = self._tracker.name

@@ -26,7 +26,7 @@ def by_a_library(code, caller="dstrain.loop"):
 
 @contextlib.contextmanager
 def logged_to(path):
-    with chatter.diverted(), log_file.kept_in(path):
+    with log_file.kept_in(path), chatter.diverted():
         yield
 
 
@@ -62,6 +62,14 @@ def test_a_librarys_error_reaches_the_console_once(tmp_path, capsys):
     assert capsys.readouterr().err == "DeepSpeed: error: out of memory\n"
     assert (tmp_path / "log").read_text().count("out of memory") == 1
     assert (sys.stdout, warnings.showwarning, logger.handlers, logger.level) == before
+
+
+def test_nothing_is_hidden_while_there_is_no_log(capsys, recwarn):
+    with chatter.diverted():
+        by_a_library("print('building'); warnings.warn('cached')")
+        logging.getLogger("huggingface_hub").warning("retrying")
+    assert capsys.readouterr() == ("building\n", "huggingface_hub: warning: retrying\n")
+    assert str(recwarn.pop().message) == "cached"
 
 
 def test_a_log_that_cannot_be_written_stops_nothing(tmp_path, capsys):

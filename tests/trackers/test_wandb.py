@@ -115,8 +115,11 @@ def with_a_broken_wandb():
 
 def test_a_tracker_that_fails_does_not_stop_training(train, job, tmp_path):
     faults = [partial(private_wandb, tmp_path), with_a_broken_wandb]
-    assert train(DDP1, job, faults, report_to="wandb").step == 5
+    folder = train(DDP1, job, faults, report_to="wandb").output_dir
+    assert len(metrics(folder)) == 5
     assert train.output.count("wandb failed, and training goes on without it: no service") == 1
+    train(DDP1, job, faults[:1], report_to="wandb", output_dir=folder, max_steps=6)
+    assert [line["step"] for line in history(folder)] == [1, 2, 3, 4, 5, 6]
 
 
 def freeze_the_service(progress):
