@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 # Logits in a chunk: 100 MB of fp32 on a CPU; a GPU needs more to stay busy.
-_CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}
+CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}
 # In fp32 a CPU multiplies a fifth faster by this many words at a time, which stay in its cache.
 _CACHED_WORDS = 512
 
@@ -118,7 +118,7 @@ def _sweep(
     ]
     weight = weight.to(hidden.dtype)
     losses = hidden.new_empty(len(targets), dtype=torch.float32)
-    chunks = math.ceil(len(targets) * len(weight) / _CHUNK_ELEMENTS[hidden.device.type])
+    chunks = math.ceil(len(targets) * len(weight) / CHUNK_ELEMENTS[hidden.device.type])
     rows = math.ceil(len(targets) / chunks) if chunks else 1
     words = _CACHED_WORDS if hidden.is_cpu and hidden.dtype == torch.float32 else len(weight)
     slabs = [slice(start, start + words) for start in range(0, len(weight), words)]

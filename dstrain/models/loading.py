@@ -45,10 +45,10 @@ class Loader:
         if self._blueprint.classes and source.tokenizer.pad_token is None:
             source.tokenizer.pad_token_id = model.config.pad_token_id
         assets = _assets(model, source.tokenizer)
-        _freeze_all_but_the_text_model(model)
+        freeze_all_but_the_text_model(model)
         _keep_every_layer(model)
         if options.disable_dropout:
-            _disable_dropout(model)
+            disable_dropout(model)
         adapter = None
         if options.use_peft or source.adapter:
             from dstrain.models import lora  # peft is slow to import
@@ -59,9 +59,9 @@ class Loader:
             # peft stores resized embeddings even where it does not train them.
             carried = {name for name in names if source.adapter and source.adapter.holds(name)}
             adapter, new = lora.describe_adapter(wrapped, carried), new | carried
-            _freeze_all_but_the_text_model(model)
+            freeze_all_but_the_text_model(model)
             if options.disable_dropout and source.adapter:
-                _disable_dropout(model)
+                disable_dropout(model)
         freeze(model, options.freeze)
         return Loaded(model, assets, new, adapter)
 
@@ -134,7 +134,7 @@ def _stop_where_turns_end(model: Any, tokenizer: Any) -> None:
     ]
 
 
-def _freeze_all_but_the_text_model(model: Any) -> None:
+def freeze_all_but_the_text_model(model: Any) -> None:
     """Text gives a vision tower no gradient: DDP would wait for one, and ZeRO would decay it."""
     if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
         return
@@ -152,7 +152,7 @@ def _keep_every_layer(model: nn.Module) -> None:
             vars(module)["layerdrop"] = 0.0
 
 
-def _disable_dropout(model: nn.Module) -> None:
+def disable_dropout(model: nn.Module) -> None:
     """Families keep the rate in a layer, in an attribute, or in their config."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):

@@ -93,7 +93,7 @@ class TracedFootprint:
         return replace(
             traced,
             outside=traced.outside + 2 * 4 * self._shape.hidden_size,
-            logit_rows=max(1, head._CHUNK_ELEMENTS[self._device] // vocabulary),
+            logit_rows=max(1, head.CHUNK_ELEMENTS[self._device] // vocabulary),
         )
 
     def _work(self) -> tuple[Callable[[Any], Tensor], int, int]:

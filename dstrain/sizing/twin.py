@@ -20,13 +20,13 @@ def trainable_twin(blueprint: Blueprint) -> Any:
         twin = blueprint.twin()
         if (rows := source.vocabulary_size(options)) > twin.config.get_text_config().vocab_size:
             twin.resize_token_embeddings(rows, mean_resizing=False)
-        loading._freeze_all_but_the_text_model(twin)
+        loading.freeze_all_but_the_text_model(twin)
         if options.use_peft or source.adapter:
             from dstrain.models import lora  # peft is slow to import
 
             lora.add_adapter(twin, source, options, new=())
     if options.disable_dropout:
-        loading._disable_dropout(twin)
+        loading.disable_dropout(twin)
     loading.freeze(twin, options.freeze)
     return twin.train()
 

@@ -206,7 +206,7 @@ def test_a_packed_example_has_the_losses_that_it_has_alone(attention):
 @pytest.mark.parametrize("rule", [head.LogitRule(), head.LogitRule(0.5, 2.0)], ids=str)
 @pytest.mark.parametrize("targets", [0, 1, 11])
 def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
-    monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 4 * 13)
+    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 4 * 13)
     monkeypatch.setattr(head, "_CACHED_WORDS", 5)
     torch.manual_seed(0)
     linear, hidden = torch.nn.Linear(6, 13), torch.randn(targets, 6, requires_grad=True)
@@ -234,7 +234,7 @@ def test_a_heads_gradient_may_be_beyond_fp16():
 
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_each_tokens_loss_can_have_a_weight_of_its_own(monkeypatch, is_frozen):
-    monkeypatch.setitem(head._CHUNK_ELEMENTS, "cpu", 4 * 13)
+    monkeypatch.setitem(head.CHUNK_ELEMENTS, "cpu", 4 * 13)
     monkeypatch.setattr(head, "_CACHED_WORDS", 5)
     torch.manual_seed(0)
     linear = torch.nn.Linear(6, 13).requires_grad_(not is_frozen)
