@@ -41,8 +41,6 @@ class Steps:
 
 def train_with_dstrain(precision: str, **options: Any) -> Steps:
     import dstrain
-    from dstrain.distributed.peak import peak_flops
-    from dstrain.distributed.ranks import join
     from dstrain.loop import Loop
 
     steps, tell = Steps(), Loop._tell
@@ -50,8 +48,7 @@ def train_with_dstrain(precision: str, **options: Any) -> Steps:
     def measuring(loop: Loop, hook: str, *arguments: Any) -> None:
         tell(loop, hook, *arguments)
         if hook == "on_log":  # where the loop's clock stands still
-            rates = [peak_flops.__wrapped__(join().device, precision, False) for _ in range(5)]
-            steps.rates.append(statistics.mean(rates))
+            steps.rates.append(_matrix_rate(precision))
 
     with mock.patch.object(Loop, "_tell", measuring):
         folder = Path(dstrain.train(precision=precision, **options).output_dir)
@@ -60,6 +57,16 @@ def train_with_dstrain(precision: str, **options: Any) -> Steps:
         steps.add(line["loss"], line["num_tokens"], seconds)
         steps.flops.append(line["model_flops_per_second"] * seconds)
     return steps
+
+
+def _matrix_rate(precision: str) -> float:
+    """A GPU's listed peak, or what a CPU sustains for about a second."""
+    from dstrain.distributed.peak import measured_flops, peak_flops
+    from dstrain.distributed.ranks import join
+
+    if (device := join().device).type == "cuda":
+        return peak_flops(device, precision, tf32=False)
+    return statistics.harmonic_mean(measured_flops(device, precision, products=50))
 
 
 def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_SIZES) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import statistics
 import time
 
 import torch
@@ -32,7 +31,7 @@ _PRODUCTS = 9
 def peak_flops(device: torch.device, precision: str, tf32: bool) -> float:
     """From the table for a known GPU, else measured. Ranks that share cores measure at once."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return listed_flops(name, precision, tf32) or measured_flops(device, precision)
+    return listed_flops(name, precision, tf32) or max(measured_flops(device, precision))
 
 
 def listed_flops(name: str, precision: str, tf32: bool) -> float | None:
@@ -42,11 +41,12 @@ def listed_flops(name: str, precision: str, tf32: bool) -> float | None:
     return 1e12 * rates[0 if precision != "fp32" else 1 if tf32 else 2]
 
 
-def measured_flops(device: torch.device, precision: str, products: int = _PRODUCTS) -> float:
+def measured_flops(device: torch.device, precision: str, products: int = _PRODUCTS) -> list[float]:
+    """The rate of each of some products. On a busy machine only the best is the device's own."""
     size = 96
     while min(_time_products(size, device, precision, count=2)) < _SECONDS_A_PRODUCT:
         size = size * 3 // 2 // 48 * 48
-    return 2 * size**3 / statistics.median(_time_products(size, device, precision, products))
+    return [2 * size**3 / seconds for seconds in _time_products(size, device, precision, products)]
 
 
 def _time_products(size: int, device: torch.device, precision: str, count: int) -> list[float]:
