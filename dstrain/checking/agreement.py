@@ -56,8 +56,12 @@ class Difference:
 
     def strays(self, tolerance: float) -> list[str]:
         """The tensors that are off, the worst first. A small one would be lost in the total."""
+        # While lora_B is near 0, all of lora_A's gradients are tiny, so they get their own floor.
+        downs = {name for name in self.sizes if ".lora_A." in name}
+        down_norm = math.sqrt(sum(self.sizes[name] for name in downs)) or self.norm
+        floors = {name: 0.1 * (down_norm if name in downs else self.norm) for name in self.sizes}
         excess = {
-            name: math.sqrt(error) / (5 * math.sqrt(self.sizes[name]) + 0.1 * self.norm)
+            name: math.sqrt(error) / (5 * math.sqrt(self.sizes[name]) + floors[name])
             for name, error in self.errors.items()
         }
         return sorted(

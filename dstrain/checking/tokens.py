@@ -52,14 +52,22 @@ def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
     """A row's example must start with the prompt that the exported tokenizer makes of the row."""
     if encoder.options.task in ("causal_lm", "dpo"):
         encoder = replace(encoder, max_length=_UNCUT)
-    asker, count = replace(encoder, tokenizer=served, is_predicting=True), 0
+    own_asker, count = replace(encoder, is_predicting=True), 0
+    asker = replace(own_asker, tokenizer=served)
     for source in training_sources(encoder):
         for row in itertools.islice(source.rows(), _ROWS):
             try:
-                both = [one.encode([row]).examples for one in (encoder, asker)]
+                examples, own = (one.encode([row]).examples for one in (encoder, own_asker))
             except UserError:  # a piece of a text file is no prompt
                 continue
-            for example, query in zip(*both, strict=False):
+            try:
+                queries = asker.encode([row]).examples
+            except UserError:
+                queries = []
+            if own and not queries:
+                fault = "the exported tokenizer cannot make a prompt of it. See its chat template."
+                return Finding("template", "FAIL", f"{row.place}: {fault}")
+            for example, query in zip(examples, queries, strict=False):
                 if isinstance(example, Preference):
                     example = example.chosen
                 if isinstance(example, Example) and not _has_reply(example, query):

@@ -56,10 +56,11 @@ def _profile(config: RunConfig, own: argparse.Namespace) -> int:
 
 
 def show(found: "Profile", top: int) -> None:
+    utilisation = f", {found.utilisation:.0%} utilisation" if found.utilisation else ""
     whole_run = timedelta(seconds=round(found.step_seconds * found.total_steps))
     say(
         f"\nA step takes {found.step_seconds:.3f} s: {found.tokens_per_second:,.0f} tokens/s"
-        f", {found.utilisation:.0%} utilisation, peak memory {size(found.peak_bytes)} a rank.\n"
+        f"{utilisation}, peak memory {size(found.peak_bytes)} a rank.\n"
         f"The run's {found.total_steps:,} steps would take about {whole_run}.\n"
     )
     _show_parts(found)

@@ -15,6 +15,7 @@ class Profile:
     """Without tracing, as are the next three."""
     tokens_per_second: float
     utilisation: float
+    """0 if the model's operations cannot be counted."""
     peak_bytes: int
     """On the rank that needs most."""
     total_steps: int

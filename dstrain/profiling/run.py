@@ -64,7 +64,7 @@ def _figures(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> 
     own = Profile(
         step_seconds=statistics.fmean(seconds),
         tokens_per_second=(counts[-1] - counts[0]) / sum(seconds),
-        utilisation=statistics.fmean([line["utilisation"] for line in timed], seconds),
+        utilisation=statistics.fmean([line.get("utilisation", 0.0) for line in timed], seconds),
         peak_bytes=max(ranks.gather(recorder.peak_bytes)),
         total_steps=total_steps,
         micro_batches=timeline.micro_batches / steps,
