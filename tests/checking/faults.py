@@ -145,3 +145,23 @@ def a_slow_machine():
     from dstrain.checking import shrinking
 
     return mock.patch.object(shrinking, "_OPERATIONS_ON_A_CORE", 1)
+
+
+def lost_chat_template():
+    from dstrain.models import loading
+
+    def assets(own, *arguments):
+        return {name: file for name, file in own(*arguments).items() if "template" not in name}
+
+    return _wrapped(loading, "_assets", assets)
+
+
+def no_gradient_for_lora_a():
+    from dstrain.engines.ddp import DDPEngine
+
+    def backward(own, engine, loss):
+        own(engine, loss)
+        for name, parameter in engine.trained.items():
+            parameter.grad *= ".lora_A." not in name
+
+    return _wrapped(DDPEngine, "backward", backward)

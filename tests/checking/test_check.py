@@ -157,6 +157,16 @@ def test_tokens_that_are_not_those_served(check):
     assert re.search(r"line 1: from token 1, training has '<\|system.* has '<\|user", cause)
 
 
+def test_an_export_that_has_lost_its_template(check):
+    cause = failures(check(DDP1, faults.lost_chat_template, rows=chats(9, seed=0)))["template"]
+    assert "the exported tokenizer cannot make a prompt" in cause
+
+
+def test_a_new_adapters_tiny_gradients_are_held_to_their_own_size(check):
+    found = check(DDP1, faults.no_gradient_for_lora_a, use_peft=True, learning_rate=1e-6)
+    assert "lora_A" in failures(found)["accumulation"]
+
+
 def test_the_command_exits_0_only_if_all_agree(pools, job, tmp_path):
     command = ["check", *flags(job | {"output_dir": tmp_path / "out", "eval_on_start": False})]
     assert pools[2].call(main, [*command, "--save_steps", "1"]) == [0, 0]
