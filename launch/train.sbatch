@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # `dstrain train` as a SLURM job that saves before its time limit and queues itself again:
 #
-#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 \
-#     launch/train.sbatch run.yaml --ds_config zero3
+#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 8 \
+#     --time 4:00:00 launch/train.sbatch run.yaml --ds_config zero3
 #
 # Submit it with dstrain on PATH. A task is a rank. The 300 s below must hold a step and a save.
 #
@@ -15,6 +15,11 @@ set -u
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export LOCAL_WORLD_SIZE=${SLURM_NTASKS_PER_NODE:-1}
+if ((${SLURM_GPUS_ON_NODE:-0} > LOCAL_WORLD_SIZE)); then
+  echo "error: a node has $SLURM_GPUS_ON_NODE GPUs but $LOCAL_WORLD_SIZE task(s)" >&2
+  echo "Submit with --ntasks-per-node $SLURM_GPUS_ON_NODE." >&2
+  exit 2
+fi
 
 # No launcher stands between SLURM and the ranks, so nothing cuts their save short.
 # shellcheck disable=SC2016  # each task fills in its own numbers

@@ -24,9 +24,14 @@ _is_broken = False
 @contextlib.contextmanager
 def failing_as_one(ranks: Ranks) -> Iterator[None]:
     """Work in which a rank that fails, dies or gets stuck ends all the others."""
-    if ranks.size > 1:
-        groups.set_timeout(ranks.watch.backstop)
-    with ranks.watch.on_duty(), _sharing_failure(ranks), ranks.watch.naming_the_lost():
+    watch = ranks.watch
+    watch.own.has_failed = _is_broken
+    with (
+        groups.timing_out(watch.backstop),
+        watch.on_duty(),
+        _sharing_failure(ranks),
+        watch.naming_the_lost(),
+    ):
         yield
 
 
@@ -36,6 +41,7 @@ def _sharing_failure(ranks: Ranks) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        ranks.watch.own.has_failed = True
         if ranks.size == 1 or _is_broken or getattr(error, _TOLD, False):
             raise
         setattr(error, _TOLD, True)  # so that a block around this one lets it pass

@@ -1,6 +1,7 @@
 """The process groups of this rank, whoever made them. torch offers all of this only in private."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,10 +20,16 @@ def new_patient_group() -> Any:
     return group
 
 
-def set_timeout(timeout: timedelta) -> None:
+@contextmanager
+def timing_out(timeout: timedelta) -> Iterator[None]:
     """DeepSpeed makes groups of its own, which would keep torch's default: 10 minutes on nccl."""
-    for group in _of_all_ranks() - _patient:
-        c10d._set_pg_timeout(timeout, group)
+    with ExitStack() as stack:
+        for group in _of_all_ranks() - _patient:
+            for backend in map(group._get_backend, group._device_types):
+                with suppress(AttributeError):  # neither gloo nor nccl
+                    stack.callback(backend._set_default_timeout, backend.options._timeout)
+                    backend._set_default_timeout(timeout)
+        yield
 
 
 def collectives_begun() -> int:

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -44,6 +44,7 @@ class Ranks:
     device: torch.device
     watch: Watch
     _patient_group: Any
+    _is_background: bool = False
 
     @property
     def is_main(self) -> bool:
@@ -52,7 +53,7 @@ class Ranks:
     @functools.cached_property
     def for_background(self) -> "Ranks":
         """The same ranks on a channel of their own, for a thread that runs beside the loop."""
-        return replace(self, _patient_group=groups.new_patient_group())
+        return replace(self, _patient_group=groups.new_patient_group(), _is_background=True)
 
     def sum(self, values: Sequence[Any]) -> list[float]:
         """Total each number, or one-element tensor, over all ranks."""
@@ -77,7 +78,7 @@ class Ranks:
     def gather_objects(self, value: T) -> list[T]:
         """The same for what only pickle can carry."""
         gathered: list[Any] = [None] * self.size
-        with self.watch.on_duty(), self.watch.naming_the_lost():
+        with self._patiently(), self.watch.naming_the_lost():
             dist.all_gather_object(gathered, value, group=self._patient_group)
         return gathered
 
@@ -89,7 +90,7 @@ class Ranks:
         """
         failure = None
         try:
-            with self.watch.on_duty():
+            with self._patiently():
                 yield
         except UserError as error:
             failure = str(error)
@@ -134,9 +135,12 @@ class Ranks:
             return False
         return True
 
+    def _patiently(self) -> AbstractContextManager[None]:
+        return self.watch.on_duty() if self._is_background else self.watch.patiently()
+
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        with self.watch.on_duty(), self.watch.naming_the_lost():
+        with self._patiently(), self.watch.naming_the_lost():
             dist.all_gather(gathered, tensor, group=self._patient_group)
         return gathered
 

@@ -6,8 +6,10 @@ The thread goes on while its rank downloads or tokenises, so that work may take 
 
 import atexit
 import os
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,12 +19,14 @@ from typing import Any
 from dstrain.distributed import groups
 from dstrain.distributed.environment import EXIT_RANK_LOST, RankLost
 from dstrain.distributed.lines import Line
+from dstrain.logs import file as log_file
 
 DEFAULT_TIMEOUT = 1800.0
 _BEAT = 0.5  # seconds
 _LONGEST_BEAT = 2.0  # in a longer one this process was suspended, as its peers may have been
 _MOST_SECONDS_TO_END = 30
 _NAMES_SHOWN = 4
+_REPORTED = ("collectives", "is_on_duty", "is_patient", "has_failed")
 _SHOW_CURSOR = b"\x1b[?25h"
 _GO_ON = "Run the same command, here or on other machines, to go on from the last checkpoint."
 
@@ -33,6 +37,8 @@ class Peer:
 
     collectives: int = 0
     is_on_duty: bool = False
+    is_patient: bool = False  # in work or a wait that may take any time
+    has_failed: bool = False
     is_gone: bool = False
     silent_for: float = 0.0
 
@@ -55,6 +61,10 @@ def judge(
 
     if names := those(lambda peer: peer.is_gone and peer.is_on_duty):
         return f"{names} died\nIf it left no error, it was killed, most often for lack of memory."
+    # Only gloo can be made to wake the ranks that wait for one that has raised.
+    is_awaited = any(peer.is_on_duty and not peer.has_failed for peer in peers.values())
+    if is_awaited and (names := those(lambda peer: peer.is_gone and peer.has_failed)):
+        return f"{names} failed\nIts error is in its output, and in its log."
     if names := those(lambda peer: not peer.is_gone and peer.silent_for >= limit):
         return (
             f"{names} sent no sign of life for {limit:.0f} s\n"
@@ -64,12 +74,15 @@ def judge(
     is_known = all(peer.is_gone or peer.silent_for < limit / 2 for peer in peers.values())
     if still_for < limit or not is_known:
         return None
-    ahead = max((peer.collectives for peer in peers.values() if peer.is_on_duty), default=0)
-    last = min(peer.collectives for peer in peers.values())
+    # A user's sends count too, and leave counts apart for good: patient ranks show nothing by them.
+    timed = [peer for peer in peers.values() if not (peer.is_patient or peer.has_failed)]
+    ahead = max((peer.collectives for peer in timed if peer.is_on_duty), default=0)
+    last = min((peer.collectives for peer in timed), default=0)
     if last < ahead:
+        names = those(lambda peer: peer.collectives == last and peer in timed)
         return (
-            f"{those(lambda peer: peer.collectives == last)} kept the others waiting for "
-            f"{limit:.0f} s\nIf it was slow and not stuck, raise --ddp_timeout."
+            f"{names} kept the others waiting for {limit:.0f} s\n"
+            "If it was slow and not stuck, raise --ddp_timeout."
         )
     return None
 
@@ -83,7 +96,9 @@ class Watch:
         self.gone: list[int] = []  # the ranks whose processes have ended
         self._rank, self._local_rank = rank, local_rank
         self._lines: Mapping[int, Line] = {}
-        self._peers = {rank: Peer()}
+        self.own = Peer()
+        self._peers = {rank: self.own}
+        self._worker = threading.get_ident()
         self._duties, self._counting = 0, threading.Lock()
         self._verdict: str | None = None
         self._has_waited = False
@@ -114,6 +129,15 @@ class Watch:
             self._count_duty(-1)
 
     @contextmanager
+    def patiently(self) -> Iterator[None]:
+        was_patient, self.own.is_patient = self.own.is_patient, True
+        try:
+            with self.on_duty():
+                yield
+        finally:
+            self.own.is_patient = was_patient
+
+    @contextmanager
     def naming_the_lost(self) -> Iterator[None]:
         """gloo notices a closed connection first, but knows only its address."""
         try:
@@ -134,19 +158,17 @@ class Watch:
     def _count_duty(self, change: int) -> None:
         with self._counting:
             self._duties += change
-            own = self._peers[self._rank]
-            if own.is_on_duty != bool(self._duties):
-                own.is_on_duty = bool(self._duties)
+            if self.own.is_on_duty != bool(self._duties):
+                self.own.is_on_duty = bool(self._duties)
                 self._report()  # at once, so that an exit right after this is not taken for a death
 
     def _report(self) -> None:
-        own = self._peers[self._rank]
-        state = {"collectives": own.collectives, "is_on_duty": own.is_on_duty}
+        state = {name: getattr(self.own, name) for name in _REPORTED}
         for line in self._lines.values():
             line.send(state | {"verdict": self._verdict, "gone": self.gone})
 
     def _keep(self, stop: threading.Event, stderr: int) -> None:
-        own, clock = self._peers[self._rank], time.monotonic()
+        own, clock = self.own, time.monotonic()
         counts: list[int] = []
         told: dict[str, Any] = {}
         still_for = 0.0
@@ -178,7 +200,7 @@ class Watch:
             peer.silent_for = 0.0 if state else peer.silent_for + elapsed
             peer.is_gone = line.is_closed
             if state:
-                peer.collectives, peer.is_on_duty = state["collectives"], state["is_on_duty"]
+                vars(peer).update({name: state[name] for name in _REPORTED})
                 from_main = state if rank == 0 else None
         return from_main
 
@@ -188,5 +210,8 @@ class Watch:
             with suppress(OSError):
                 start = b"\n" + _SHOW_CURSOR if os.isatty(stderr) else b""
                 os.write(stderr, start + f"error: {self._verdict}\n{_GO_ON}\n".encode())
+        with suppress(Exception):  # the exit must follow whatever happens
+            stack = "".join(traceback.format_stack(sys._current_frames()[self._worker]))
+            log_file.write(f"error: {self._verdict}\nThis rank was at:\n{stack}")
         time.sleep(2 * _BEAT)  # for the others to hear it, before a launcher kills them
         os._exit(EXIT_RANK_LOST)

@@ -18,6 +18,7 @@ MISHAPS = {
     "stuck": lambda: time.sleep(3600),
     "slow": lambda: time.sleep(TIMEOUT + 4),
     "exits": sys.exit,
+    "raises": lambda: 1 / 0,
 }
 
 
@@ -32,6 +33,8 @@ def main(mishap, victim, wait):
                 happen()
         else:
             happen()
+        if wait == "deaf":  # as in a collective of nccl, which no hanging up ends
+            time.sleep(3600)
         dist.barrier(group)
 
 

@@ -4,12 +4,17 @@ import os
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from dstrain import UserError
+from dstrain import RunConfig, UserError
 from dstrain.distributed.environment import EXIT_RANK_LOST
+from dstrain.distributed.failure import failing_as_one
+from dstrain.distributed.ranks import join_as_asked
 from dstrain.distributed.supervisor import free_port
 from dstrain.distributed.watch import Peer, judge, name_ranks
 from tests.rig.launch import TIMEOUT_SECONDS, launcher, run
@@ -22,6 +27,7 @@ LOSSES = {
     "frozen 1 patient": f"rank 1 on {HOST} sent no sign of life for 8 s",
     "frozen 0 timed": f"rank 0 on {HOST} sent no sign of life for 8 s",
     "stuck 1 timed": f"rank 1 on {HOST} kept the others waiting for 8 s",
+    "raises 1 deaf": f"rank 1 on {HOST} failed",
 }
 
 
@@ -81,6 +87,9 @@ def test_slow_preparation_trips_no_time_out(jobs):
         ([Peer(5, True), Peer(5, True), Peer(5, True)], 99, None),
         ([Peer(6, True), Peer(5, True), Peer(6, True)], 59, None),
         ([Peer(6, True), Peer(5, True), Peer(5)], 60, "rank 1 on b and rank 2 on c kept"),
+        ([Peer(7, True, is_patient=True), Peer(6, True), Peer(6, True)], 99, None),
+        ([Peer(7, True), *[Peer(6, True, is_patient=True)] * 2], 99, None),
+        ([Peer(5, True, has_failed=True), Peer(5, has_failed=True, is_gone=True)], 0, None),
         ([Peer(6), Peer(5), Peer(5)], 99, None),
         ([Peer(5, True), Peer(5, is_gone=True, silent_for=99), Peer(5)], 99, None),
         ([Peer(6, True), Peer(5, True), Peer(6, True, silent_for=59)], 60, None),
@@ -90,6 +99,9 @@ def test_slow_preparation_trips_no_time_out(jobs):
         "a long step",
         "not yet",
         "two behind",
+        "ahead by a user's sends, and in a barrier",
+        "behind by them, and in a barrier",
+        "all know of the failure",
         "the user's own collectives",
         "one has finished",
         "behind because another is falling silent",
@@ -103,6 +115,20 @@ def test_who_is_at_fault(peers, still_for, verdict):
 
 def test_many_names_are_cut_short():
     assert name_ranks(range(8), "aabbccdd").endswith("rank 2 on b, rank 3 on b and 4 more")
+
+
+def time_outs_around_a_call():
+    ranks = join_as_asked(RunConfig(ddp_timeout=60))
+    group = dist.new_group(timeout=timedelta(hours=3))
+    backend = group._get_backend(torch.device("cpu"))
+    with failing_as_one(ranks):
+        inside = backend.options._timeout
+    dist.destroy_process_group(group)
+    return inside, backend.options._timeout
+
+
+def test_a_users_group_gets_its_own_time_out_back(pools):
+    assert pools[1].call(time_outs_around_a_call) == [(timedelta(seconds=62), timedelta(hours=3))]
 
 
 def test_a_time_out_too_short_to_keep_is_refused(train, job):
