@@ -4,6 +4,7 @@ python -m benchmarks.clusters.ray_train
 """
 
 import json
+import secrets
 import sys
 
 import psutil
@@ -14,7 +15,12 @@ from benchmarks.faults import compare
 
 NODE = Node("localhost", "127.0.0.1")
 STEPS = 20
-_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": f"{NODE.address}:6379"}
+_VARIABLES = {
+    "RAY_ADDRESS": f"{NODE.address}:6379",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
 
 
 def main() -> None:
@@ -30,8 +36,9 @@ def main() -> None:
         job = NODE.start(logs[1], *example, variables=_VARIABLES)
 
         rig.wait_until(lambda: (folder / "out/latest").exists() or job.poll() is not None, *logs)
-        processes = map(psutil.Process, NODE.processes())
-        workers = [one for one in processes if "RayTrainWorker" in " ".join(one.cmdline())]
+        own = NODE.processes()
+        titles = {one: str(one.info) for one in psutil.process_iter(["cmdline"]) if one.pid in own}
+        workers = [one for one, title in titles.items() if "RayTrainWorker" in title]
         expect(len(workers) == 2, "there are not two workers", *logs)
         workers[1].kill()
         rig.wait_until(lambda: job.poll() is not None, *logs)
