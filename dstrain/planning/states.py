@@ -95,8 +95,14 @@ def _stages_1_and_2(plan: Plan, weights: Weights) -> tuple[States, States]:
         )
     if not is_offloaded:
         return on_device, States()
+    staging = width * weights.largest_trained  # a gradient crosses through one on either side
     on_host = States(
-        optimizer=on_device.optimizer, gradient_store=4 * share, buckets=2 * width * share
+        optimizer=on_device.optimizer, gradient_store=4 * share, buckets=2 * width * share + staging
+    )
+    on_device = replace(
+        on_device,
+        buckets=on_device.buckets + staging,
+        passing=on_device.passing + 8 * min(share, weights.largest_trained),  # its norm, in fp64
     )
     # Stage 2 sends each gradient on at once, unless it is summed in a wider type.
     held = on_device.gradients if plan.stage == 1 or summed > width else 0
