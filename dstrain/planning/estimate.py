@@ -12,7 +12,7 @@ from dstrain.planning.states import States, moments, states_of
 
 _MIB = 2**20
 _Phases = dict[str, dict[str, float]]
-# Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, as reported.
+# Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, assumed.
 _RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
 # Allowed for gaps, as a share of what a step allocates and frees. A CPU rank is held to it.
@@ -35,24 +35,21 @@ def estimate(plan: Plan, question: Question) -> Memory:
     for phase, usage in _moving_files(plan, weights, machine).items():
         host[phase] = _added(host[phase], usage)
 
-    is_on_cpu = machine.device == "cpu"
     if plan.tradeoffs.reuses_memory:
         for usage in device.values():
             freed = sum(usage.values()) - sum(_resting(on_device).values())
             usage["allocator"] = _GAPS[machine.device] * max(0, freed)
     runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.stage)
-    pools: tuple[Pool, Pool | None]
-    if is_on_cpu:
+    if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
-        pools = _pool(merged, runtime, question.limit), None
+        device_pool, host_pool = _pool(merged, runtime, question.limit), None
     else:
         context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
-        pools = (
-            _pool(device, context, question.limit),
-            _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank),
-        )
+        device_pool = _pool(device, context, question.limit)
+        host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
     return Memory(
-        *pools,
+        device=device_pool,
+        host=host_pool,
         model_states=round(on_device.total + offloaded.total),
         checkpoint_bytes=_checkpoint_bytes(plan, weights),
         other_disk_bytes=_other_disk_bytes(plan, weights),
