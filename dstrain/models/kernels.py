@@ -47,8 +47,8 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        # Not by vector_norm, which is quicker but rounds more than the model's own mean does.
+        scale = states.float().square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         ctx.save_for_backward(states, weight, scale)
         return (states * scale).mul_(weight).to(states.dtype)
 
