@@ -65,8 +65,8 @@ def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
             except UserError:
                 queries = []
             if own and not queries:
-                fault = "the exported tokenizer cannot make a prompt of it. See its chat template."
-                return Finding("template", "FAIL", f"{row.place}: {fault}")
+                cause = "the exported tokenizer cannot make a prompt of it. See its chat template."
+                return Finding("template", "FAIL", f"{row.place}: {cause}")
             for example, query in zip(examples, queries, strict=False):
                 if isinstance(example, Preference):
                     example = example.chosen
