@@ -1,6 +1,6 @@
 """The estimate of peak memory beside the measured peak, over real runs.
 
-python -m benchmarks.memory --data ../shared/data
+python -m benchmarks.memory --data path/to/data
 """
 
 import argparse

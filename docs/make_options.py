@@ -11,7 +11,7 @@ INTRODUCTION = """\
 
 <!-- Made by `make docs/options.md`; edit dstrain/config/options.py instead. -->
 
-`train`, `plan` and `data` take an optional run file (YAML or JSON) and then flags, which win over
+All commands but `export` and `report` take a run file (YAML or JSON), then flags, which win over
 it. `dstrain.train` and `dstrain.RunConfig` take the same names as keywords. A boolean is `--flag`,
 `--flag true` or `--flag false`. A list has commas between its items. Paths are relative to the
 working directory. An unknown option is refused, and so is one that the others leave no effect.

@@ -54,7 +54,7 @@ def test_a_kernel(with_gpus, check):
     )
 
 
-@pytest.mark.parametrize("config", ["zero0", "zero3"])
+@pytest.mark.parametrize("config", ["zero0", pytest.param("zero3", marks=pytest.mark.deepspeed)])
 def test_bf16_takes_the_gpu_path_and_follows_the_oracle(job, tmp_path, with_gpus, config):
     options = job | {"ds_config": config, "precision": "bf16", "output_dir": tmp_path / "out"}
     ended = run(launcher("python"), options, tmp_path, with_gpus)

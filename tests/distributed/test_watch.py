@@ -1,4 +1,4 @@
-"""A rank that dies, freezes or gets stuck ends the job. benchmarks/nodes.py cuts a real link."""
+"""A rank that dies, freezes or gets stuck ends the job. benchmarks/clusters cuts a real link."""
 
 import os
 import socket
