@@ -159,6 +159,7 @@ def join_process_group() -> None:
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
     if dist.get_backend() == "gloo":
         deepspeed.comm.comm.cdb.reduce_scatter_function = gloo.reduce_scatter
+        deepspeed.comm.comm.cdb.all_gather_function = gloo.all_gather
 
 
 def fix_loss_scale(engine: Any, value: float) -> None:
