@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/$(LAUNCHER) launch/train.py --ds_config ds_configs/zero3.json
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
