@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from dstrain.distributed.supervisor import free_port
 from dstrain.errors import UserError
 
-TIMEOUT_SECONDS = 800  # the first use of a kernel compiles it
+TIMEOUT_SECONDS = 1400  # the first use of a kernel compiles it, beside another worker's tests
 
 
 @dataclass
