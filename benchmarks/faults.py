@@ -4,6 +4,7 @@ python -m benchmarks.faults
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -20,7 +21,7 @@ from dstrain import cli
 from dstrain.callbacks.metrics_file import read_metrics
 from dstrain.demo import CHAT_FILE
 from dstrain.demo.stand_in import make_stand_in
-from dstrain.distributed.supervisor import free_port
+from dstrain.distributed.supervisor import reserved_port
 
 TOLERANCE = 1e-5
 STEPS_PER_LIFE = 5  # at most, so that the run cannot finish before its last kill
@@ -45,9 +46,10 @@ class Life:
         self._log = folder.with_suffix(".log")
         self._log.write_text("")
         arguments = [*arguments, "--output_dir", str(folder), "--ds_config", ds_config]
+        self._reservation = contextlib.ExitStack()
         group = {
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
+            "MASTER_PORT": str(self._reservation.enter_context(reserved_port())),
             "WORLD_SIZE": str(ranks),
         }
         self._ranks = [
@@ -69,14 +71,17 @@ class Life:
     def kill(self) -> None:
         for rank in self._ranks:
             rank.kill()
-        for rank in self._ranks:
-            rank.join()
+        self._join()
 
     def finish(self) -> None:
-        for rank in self._ranks:
-            rank.join()
+        self._join()
         if any(rank.exitcode for rank in self._ranks):
             sys.exit(f"the run failed:\n{self._log.read_text()}")
+
+    def _join(self) -> None:
+        for rank in self._ranks:
+            rank.join()
+        self._reservation.close()
 
 
 def run_rank(arguments: list[str], variables: dict[str, str], log: Path) -> None:

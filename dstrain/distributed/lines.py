@@ -28,6 +28,10 @@ class Line:
         with self._sending, suppress(OSError):
             self._connection.sendall(json.dumps(state).encode() + b"\n")
 
+    def close(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
     def receive(self) -> dict[str, Any] | None:
         """The newest state that has come since the last call."""
         received = self._unfinished

@@ -31,20 +31,21 @@ def run_ranks(
     command: Sequence[str], nproc: int, port: int | None, variables: Mapping[str, str]
 ) -> int:
     """Return the status of the first rank that fails, or 0."""
-    common = {
-        **os.environ,
-        **variables,
-        SUPERVISED: "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port or free_port()),
-        "WORLD_SIZE": str(nproc),
-        "LOCAL_WORLD_SIZE": str(nproc),
-    }
-    ranks = [
-        subprocess.Popen(command, env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(nproc)
-    ]
+    with reserved_port() as spare_port:
+        common = {
+            **os.environ,
+            **variables,
+            SUPERVISED: "1",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port or spare_port),
+            "WORLD_SIZE": str(nproc),
+            "LOCAL_WORLD_SIZE": str(nproc),
+        }
+        seats = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc))
+        return _see_through([subprocess.Popen(command, env=common | seat) for seat in seats])
 
+
+def _see_through(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
     def pass_on(number: int, _frame: object) -> None:
         for rank in ranks:
             rank.send_signal(number)
@@ -80,7 +81,13 @@ def _reap(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
             rank.wait()
 
 
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that rank 0 can listen on, and that the system gives to nobody while it starts."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere it would keep rank 0 out too
+            holder.close()
+        yield port

@@ -191,6 +191,8 @@ class Watch:
                 # Each machine says it once. Where rank 0 is the one lost, rank 1 stands in.
                 stands_in = self._rank == 1 and not told.get("verdict")
                 self._end(stderr, speaks=self._local_rank == 0 or stands_in)
+        for line in self._lines.values():  # an exit can be slow, and would pass for a silence
+            line.close()
 
     def _listen(self, elapsed: float) -> dict[str, Any] | None:
         """Take in the news, and return rank 0's if there is any."""

@@ -28,6 +28,7 @@ def main(mishap, victim, wait):
     group = dist.new_group()  # as DeepSpeed makes one, with torch's default time-out
     happen = MISHAPS[mishap] if ranks.rank == int(victim) else lambda: None
     with failing_as_one(ranks):
+        ranks.meet()  # a rank that is not in this block yet is not the watch's to end
         if wait == "patient":
             with ranks.together():
                 happen()

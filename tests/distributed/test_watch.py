@@ -15,9 +15,8 @@ from dstrain import RunConfig, UserError
 from dstrain.distributed.environment import EXIT_RANK_LOST
 from dstrain.distributed.failure import failing_as_one
 from dstrain.distributed.ranks import join_as_asked
-from dstrain.distributed.supervisor import free_port
 from dstrain.distributed.watch import Peer, judge, name_ranks
-from tests.rig.launch import TIMEOUT_SECONDS, launcher, run
+from tests.rig.launch import TIMEOUT_SECONDS, free_port, launcher, run
 from tests.rig.runs import DDP1
 
 HOST = socket.gethostname()

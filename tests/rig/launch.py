@@ -10,12 +10,18 @@ from pathlib import Path
 
 import psutil
 
-from dstrain.distributed.supervisor import free_port
+from dstrain.distributed.supervisor import reserved_port
 from tests.rig.runs import ROOT
 
 TIMEOUT_SECONDS = 400
 DSTRAIN = [sys.executable, "-m", "dstrain"]
 _SCRIPT = str(ROOT / "launch/train.py")
+_reservations = contextlib.ExitStack()
+
+
+def free_port():
+    """It stays reserved, since other tests open many sockets while these ranks start."""
+    return _reservations.enter_context(reserved_port())
 
 
 def launcher(name):

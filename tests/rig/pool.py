@@ -9,8 +9,10 @@ import os
 import traceback
 from dataclasses import dataclass
 
-from dstrain.distributed.supervisor import free_port
+import torch
+
 from dstrain.errors import UserError
+from tests.rig.launch import free_port
 
 TIMEOUT_SECONDS = 1400  # the first use of a kernel compiles it, beside another worker's tests
 
@@ -23,9 +25,18 @@ class Reply:
     output: str = ""
 
 
+# Ranks are forked from a process that has done these imports, which take longer than most tests.
+multiprocessing.set_forkserver_preload(
+    [
+        *("dstrain.finetune", "dstrain.trainer", "datasets", "peft", "pytest"),
+        *("torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"),
+    ]
+)
+
+
 class Pool:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, start_method="forkserver"):
+        self.size, self._start_method = size, start_method
         self.output = ""  # what all ranks printed during the last call
         self._workers = []
 
@@ -55,7 +66,7 @@ class Pool:
         self._workers = []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context, port = multiprocessing.get_context(self._start_method), free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, port, theirs))
@@ -68,6 +79,7 @@ def _serve(rank, size, port, pipe):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)  # as in a script that a launcher started
     with contextlib.suppress(ImportError):
         import cpuinfo

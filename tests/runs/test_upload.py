@@ -21,7 +21,7 @@ MODEL = {
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, private_cache):
     """The client reads HF_ENDPOINT as it is imported, so it needs a process of its own."""
-    hub, pool = Hub(), Pool(1)
+    hub, pool = Hub(), Pool(1, "spawn")
     variables = {
         "HF_ENDPOINT": hub.url,
         "HF_HOME": str(tmp_path_factory.mktemp("home")),
