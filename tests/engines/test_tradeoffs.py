@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import sys
 from collections import Counter
 from unittest import mock
 
@@ -14,6 +15,7 @@ import transformers
 
 from dstrain import finetune
 from dstrain.data.examples import Example
+from dstrain.engines.zero import gloo
 from dstrain.loop import Loop
 from dstrain.models.layers import recompute
 from dstrain.models.paths import ForwardPath
@@ -60,6 +62,11 @@ def counting(file):
 
         return mock.patch.object(owner, name, call)
 
+    class Exchange(gloo._Exchange):
+        def __init__(self, sent, received, group):
+            counts[sys._getframe(1).f_code.co_name] += sum(map(torch.numel, sent.values()))
+            super().__init__(sent, received, group)
+
     def watching(self, phase, step, progress):
         if step.number == 2:
             counts.clear()
@@ -69,7 +76,7 @@ def counting(file):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Loop, "_update", watching))
-        stack.enter_context(counted(dist, "isend", torch.numel))
+        stack.enter_context(mock.patch.object(gloo, "_Exchange", Exchange))
         stack.enter_context(counted(dist, "all_reduce", torch.numel))
         stack.enter_context(counted(dist, "all_gather", len))
         yield
@@ -104,9 +111,18 @@ def test_every_trade_at_once_matches_the_oracle(train, job, expected, layout, re
 
 @on(ZERO2, ZERO3)
 def test_reducing_once_sends_what_one_micro_batch_would(traffic, layout):
-    whole = traffic(layout, 5)
-    assert traffic(layout, 1, reduces_once=True) == whole
-    assert sum(traffic(layout, 1).values()) > 1.5 * sum(whole.values())
+    def reduced(micro_size, **tradeoffs):
+        return traffic(layout, micro_size, **tradeoffs) | {"all_gather": 0}
+
+    whole = reduced(5)
+    assert reduced(1, reduces_once=True) == whole
+    assert sum(reduced(1).values()) > 1.5 * sum(whole.values())
+
+
+@on(KEEPING)
+def test_weights_that_stay_are_gathered_once_a_step(traffic, layout):
+    assert traffic(layout, 1)["all_gather"] == traffic(layout, 5)["all_gather"]
+    assert traffic(ZERO3, 1)["all_gather"] > 2 * traffic(layout, 1)["all_gather"]
 
 
 @on(DDP2)

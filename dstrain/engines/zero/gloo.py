@@ -16,7 +16,7 @@ def reduce_scatter(
         return dist.reduce_scatter_tensor(output, whole, op, group, async_op)
     own, others = _parts(whole, group)
     received = {peer: torch.empty_like(part) for peer, part in others.items()}
-    _exchange(others, received, group)
+    _Exchange(others, received, group).wait()
     total = output.view(-1).copy_(own)
     for part in received.values():
         total += part
@@ -27,13 +27,11 @@ def all_gather(
     output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
     """Each rank's part goes straight to its place."""
-    if async_op:
-        return dist.all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
     own, others = _parts(output_tensor, group)
     if own.data_ptr() != input_tensor.data_ptr():
         own.copy_(input_tensor.detach().flatten())
-    _exchange(dict.fromkeys(others, own), others, group)
-    return None
+    exchange = _Exchange(dict.fromkeys(others, own), others, group)
+    return exchange if async_op else exchange.wait()
 
 
 def _parts(whole: Tensor, group: Any) -> tuple[Tensor, dict[int, Tensor]]:
@@ -43,8 +41,17 @@ def _parts(whole: Tensor, group: Any) -> tuple[Tensor, dict[int, Tensor]]:
     return parts.pop(dist.get_rank(group)), parts
 
 
-def _exchange(sent: Mapping[int, Tensor], received: Mapping[int, Tensor], group: Any) -> None:
-    transfers = [dist.irecv(part, group=group, group_src=peer) for peer, part in received.items()]
-    transfers += [dist.isend(part, group=group, group_dst=peer) for peer, part in sent.items()]
-    for transfer in filter(None, transfers):
-        transfer.wait()
+class _Exchange:
+    """Several may be under way: gloo pairs sends and receives in the order that they began."""
+
+    def __init__(
+        self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor], group: Any
+    ) -> None:
+        self._transfers: list[Any] = [
+            *(dist.irecv(part, group=group, group_src=peer) for peer, part in received.items()),
+            *(dist.isend(part, group=group, group_dst=peer) for peer, part in sent.items()),
+        ]
+
+    def wait(self) -> None:
+        while self._transfers:  # a second wait for the same one would never end
+            self._transfers.pop().wait()
