@@ -59,7 +59,7 @@ class ModuleRun:
         self._tests = recipe.open_splits(eval_data, "eval", settings.options, ranks)
         with ranks.together():
             recipe.check_names([*training, *self._tests])
-            self._planner = ModulePlanner(settings, machine, training)
+            self._planner = ModulePlanner(settings, machine, training, recipe.optimizer is not None)
             self._data_fingerprint = data_fingerprint(training)
             self._tests_fingerprint = data_fingerprint(self._tests) if self._tests else ""
             # ZeRO-3 needs a config to build the model, whose shape the plan needs.

@@ -13,6 +13,7 @@ import numpy as np
 from dstrain.build.engines import Backend
 from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Labelled, Preference
+from dstrain.data.prices import Prices
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
 from dstrain.inputs import is_installed, open_reference
@@ -100,10 +101,10 @@ class Mounted:
             return lambda _: 0.0
 
     def dealer(self, task: CollatingTask | None, longest: int) -> Dealer:
-        batch, width = self.plan.batch, self.blueprint.shape().hidden_size
+        batch, config = self.plan.batch, self.model.config.get_text_config()
         is_packed = isinstance(task, CausalLM | dpo.DPO) and task.path.packed
-        limit = _longest_in_company(self.model.config.get_text_config())
-        return Dealer(batch.world_size, batch.micro_size, longest, width, is_packed, limit)
+        prices, limit = Prices.of(config, self.blueprint.shape()), _longest_in_company(config)
+        return Dealer(batch.world_size, batch.micro_size, longest, prices, is_packed, limit)
 
     def scorer(
         self, task: CollatingTask, dealer: Dealer

@@ -34,6 +34,7 @@ class ModulePlanner:
     settings: Settings
     machine: Machine
     splits: Sequence[Split]
+    has_users_optimizer: bool
     shape: ModelShape = _ANY_SHAPE
     weights: Weights = _ANY_WEIGHTS
 
@@ -101,4 +102,11 @@ class ModulePlanner:
         data, start = DataShape(sum(steps) * size, longest=1), replace(start, offset=behind)
         footprint = RoughFootprint(self.weights, self.shape, data, _UNTRACED)
         facts = (self.shape, data, self.machine, footprint)
-        return Question(self.settings, *facts, start, kept_batch_size, is_users_module=True)
+        return Question(
+            self.settings,
+            *facts,
+            start,
+            kept_batch_size,
+            is_users_module=True,
+            has_users_optimizer=self.has_users_optimizer,
+        )

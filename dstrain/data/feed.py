@@ -22,13 +22,13 @@ class StepMaker:
     def __call__(
         self, examples: Sequence[Any], number: int, epoch: float, ends_epoch: bool
     ) -> Step:
-        lengths = [len(example) for example in examples]
-        hands = [[examples[index] for index in one[self.rank]] for one in self.dealer.deal(lengths)]
+        deal = self.dealer.deal(examples)
+        hands = [[examples[index] for index in one[self.rank]] for one in deal]
         batches = list(map(self.task.collate, hands))
         flops = sum(map(self.count_flops, filter(None, hands)))
         # Every rank sees the whole step, so the totals need no collective.
-        totals = self.task.denominators(examples)
-        return Step(number, epoch, batches, totals, sum(lengths), ends_epoch, flops=flops)
+        totals, tokens = self.task.denominators(examples), sum(map(len, examples))
+        return Step(number, epoch, batches, totals, tokens, ends_epoch, flops=flops)
 
 
 @dataclass

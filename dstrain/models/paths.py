@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dstrain.config.options import RunConfig
 from dstrain.data.examples import IGNORED, Example
+from dstrain.data.prices import shared_length
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
 from dstrain.models.balance import balance_losses
 from dstrain.models.documents import Documents
@@ -21,7 +22,6 @@ from dstrain.models.kernels import FUSED, Kernels
 from dstrain.models.layers import WANTED, last_feed_forward, skip_unwanted_rows
 from dstrain.transfer import to_device
 
-SHORTEST_SHARED_PREFIX = 4  # a shorter one saves less than its copies cost
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
 _Layout = tuple[dict[str, Any], list[Any], dict[str, Any]]
 _FILLER = Example(np.zeros(2, np.int32), np.full(2, IGNORED, np.int32))
@@ -126,7 +126,7 @@ def lay_out(examples: Sequence[Example]) -> tuple[list[int], Documents]:
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
     rows = [examples[index].input_ids for index in order]
     # Each keeps a token of its own.
-    borrowed = [0, *(_shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
+    borrowed = [0, *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
     lengths = [len(row) - shared for row, shared in zip(rows, borrowed, strict=True)]
     return order, Documents(lengths, borrowed)
 
@@ -143,11 +143,6 @@ def _packed(examples: Sequence[Example]) -> _Layout:
         "attention_mask": np.ones((1, len(documents.positions)), np.int64),
     }
     return arrays, [documents.rows[place] for place in np.argsort(order)], {"documents": documents}
-
-
-def _shared_length(one: Any, other: Any) -> int:
-    shared = int((one[: len(other)] == other[: len(one)]).cumprod().sum())
-    return shared if shared >= SHORTEST_SHARED_PREFIX else 0
 
 
 def _padded(examples: Sequence[Example]) -> _Layout:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from dstrain.config.options import RunConfig
 from dstrain.data.examples import Example
+from dstrain.data.prices import SHORTEST_SHARED_PREFIX
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
 from dstrain.messages import notice
 from dstrain.models.attention import has_flash_attention
 from dstrain.models.kernels import Kernels, compiled, ligers
-from dstrain.models.paths import SHORTEST_SHARED_PREFIX, ForwardPath
+from dstrain.models.paths import ForwardPath
 from dstrain.protocols import Inference
 
 _LENGTHS = (11, 14, 7)

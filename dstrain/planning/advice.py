@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from dstrain.config.ds.document import AUTO, ZERO
 from dstrain.errors import UserError
 from dstrain.planning.choosing import best_of, best_of_each_layout
-from dstrain.planning.layouts import with_any_layout
+from dstrain.planning.layouts import layouts, with_any_layout
 from dstrain.planning.memory import size
 from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
@@ -15,6 +16,15 @@ from dstrain.planning.settings import Settings
 
 _BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _RECOMPUTING = ("gradient_checkpointing", "gradient_checkpointing_layers")
+# Those that an estimate depends on. DeepSpeed's defaults for them are large.
+_SIZES_BY_STAGE = {
+    0: (),
+    **dict.fromkeys((1, 2), ("reduce_bucket_size",)),
+    3: (
+        *("reduce_bucket_size", "sub_group_size"),
+        *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance"),
+    ),
+}
 _MOST_DOUBLINGS = 10
 _SHRINK_AFTER_FAILURE = 0.8
 
@@ -35,11 +45,12 @@ def describe_tradeoffs(plan: Plan) -> list[str]:
 def refusal(plan: Plan, question: Question) -> UserError | None:
     memory = plan.memory
     assert memory is not None
-    # A guess is no ground to refuse a run on: at the activations, or at what a GPU's host needs.
+    # A guess is no ground to refuse a run on.
     guessed = ("activations", "logits", "allocator") if memory.rough_because else ()
+    unknown = ("optimizer",) if question.has_users_optimizer else ()
     for pool, where, left_out in (
-        (memory.device, "its device", guessed),
-        (memory.host, "its share of the host", ("files", "runtime")),
+        (memory.device, "its device", (*guessed, *unknown)),
+        (memory.host, "its share of the host", ("files", "runtime", *unknown)),
     ):
         if pool and pool.limit and pool.peak_without(left_out) > pool.limit:
             is_asked = pool is memory.device and plan.options.memory_limit
@@ -72,7 +83,7 @@ def _named(plan: Plan) -> str:
 
 def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
     least = math.inf
-    for changed in _ever_more_open(question):
+    for changed, is_any_layout in _ever_more_open(question):
         best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
         if ranks == plan.batch.world_size:
             least = min(least, best.memory.device.peak)
@@ -80,7 +91,8 @@ def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
             changes = [f"{ranks} ranks that each have as much memory"] * (
                 ranks != plan.batch.world_size
             )
-            changes += [*_changes(plan, best.plan, question), *further]
+            changes += _layout_changes(best.plan, question) if is_any_layout else []
+            changes += [*_changes(plan, best.plan, question.settings), *further]
             return (
                 f"Run it with {' and '.join(changes)}: {_named(best.plan)} needs about "
                 f"{size(best.memory.device.peak)}, and learns the same."
@@ -93,39 +105,36 @@ def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
     )
 
 
-def _ever_more_open(question: Question) -> Iterator[Question]:
-    smaller_batches = _with_micro_size_open(question)
-    yield smaller_batches
-    leaner = (
-        smaller_batches if question.is_users_module else _with_recomputing_open(smaller_batches)
-    )
-    yield leaner
-    yield (opened := with_layout_open(leaner))
+def _ever_more_open(question: Question) -> Iterator[tuple[Question, bool]]:
+    """With each, whether it has set the user's layout aside."""
+    yield (leaner := _with_options(question, {"per_device_eval_batch_size": None})), False
+    yield (leaner := _with_micro_size_open(leaner)), False
+    if not question.is_users_module:
+        yield (leaner := _with_recomputing_open(leaner)), False
+    yield (opened := with_layout_open(leaner)), True
     machine = question.machine
     for factor in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
         # Ranks are added as whole nodes, unless a limit of their own says what each has.
         nodes = machine.nodes * (1 if question.settings.options.memory_limit else factor)
         more = replace(machine, world_size=machine.world_size * factor, nodes=nodes)
-        yield replace(opened, machine=more)
+        yield replace(opened, machine=more), True
 
 
-def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
+def _changes(old: Plan, new: Plan, settings: Settings) -> Iterator[str]:
     """To what the user has fixed. What is open will be chosen again."""
-    settings, options = question.settings, question.settings.options
-    written = settings.document
-    is_stage_open = bool(written and written.leaves_stage_open)
-    if new.layout != old.layout and not (is_stage_open and settings.backend == "deepspeed"):
-        yield _layout_change(new, settings)
-        yield from ["--backend auto"] if options.backend == "ddp" else []
+    options = settings.options
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
         origin = settings.origins.get(
             "per_device_train_batch_size", "--per_device_train_batch_size"
         )
         yield f"{origin}{'' if origin.startswith('--') else ' at'} {new.batch.micro_size}"
-    if micro and accumulation and new.batch != old.batch:
+    if accumulation and new.batch != old.batch:
         yield f"--global_batch_size {new.batch.global_size} in place of the accumulation steps"
+    if (options.per_device_eval_batch_size or 0) > new.batch.micro_size:
+        yield "--per_device_eval_batch_size left out"
     layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing
+    is_stage_open = settings.document and settings.document.leaves_stage_open
     is_implied = is_stage_open and not options.is_given("gradient_checkpointing")
     if options.gradient_checkpointing_layers and layers > old.tradeoffs.checkpointed_layers:
         yield f"--gradient_checkpointing_layers {layers}"
@@ -133,18 +142,28 @@ def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
         yield "--gradient_checkpointing auto"
 
 
-def _layout_change(new: Plan, settings: Settings) -> str:
+def _layout_changes(new: Plan, question: Question) -> list[str]:
+    settings, written = question.settings, question.settings.document
     offloaded = [what for what in ("optimizer", "param") if new.offload_device(what)]
-    written = settings.document
+    is_allowed = any(
+        replace(new, document=one.document, backend=one.backend).layout == new.layout
+        for one in layouts(settings, question.machine)
+    )
+    sizes = _SIZES_BY_STAGE[new.stage]
+    fixed = [key for key in sizes if not written or written.get(f"{ZERO}.{key}") != AUTO]
+    if is_allowed and not fixed:
+        return []
+    backend = ["--backend auto"] * (settings.options.backend == "ddp")
     # Another config would lose the options that this one sets.
     if written and any(
         origin.endswith(f" in {written.name}") for origin in settings.origins.values()
     ):
         keys = [f'"stage": {new.stage}', *(f'offload_{what} to "cpu"' for what in offloaded)]
-        return f"{', '.join(keys)} in {written.name}"
+        keys = keys * (not is_allowed) + [f'"{key}": "auto"' for key in fixed]
+        return [f"{', '.join(keys)} in {written.name}", *backend]
     if new.stage == 3 and len(offloaded) == 1:  # which no shipped config does
-        return "--ds_config auto"
-    return f"--ds_config zero{new.stage}{'_offload' * bool(offloaded)}"
+        return ["--ds_config auto", *backend]
+    return [f"--ds_config zero{new.stage}{'_offload' * bool(offloaded)}", *backend]
 
 
 def _with_micro_size_open(question: Question) -> Question:

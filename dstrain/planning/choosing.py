@@ -10,15 +10,13 @@ from dstrain.config.ds.document import ZERO
 from dstrain.planning.batch import micro_sizes
 from dstrain.planning.estimate import estimate, saves_on_the_way
 from dstrain.planning.layouts import CHOSEN, layouts
-from dstrain.planning.memory import Memory, size
+from dstrain.planning.memory import MARGIN, Memory, size
 from dstrain.planning.pace import step_seconds
 from dstrain.planning.plan import Plan, Tradeoffs
 from dstrain.planning.question import Question
 from dstrain.planning.resolver import resolve
 from dstrain.planning.zero_sizes import leaves_persistence_open
 
-# Left free, for what an estimate may miss.
-_MARGIN = {"cpu": 0.08, "cuda": 0.1}
 _TILE_TOKENS = {"cpu": 2048, "cuda": 8192}
 # Beside activations that are only guessed, a copy made for speed gets this share of the memory.
 _SHARE_FOR_COPIES = 1 / 8
@@ -50,9 +48,9 @@ def best_of_each_layout(question: Question) -> list[Candidate]:
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
     pool = [one for one in candidates if one.has_room]
     if not pool:
-        pool = [one for one in candidates if one.memory.fits()] or list(candidates)
-        least = min(one.memory.device.peak for one in pool)
-        pool = [one for one in pool if one.memory.device.peak <= least * _AS_LEAN]
+        pool = [one for one in candidates if one.memory.device.fits(0)] or list(candidates)
+        least = min(one.memory.fullness for one in pool)
+        pool = [one for one in pool if one.memory.fullness <= least * _AS_LEAN]
     return min(pool, key=lambda one: one.seconds)
 
 
@@ -103,7 +101,7 @@ def _with_fewest_recomputed(
         return fewest
     most = recomputing(counts[-1])
     if not most.has_room:
-        return most if most.memory.device.peak < fewest.memory.device.peak else fewest
+        return most if most.memory.fullness < fewest.memory.fullness else fewest
     return recomputing(counts[bisect.bisect(counts, False, key=lambda n: recomputing(n).has_room)])
 
 
@@ -141,7 +139,7 @@ def _wishes(question: Question, candidate: Candidate) -> Iterator[list[dict[str,
 def _sized(question: Question, micro_size: int, tradeoffs: Tradeoffs) -> Candidate:
     plan = resolve(question, micro_size, tradeoffs)
     memory = estimate(plan, question)
-    has_room = memory.fits(_MARGIN[question.machine.device])
+    has_room = memory.fits(MARGIN[question.machine.device])
     return Candidate(replace(plan, memory=memory), memory, step_seconds(plan, question), has_room)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from dstrain.planning.facts import DataShape, Machine
 from dstrain.planning.footprint import Activations, Load, Weights
@@ -29,7 +30,7 @@ def estimate(plan: Plan, question: Question) -> Memory:
     on_device, offloaded = states_of(plan, weights, machine.device)
     device = _training(plan, on_device, activations, load, weights)
     if plan.options.eval_dataset is not None or plan.options.validation_split:
-        evaluating = _evaluating(plan, on_device, activations, question.data)
+        evaluating = _evaluating(plan, on_device, activations, load, question.data)
         device["evaluation"] = _added(_resting(on_device), evaluating)
     host = {phase: _resting(offloaded) for phase in device}
     for phase, usage in _moving_files(plan, weights, machine).items():
@@ -47,6 +48,7 @@ def estimate(plan: Plan, question: Question) -> Memory:
         context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
         device_pool = _pool(device, context, question.limit)
         host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
+        host_pool = replace(host_pool, mapped=host_pool.phases["loading"]["files"])
     return Memory(
         device=device_pool,
         host=host_pool,
@@ -104,7 +106,7 @@ def _training(
 
 
 def _evaluating(
-    plan: Plan, states: States, activations: Activations, data: DataShape
+    plan: Plan, states: States, activations: Activations, load: Load, data: DataShape
 ) -> dict[str, float]:
     """Nothing is kept for a backward pass, but the rows may be longer."""
     longest, size = data.longest_in_evaluation, plan.options.per_device_eval_batch_size
@@ -112,7 +114,7 @@ def _evaluating(
     return {
         "weights": states.gathered,
         "activations": (activations.one_layer + activations.outside) * tokens,
-        "logits": activations.logit_bytes(tokens),
+        "logits": activations.logit_bytes(round(tokens * load.share_of_targets)),
     }
 
 

@@ -73,6 +73,11 @@ class Load:
     first_step: tuple[int, int] = (0, 0)
     is_bound: bool = False  # the examples' lengths are not known
 
+    @property
+    def share_of_targets(self) -> float:
+        tokens, targets = max((self.tokens, self.targets), self.first_step)
+        return targets / tokens
+
     @classmethod
     def at_most(cls, batch: Batch, longest: int) -> "Load":
         """As if every example were the longest."""

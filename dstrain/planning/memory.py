@@ -8,6 +8,7 @@ PARTS = (
     *("weights", "gradients", "optimizer", "activations", "logits", "buckets"),
     *("files", "allocator", "runtime"),
 )
+MARGIN = {"cpu": 0.08, "cuda": 0.1}  # left free, for what an estimate may miss
 Usage = Mapping[str, int]  # bytes, by part
 
 
@@ -17,6 +18,7 @@ class Pool:
 
     phases: Mapping[str, Usage]
     limit: int | None
+    mapped: int = 0  # of what loading holds: files that the system drops when it needs the room
 
     @property
     def fullest_phase(self) -> str:
@@ -33,8 +35,13 @@ class Pool:
     def total(self, phase: str) -> int:
         return sum(self.phases[phase].values())
 
+    @property
+    def fullness(self) -> float:
+        needs = (self.total(phase) - self.mapped * (phase == "loading") for phase in self.phases)
+        return max(needs) / self.limit if self.limit else 0.0
+
     def fits(self, margin: float) -> bool:
-        return self.limit is None or self.peak * (1 + margin) <= self.limit
+        return self.fullness * (1 + margin) <= 1
 
     def as_json(self) -> dict[str, Any]:
         return {"peak_bytes": self.peak, "limit_bytes": self.limit, "phases": self.phases}
@@ -52,8 +59,13 @@ class Memory:
     other_disk_bytes: int  # written once: the frozen weights and the export
     rough_because: str | None
 
+    @property
+    def fullness(self) -> float:
+        """Of the device or the host, whichever is nearer its limit."""
+        return max(pool.fullness for pool in (self.device, self.host) if pool)
+
     def fits(self, margin: float = 0.0) -> bool:
-        return self.device.fits(margin) and (self.host is None or self.host.fits(margin))
+        return self.fullness * (1 + margin) <= 1
 
     @property
     def caveats(self) -> list[str]:

@@ -19,6 +19,7 @@ class Question:
     start: Position = field(default_factory=Position)
     kept_batch_size: int | None = None  # of the checkpoint being resumed
     is_users_module: bool = False
+    has_users_optimizer: bool = False  # whose state is taken to be as large as --optim's
 
     @property
     def global_batch(self) -> tuple[int, str]:

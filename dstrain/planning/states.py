@@ -48,7 +48,7 @@ def states_of(plan: Plan, weights: Weights, device: str) -> tuple[States, States
     """Those on the device, and those offloaded to the host."""
     if not plan.stage:
         return _replicated(plan, weights, device), States()
-    return (_stage_3 if plan.stage == 3 else _stages_1_and_2)(plan, weights)
+    return _stage_3(plan, weights) if plan.stage == 3 else _stages_1_and_2(plan, weights, device)
 
 
 def moments(options: RunConfig) -> int:
@@ -76,10 +76,12 @@ def _replicated(plan: Plan, weights: Weights, device: str) -> States:
     )
 
 
-def _stages_1_and_2(plan: Plan, weights: Weights) -> tuple[States, States]:
+def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
     width, summed = _element_bytes(plan)
     trained, share = weights.trained, weights.trained / plan.batch.world_size
-    bucket = min(_size(plan, "reduce_bucket_size"), trained)
+    bucket = _size(plan, "reduce_bucket_size")
+    if device == "cpu":  # where pages that are never written take no memory
+        bucket = min(bucket, trained)
     is_offloaded = plan.offload_device("optimizer")
     on_device = States(
         weights=width * weights.total,

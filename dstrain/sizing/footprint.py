@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dstrain.data.corpus import Corpus
 from dstrain.data.examples import Example, Transduction
+from dstrain.data.prices import Prices
 from dstrain.engines.base import DTYPES
 from dstrain.errors import first_line
 from dstrain.models import head
@@ -27,7 +28,8 @@ from dstrain.tasks.padding import masked_inputs
 from dstrain.tasks.seq2seq import Seq2Seq
 
 _CPU = torch.device("cpu")
-_WORTH_TRACING = 2**20  # bytes of activations for the longest example, by the rule of thumb
+_WORTH_TRACING = 2**23  # bytes of activations for the longest example, by the rule of thumb
+_COPIES_OF_LOGITS = 3  # the scores, their log-probabilities and the gradient
 _TARGETS_TRACED = 23
 _EXAMPLES_FOR_PROPORTIONS = 256
 
@@ -46,18 +48,20 @@ class TracedFootprint:
 
     def activations(self, precision: str, casts_weights: bool) -> Activations:
         if (key := (precision, casts_weights)) not in self._activations:
-            self._activations[key] = self._trace_or_guess(DTYPES[precision], casts_weights)
+            found = self._trace_or_guess(DTYPES[precision], casts_weights)
+            self._activations[key] = self._with_chunks(found)
         return self._activations[key]
 
     def load(self, batch: Batch, total_steps: int) -> Load:
         if (key := (batch, total_steps)) not in self._loads:
-            width = self._shape.hidden_size
-            self._loads[key] = heaviest_load(self._corpus, self._path, width, batch, total_steps)
+            prices = Prices.of(self._twin.config.get_text_config(), self._shape)
+            is_packed = bool(self._path and self._path.packed)
+            self._loads[key] = heaviest_load(self._corpus, is_packed, prices, batch, total_steps)
         return self._loads[key]
 
     @functools.cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._twin, self._shape.hidden_size)
+        return Tracer(self._twin, self._shape.hidden_size, self._device)
 
     def _choose_path(self) -> ForwardPath | None:
         """The first that can be installed. The probe, which needs weights, has the last word."""
@@ -75,17 +79,22 @@ class TracedFootprint:
         return plain
 
     def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
-        guess = functools.partial(Activations.by_rule_of_thumb, self._shape, dtype.itemsize)
-        logits = 4 * self.weights.largest / self._shape.hidden_size
-        if (guess(None).layers + logits) * self._corpus.shape.longest < _WORTH_TRACING:
-            return guess(None)
+        guess = Activations.by_rule_of_thumb(self._shape, dtype.itemsize, None)
+        if self._blueprint.options.task != "classification":
+            vocabulary = self._twin.config.get_text_config().vocab_size
+            guess = replace(guess, logits=_COPIES_OF_LOGITS * 4 * vocabulary)
+        if (guess.layers + guess.logits) * self._corpus.shape.longest < _WORTH_TRACING:
+            return guess
         is_mixed = dtype != torch.float32 and not casts_weights
         try:
-            traced = self._tracer.trace(
+            return self._tracer.trace(
                 *self._work(), torch.float32 if is_mixed else dtype, dtype if is_mixed else None
             )
         except Exception as error:  # a model can break in any way on tensors without values
-            return guess(f"the model cannot be traced: {first_line(error)[:80]}")
+            why = f"the model cannot be traced: {first_line(error)[:80]}"
+            return replace(guess, untraced_because=why)
+
+    def _with_chunks(self, traced: Activations) -> Activations:
         if not (self._path and self._path.chunked_head):
             return traced
         # What the few targets of the trace do not show: their states, and the size of a chunk.

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from dstrain.data.corpus import Corpus
 from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Preference, Transduction
-from dstrain.models.paths import ForwardPath
+from dstrain.data.prices import Prices
+from dstrain.models.paths import lay_out
 from dstrain.planning.batch import Batch
 from dstrain.planning.facts import Position
 from dstrain.planning.footprint import Load
@@ -23,12 +22,11 @@ _UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step
 
 
 def heaviest_load(
-    corpus: Corpus, path: ForwardPath | None, hidden_size: int, batch: Batch, total_steps: int
+    corpus: Corpus, is_packed: bool, prices: Prices, batch: Batch, total_steps: int
 ) -> Load:
     """Exact for a short run. For a longer one it allows for the steps that were not dealt."""
     options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
-    is_packed = bool(path and path.packed)
-    dealer = Dealer(batch.world_size, batch.micro_size, longest, hidden_size, is_packed)
+    dealer = Dealer(batch.world_size, batch.micro_size, longest, prices, is_packed)
     bound = Load.at_most(batch, longest)
     count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
@@ -37,7 +35,7 @@ def heaviest_load(
 
     draws = itertools.islice(corpus.training.draws(Position(), global_size), count)
     steps = [draw.examples for draw in draws]
-    deals = [dealer.deal([len(example) for example in step]) for step in steps]
+    deals = list(map(dealer.deal, steps))
     hands = [
         [[step[position] for position in hand] for hand in itertools.chain(*deal) if hand]
         for step, deal in zip(steps, deals, strict=True)
@@ -45,21 +43,26 @@ def heaviest_load(
     micro_batches = max(map(len, deals))
     step_tokens = max(sum(map(len, step)) for step in steps) // dealer.world_size
     if count == total_steps:
-        first, later = (_fullest(part, dealer, path) for part in (hands[:1], hands[1:]))
+        first, later = (_fullest(part, dealer) for part in (hands[:1], hands[1:]))
         return Load(*later, micro_batches, step_tokens, first)
 
-    seen = max(len(example) for step in steps for example in step)
-    heavier = _fullest(hands, dealer, path)[0] * _UNSEEN_STEPS + longest - seen
-    tokens = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
-    needed = min(math.ceil(step_tokens * _UNSEEN_STEPS / bound.tokens), bound.micro_batches)
-    return Load(tokens, tokens, max(micro_batches, needed), step_tokens)
+    tokens, targets = _fullest(hands, dealer)
+    unseen = longest - max(len(example) for step in steps for example in step)
+    rooms = (prices.bill(step).rooms if is_packed else map(len, step) for step in steps)
+    in_a_step = max(map(sum, rooms)) / dealer.world_size * _UNSEEN_STEPS
+    # A lighter step may need a micro-batch less, and so fill the others more.
+    heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
+    most = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
+    needed = min(math.ceil(in_a_step / bound.tokens), bound.micro_batches)
+    share = min(1.0, targets / tokens * _UNSEEN_STEPS)
+    return Load(most, round(most * share), max(micro_batches, needed), step_tokens)
 
 
-def _fullest(steps: Sequence[Any], dealer: Dealer, path: ForwardPath | None) -> tuple[int, int]:
+def _fullest(steps: Sequence[Any], dealer: Dealer) -> tuple[int, int]:
     """The most tokens in any hand of these steps, and the most targets."""
     hands = itertools.chain(*steps)
     fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _unshared(hand, dealer))
-    tokens = max((_tokens(hand, dealer, path) for hand in fullest), default=0)
+    tokens = max((_tokens(hand, dealer) for hand in fullest), default=0)
     return tokens, max(map(_targets, fullest), default=0)
 
 
@@ -72,13 +75,14 @@ def _unshared(hand: Sequence[Any], dealer: Dealer) -> int:
     return sum(map(len, hand)) if dealer.packed else len(hand) * max(map(len, hand))
 
 
-def _tokens(hand: Sequence[Any], dealer: Dealer, path: ForwardPath | None) -> int:
+def _tokens(hand: Sequence[Any], dealer: Dealer) -> int:
     """As the model gets them: padded, or with what examples share counted once."""
     if isinstance(hand[0], Transduction):
         sides = zip(*(example.to_arrays() for example in hand), strict=True)
         return len(hand) * sum(max(map(len, side)) for side in sides)
     if isinstance(hand[0], Preference):
         hand = [answer for pair in hand for answer in (pair.chosen, pair.rejected)]
-    if path is None:
+    if not dealer.packed:
         return _unshared(hand, dealer)
-    return int(path.collate(hand, torch.device("cpu")).inputs["input_ids"].numel())
+    _, row = lay_out(hand)
+    return sum(row.lengths) + round(dealer.prices.borrowed * sum(row.borrowed))

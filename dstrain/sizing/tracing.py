@@ -5,12 +5,13 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,8 +27,9 @@ _PER_TOKEN = ("narrow", "wide")
 class Tracer:
     """It cuts the model's layers and replaces its tensors, so the model is of no further use."""
 
-    def __init__(self, model: Any, hidden_size: int) -> None:
+    def __init__(self, model: Any, hidden_size: int, device: str) -> None:
         self._model, self._hidden_size = model, hidden_size
+        self._kernels = nullcontext if device == "cpu" else _FusedDropout
         self._stacks = [(stack, len(stack)) for stack in layer_stacks(model) if len(stack)]
         for stack, _ in self._stacks:
             del stack[_LAYERS_TRACED:]
@@ -60,7 +62,7 @@ class Tracer:
             held = (*self._model.parameters(), *self._model.buffers())
             ledger = _Ledger(held, self._weight_shapes, self._hidden_size, vocabulary)
             with ledger, self._watching_layers(ledger) as growths:
-                with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                with self._kernels(), torch.autocast("cpu", autocast, enabled=autocast is not None):
                     total = loss(self._model)
                 kept, most_copies = ledger.live.copy(), ledger.most["weight"]
                 total.backward()
@@ -107,6 +109,15 @@ class Tracer:
                 hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(layer.register_forward_hook(after))
             yield growths
+
+
+class _FusedDropout(TorchFunctionMode):
+    """A GPU's attention keeps no scores for its dropout. The CPU's, which is traced, keeps all."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.scaled_dot_product_attention and "dropout_p" in (kwargs or {}):
+            kwargs = kwargs | {"dropout_p": 0.0}
+        return func(*args, **kwargs or {})
 
 
 class _Ledger(TorchDispatchMode):

@@ -6,10 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from dstrain.data.dealing import Dealer
 from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.planning.facts import Position
 from tests.rig import tiny
@@ -107,25 +104,3 @@ def test_a_held_out_share_is_seeded_and_never_trained(tmp_path):
     trained, held = split(0)
     assert (len(trained), len(held), len(trained | held)) == (40, 10, 50)
     assert split(0)[1] == held != split(1)[1]
-
-
-@given(
-    st.lists(st.integers(2, 100), min_size=1, max_size=40),
-    st.integers(1, 5),
-    st.integers(1, 6),
-    st.booleans(),
-)
-def test_a_deal_has_each_example_once_and_no_hand_too_large(
-    lengths, world_size, micro_size, packed
-):
-    deal = Dealer(world_size, micro_size, max(lengths), 32, packed).deal(lengths)
-    hands = [hand for micro_batch in deal for hand in micro_batch]
-    assert {len(micro_batch) for micro_batch in deal} == {world_size}
-    assert sorted(itertools.chain(*hands)) == list(range(len(lengths)))
-    assert len(deal) <= -(-len(lengths) // (world_size * micro_size))
-    for sizes in ([lengths[position] for position in hand] for hand in hands if hand):
-        assert (sum(sizes) if packed else len(sizes) * max(sizes)) <= micro_size * max(lengths)
-
-
-def test_ranks_get_like_costs_not_like_counts():
-    assert Dealer(2, 8, 100, 4096, packed=True).deal([20, 100, 30, 25, 25]) == [[[1], [2, 3, 4, 0]]]

@@ -26,7 +26,7 @@ SHAPE = ModelShape(hidden_size=4096, num_layers=32)
 def question(machine=EIGHT_H100S, weights=SEVEN_B, longest=2048, why=None, **options):
     asked = RunConfig(**{"global_batch_size": 64} | options)
     settings = settle(asked, asked.ds_config and read_ds_config(asked.ds_config), machine)
-    data = DataShape(10_000, longest)
+    data = DataShape(10_000, longest, longest)
     return Question(settings, SHAPE, data, machine, RoughFootprint(weights, SHAPE, data, why))
 
 
@@ -149,6 +149,7 @@ def test_spare_memory_goes_to_less_communication():
         ({"ds_config": "zero3", "per_device_train_batch_size": 8}, "with --per_device_train_batch"),
         ({"ds_config": "zero3", "memory_limit": "26GiB"}, "--gradient_checkpointing"),
         ({}, "with --ds_config zero"),
+        ({"ds_config": shipped("zero0", stage="auto"), "memory_limit": "12GiB"}, "--ds_config"),
     ],
 )
 def test_a_refusal_names_a_change_that_fits(options, advice):
@@ -163,6 +164,29 @@ def test_a_refusal_names_a_change_that_fits(options, advice):
     assert refusal(choose(mended), mended) is None
 
 
+def advice_for(**options):
+    asked = question(**options)
+    return str(refusal(choose(asked), asked))
+
+
+def test_advice_keeps_the_global_batch_that_accumulation_alone_was_given_with():
+    batch = {"global_batch_size": None, "gradient_accumulation_steps": 1}
+    advice = advice_for(ds_config="zero3", memory_limit="50GiB", **batch)
+    assert "--global_batch_size 32 in place of the accumulation steps" in advice
+
+
+def test_advice_names_the_sizes_that_deepspeed_would_make_too_large():
+    config = {"zero_optimization": {"stage": 3}, "gradient_clipping": 0.3}
+    lean = {"gradient_checkpointing": True, "per_device_train_batch_size": 1}
+    advice = advice_for(ds_config=config, memory_limit="21GiB", **lean)
+    assert '"sub_group_size": "auto"' in advice.partition("Run it with ")[2]
+
+
+def test_advice_names_an_evaluation_batch_that_is_too_large():
+    advice = advice_for(ds_config="zero3", eval_dataset="rows", per_device_eval_batch_size=512)
+    assert "Run it with --per_device_eval_batch_size left out:" in advice
+
+
 def test_when_no_layout_fits_the_advice_is_more_ranks_or_less_to_train():
     asked = question(machine=Machine(world_size=2), memory_limit="24GiB", ds_config="auto")
     assert "Run it with 8 ranks that each have as much memory:" in str(
@@ -173,8 +197,8 @@ def test_when_no_layout_fits_the_advice_is_more_ranks_or_less_to_train():
 
 
 def test_a_config_that_sets_options_is_to_be_edited_not_replaced():
-    asked = question(ds_config=shipped("zero0") | {"gradient_clipping": 0.3})
-    assert re.search(r'with "stage": \d in ds_config', str(refusal(choose(asked), asked)))
+    advice = advice_for(ds_config=shipped("zero0") | {"gradient_clipping": 0.3})
+    assert re.search(r'with "stage": \d, "reduce_bucket_size": "auto".* in ds_config', advice)
 
 
 def test_a_machines_ranks_share_the_mapped_weight_files():
@@ -182,6 +206,34 @@ def test_a_machines_ranks_share_the_mapped_weight_files():
     weights = replace(SEVEN_B, file_bytes=16 * GIB)
     memory = plan(machine=machine, weights=weights, ds_config="zero2").memory
     assert memory.host.phases["loading"]["files"] == 2 * GIB and memory.host.fits(0.1)
+
+
+def test_a_small_host_does_not_slow_a_large_gpu_down():
+    weights = replace(SEVEN_B, trained=40_000_000, largest_trained=10**5, file_bytes=14 * GIB)
+    one_h100 = replace(EIGHT_H100S, world_size=1)
+    small, smaller, large = (
+        plan(
+            machine=replace(one_h100, host_memory_per_rank=size * GIB),
+            weights=weights,
+            ds_config="zero3",
+        )
+        for size in (16, 2, 500)
+    )
+    assert small.memory.fits(0.1) and not smaller.memory.fits()
+    assert small.batch == large.batch
+    assert smaller.batch.micro_size >= large.batch.micro_size > 1
+
+
+def test_a_gpu_holds_all_of_a_bucket_however_little_is_trained():
+    weights = replace(SEVEN_B, trained=10**6, largest_trained=10**5)
+    memory = plan(weights=weights, ds_config=shipped("zero2", reduce_bucket_size=5e8)).memory
+    assert memory.device.phases["backward"]["buckets"] == 2 * 4 * 5e8
+
+
+def test_a_guess_at_an_optimizers_state_refuses_nothing():
+    asked = question(why="it is a module", memory_limit="100GiB")
+    assert refusal(choose(asked), asked)
+    assert refusal(choose(asked), replace(asked, has_users_optimizer=True)) is None
 
 
 def test_a_guess_at_activations_refuses_nothing():

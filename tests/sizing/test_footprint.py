@@ -90,16 +90,32 @@ def test_a_model_that_cannot_be_traced_gets_a_rough_estimate(tmp_path, monkeypat
     monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 10)
     traced = opened(tmp_path, tiny.pairs(5))[1].activations("fp32", casts_weights=False)
     assert traced.untraced_because == "the model cannot be traced: it takes too many operations"
-    assert traced.layers > 0
+    assert traced.layers > 0 and traced.logit_bytes(1) == 3 * 4 * 101
 
 
-@pytest.mark.parametrize(("packing", "tokens"), [(True, 20 + 3 * 3), (False, 3 * 23)])
+def test_attentions_dropout_keeps_no_scores_on_a_gpu(tmp_path):
+    def kept(device, dropout):
+        config = tiny.llama_config(attention_dropout=dropout)
+        inputs, _ = opened(tmp_path, tiny.pairs(5), config)
+        found = footprint.TracedFootprint(inputs.blueprint, inputs.corpus, device)
+        return found.activations("fp32", casts_weights=False).layers
+
+    assert kept("cuda", 0.1) == kept("cuda", 0.0) < kept("cpu", 0.1)
+
+
+@pytest.mark.parametrize(("packing", "tokens"), [(True, 20 + 3 * 3 + 1), (False, 3 * 23)])
 def test_a_load_counts_a_shared_prefix_once_and_padding_in_full(tmp_path, packing, tokens):
     rows = [{"prompt": " ".join(["w1"] * 20), "completion": f" w{n} w{n}"} for n in range(2, 5)]
     _, found = opened(tmp_path, rows, packing=packing)
     load = found.load(Batch(3, 3, 1, 1), total_steps=1)
     assert (load.first_step, load.tokens, load.micro_batches) == ((tokens, 9), 0, 1)
     assert found.load(Batch(3, 3, 1, 1), total_steps=2).tokens == tokens
+
+
+def test_a_load_allows_for_a_short_last_step_that_is_one_full_micro_batch(tmp_path):
+    rows = [{"text": f"w{n % 90} w{n // 90} w1 w2"} for n in range(2116)]
+    _, found = opened(tmp_path, rows)
+    assert found.load(Batch(20, 16, 2, 1), total_steps=106).tokens == 16 * 5
 
 
 def test_a_stream_is_not_refused_for_lengths_that_it_may_never_have(tmp_path):
