@@ -1,7 +1,6 @@
 """Running dstrain and its peers so that they give the same figures."""
 
 import json
-import statistics
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.harness import RANKS
+from benchmarks.pulse import Pulse
 
 # The sizes that the transformers documentation gives, and ones that trade memory for speed.
 DOCUMENTED_SIZES = {
@@ -31,42 +31,39 @@ class Steps:
     tokens: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     flops: list[float] = field(default_factory=list)  # as dstrain counts them
-    rates: list[float] = field(default_factory=list)  # of this rank's matrix products, just after
+    rates: list[float] = field(default_factory=list)  # of this rank's matrix products, meanwhile
 
-    def add(self, loss: float, tokens_so_far: float, seconds: float) -> None:
+    def add(
+        self, loss: float, tokens_so_far: float, seconds: float, pulse: tuple[float, float]
+    ) -> None:
+        rate, paused = pulse
+        self.rates.append(rate)
         self.losses.append(loss)
         self.tokens.append(int(tokens_so_far) - sum(self.tokens))
-        self.seconds.append(seconds)
+        self.seconds.append(seconds - paused)
 
 
 def train_with_dstrain(precision: str, **options: Any) -> Steps:
     import dstrain
     from dstrain.loop import Loop
 
-    steps, tell = Steps(), Loop._tell
+    steps, tell, pulses = Steps(), Loop._tell, []
 
     def measuring(loop: Loop, hook: str, *arguments: Any) -> None:
         tell(loop, hook, *arguments)
-        if hook == "on_log":  # where the loop's clock stands still
-            steps.rates.append(_matrix_rate(precision))
+        if hook == "on_start":
+            pulse.take()
+        elif hook == "on_log":  # where the loop's clock stands still
+            pulses.append(pulse.take())
 
-    with mock.patch.object(Loop, "_tell", measuring):
+    with mock.patch.object(Loop, "_tell", measuring), Pulse(precision) as pulse:
         folder = Path(dstrain.train(precision=precision, **options).output_dir)
-    for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    for line, taken in zip(lines, pulses, strict=True):
         seconds = (line["num_tokens"] - sum(steps.tokens)) / line["tokens_per_second"]
-        steps.add(line["loss"], line["num_tokens"], seconds)
+        steps.add(line["loss"], line["num_tokens"], seconds, taken)
         steps.flops.append(line["model_flops_per_second"] * seconds)
     return steps
-
-
-def _matrix_rate(precision: str) -> float:
-    """A GPU's listed peak, or what a CPU sustains for about a second."""
-    from dstrain.distributed.peak import measured_flops, peak_flops
-    from dstrain.distributed.ranks import join
-
-    if (device := join().device).type == "cuda":
-        return peak_flops(device, precision, tf32=False)
-    return statistics.harmonic_mean(measured_flops(device, precision, products=50))
 
 
 def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_SIZES) -> Any:
@@ -94,15 +91,18 @@ def train_with_trl(trainer: Any, stage: int) -> Steps:
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
+            pulse.take()
             self.last = time.perf_counter()
 
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" in logs:
-                steps.add(float(logs["loss"]), logs["num_tokens"], time.perf_counter() - self.last)
-                self.last += steps.seconds[-1]
+                seconds = time.perf_counter() - self.last
+                steps.add(float(logs["loss"]), logs["num_tokens"], seconds, pulse.take())
+                self.last = time.perf_counter()
 
     trainer.add_callback(Clock())
-    trainer.train()
+    with Pulse("bf16" if trainer.args.bf16 else "fp32") as pulse:
+        trainer.train()
     assert trainer.args.world_size == RANKS
     if stage:
         assert trainer.model_wrapped.zero_optimization_stage() == stage

@@ -7,7 +7,6 @@ It runs on GPUs where there are any; BENCHMARK_RANKS says how many ranks.
 
 import argparse
 import dataclasses
-import itertools
 import json
 import math
 import statistics
@@ -29,6 +28,35 @@ from benchmarks.harness import (
 from benchmarks.sft_cases import CASES, SWEEP, TRL_SETTINGS, Case, write_rows
 
 WARMUP_STEPS = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    tokens: int  # of a step's rows, whatever padding a trainer adds
+    speeds: list[float]  # of each timed step
+    possible: list[float]  # the operations that the ranks could have done in its time
+    needed: float | None
+    peak_bytes: int
+    losses: list[float]
+
+    def cells(self, needed: float | None) -> list[str]:
+        steps = zip(self.possible, self.speeds, strict=True)
+        return [
+            str(self.tokens),
+            ", ".join(f"{speed:.0f}" for speed in self.speeds),
+            ", ".join(f"{possible * speed / self.tokens / 1e9:.0f}" for possible, speed in steps),
+            ", ".join(f"{needed / possible:.0%}" for possible in self.possible) if needed else "",
+            f"{self.peak_bytes / 2**30:.2f}",
+            ", ".join(f"{loss:.4f}" for loss in self.losses[:2]),
+        ]
+
+    def beside(self, trl: "Result") -> str:
+        speed = statistics.median(self.speeds) / statistics.median(trl.speeds)
+        steadied = statistics.median(trl.possible) / statistics.median(self.possible)
+        return (
+            f"{speed:.2f} times TRL's speed ({steadied:.2f} at equal matrix rates), "
+            f"in {self.peak_bytes / trl.peak_bytes:.2f} times its memory."
+        )
 
 
 def train_with_dstrain(case: Case, options: dict[str, Any], args: Any) -> peers.Steps:
@@ -87,50 +115,44 @@ def run_rank(args: argparse.Namespace) -> None:
     report(**dataclasses.asdict(train(CASES[name], settings, args)))
 
 
-def measure(name: str, side: str, settings: dict[str, Any], args: Any) -> dict[str, Any]:
+def measure(name: str, side: str, settings: dict[str, Any], args: Any) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         case, file = CASES[name], Path(folder, "rows.jsonl")
-        write_rows(case, args.rows or case.rows, args.gsm8k, _tokenizer(args.model), file)
+        tokens = write_rows(case, args.rows or case.rows, args.gsm8k, _tokenizer(args.model), file)
         model = Path(folder, "model") if case.layers else args.model
         if case.layers:
             cut_model(args.model, case.layers, model)
         own = ("--contender", json.dumps([name, side, settings]), "--model", str(model))
         ranks = launch("benchmarks.sft", *sys.argv[1:], *own, "--folder", folder)
-    figures = ranks[0] | {"peak_bytes": max(rank["peak_bytes"] for rank in ranks)}
-    timed = list(zip(figures["tokens"], figures["seconds"], strict=True))[WARMUP_STEPS:]
-    speeds = [tokens / seconds for tokens, seconds in timed]
-    # A shared machine's rate drifts, so each step is held against the rate around it.
+    seconds = ranks[0]["seconds"][WARMUP_STEPS:]
     rates = [sum(each) for each in zip(*(rank["rates"] for rank in ranks), strict=True)]
-    around = map(statistics.mean, itertools.pairwise(rates))
-    work = zip(
-        figures["flops"][WARMUP_STEPS:], figures["seconds"][WARMUP_STEPS:], around, strict=False
+    return Result(
+        tokens,
+        speeds=[tokens / one for one in seconds],
+        possible=[rate * one for rate, one in zip(rates[WARMUP_STEPS:], seconds, strict=True)],
+        needed=ranks[0]["flops"][-1] if ranks[0]["flops"] else None,
+        peak_bytes=max(rank["peak_bytes"] for rank in ranks),
+        losses=ranks[0]["losses"],
     )
-    shares = ", ".join(f"{flops / seconds / rate:.0%}" for flops, seconds, rate in work)
-    return figures | {"speeds": speeds, "speed": statistics.median(speeds), "utilisation": shares}
 
 
 def compare(name: str, args: argparse.Namespace) -> None:
-    case, results = CASES[name], {}
-    contenders = [("TRL", one, TRL_SETTINGS[one]) for one in args.trl or [case.trl] if one]
+    case = CASES[name]
     ours = {options: json.loads(options) for options in args.dstrain} or case.dstrain
-    contenders += [("dstrain", *one) for one in ours.items() if not args.sweep]
-    print(f"\n| {name} | Tokens a step | Tokens/s | Of the peak | Peak GiB a rank | First losses |")
-    print("|---|---|---|---|---|---|")
+    contenders = [("dstrain", *one) for one in ours.items() if not args.sweep]
+    contenders += [("TRL", one, TRL_SETTINGS[one]) for one in args.trl or case.trl]
+    print(f"\n| {name} | Tokens | Tokens/s | GFLOP/s | Of that | Peak GiB a rank | First losses |")
+    print("|---" * 7 + "|")
+    results, needed = {}, None
     for side, title, settings in contenders:
         results[side, title] = one = measure(name, side, settings, args)
-        print(
-            f"| {side}, {title} | {one['tokens'][-1]} "
-            f"| {', '.join(f'{speed:.0f}' for speed in one['speeds'])} "
-            f"| {one['utilisation']} | {one['peak_bytes'] / 2**30:.2f} "
-            f"| {', '.join(f'{loss:.4f}' for loss in one['losses'][:2])} |",
-            flush=True,
-        )
+        needed = needed or one.needed  # the same on both sides, and only dstrain counts it
+        print(f"| {side}, {title} | {' | '.join(one.cells(needed))} |", flush=True)
     theirs = [one for (side, _), one in results.items() if side == "TRL"]
-    best = max(theirs, key=lambda one: one["speed"], default=None)
+    best = max(theirs, key=lambda one: statistics.median(one.speeds), default=None)
     for (side, title), one in results.items():
         if best and side == "dstrain":
-            speed, memory = (one[figure] / best[figure] for figure in ("speed", "peak_bytes"))
-            print(f"\n{title}: {speed:.2f} times TRL's speed in {memory:.2f} times its memory.")
+            print(f"\n{title}: {one.beside(best)}")
 
 
 def main() -> None:

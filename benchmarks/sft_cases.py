@@ -43,7 +43,7 @@ class Case:
     system_prompt_tokens: int = 0
     example_tokens: int = 0  # join problems into examples of this length
     layers: int | None = None  # keep only this many
-    trl: str | None = BEST
+    trl: tuple[str, ...] = (BEST,)
     dstrain: Settings = field(default_factory=lambda: {"defaults": {}})
 
 
@@ -54,14 +54,17 @@ def _gathering(elements: int) -> dict[str, Any]:
 
 
 CASES = {
-    "main": Case(dstrain={"defaults": {}, "a memory limit": {"memory_limit": "3.2GiB"}}),
-    "prefix": Case(rows=8, system_prompt_tokens=500, trl="padded x 1"),
+    "main": Case(
+        trl=(BEST, "packed 512 x 2"),
+        dstrain={"defaults": {}, "a memory limit": {"memory_limit": "3.2GiB"}},
+    ),
+    "prefix": Case(system_prompt_tokens=500, trl=("padded x 1",)),
     "lora": Case(rows=8, lora=True),
     "ddp": Case(rows=8, stage=0),
     "zero2": Case(rows=8, stage=2),
     "buckets": Case(  # so few rows that messages take much of a step
         rows=2,
-        trl=None,
+        trl=(),
         dstrain={f"{size:,}": _gathering(size) for size in (330_000, 2_600_000, 21_000_000)}
         | {"defaults": {}},
     ),
@@ -69,13 +72,14 @@ CASES = {
         rows=2,
         example_tokens=8192,
         layers=4,
-        trl="one long example",
+        trl=("one long example",),
         dstrain={"checkpointing": {"gradient_checkpointing": True, "max_length": 8192}},
     ),
 }
 
 
-def write_rows(case: Case, count: int, gsm8k: Path, tokenizer: Any, file: Path) -> None:
+def write_rows(case: Case, count: int, gsm8k: Path, tokenizer: Any, file: Path) -> int:
+    """Returns how many tokens they have."""
     problems = list(map(json.loads, gsm8k.read_text().splitlines()))
 
     def text_of(tokens: int, start: int) -> str:
@@ -95,3 +99,7 @@ def write_rows(case: Case, count: int, gsm8k: Path, tokenizer: Any, file: Path) 
     else:
         rows = list(map(conversation, problems[:count]))
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if case.example_tokens:
+        return sum(len(tokenizer.encode(row["text"])) + 1 for row in rows)
+    chats = (tokenizer.apply_chat_template(row["prompt"] + row["completion"]) for row in rows)
+    return sum(len(chat["input_ids"]) for chat in chats)
