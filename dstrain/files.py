@@ -53,6 +53,12 @@ def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2) + "\n")
 
 
+def append_if_possible(path: Path, line: Any) -> None:
+    """To a JSON Lines file that a run can do without. The metrics file reports a full disk."""
+    with contextlib.suppress(OSError), path.open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
 def flush_to_disk(path: Path) -> None:
     """Make a file's content, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -40,11 +40,7 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
         job = prepare(inputs, folder, ranks, began)
         question = inputs.question(job.start.position, job.start.batch_size)
-        with (
-            watch.bounding_gaps(job.plan, ranks),
-            watch.explaining_shortage(job.plan, question),
-            failing_as_one(ranks),
-        ):
+        with watch.within_memory(job.plan, question, ranks), failing_as_one(ranks):
             result = run(job, partial(_build, job, inputs))
         if result.step > job.start.position.step:
             watch.record_peak(job.plan, folder, ranks)
@@ -74,13 +70,16 @@ def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
     return ranks.one_first(lambda: demo.fill_in(settings, is_model_at_hand))
 
 
-def prepare(inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float) -> Job:
+def prepare(
+    inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float, must_fit: bool = True
+) -> Job:
     options = inputs.settings.options
     start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
     with ranks.together():
         question = inputs.question(start.position, start.batch_size)
         plan = plan_for(question)
-        if start.position.step < plan.total_steps and (error := refusal(plan, question)):
+        has_steps_left = start.position.step < plan.total_steps
+        if must_fit and has_steps_left and (error := refusal(plan, question)):
             raise error
     watch.suit_allocator(plan, ranks)
     source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus

@@ -38,6 +38,7 @@ class Loop:
     save_due: Callable[[Step], bool]
     eval_on_start: bool
     save: Callable[[Progress], None]
+    finish_saving: Callable[[], None]
     callbacks: Sequence[Callback]
     lookouts: Sequence[Callback]  # those whose `on_step` may ask to save or leave at any step
     is_steered: bool  # whether there are users' callbacks, which may ask in any hook
@@ -53,7 +54,7 @@ class Loop:
     def run(self, progress: Progress) -> None:
         """Train until the last step, or until a callback stops or interrupts the run."""
         # The other ranks hear of a failure first, since a callback may wait for them as it ends.
-        with self._ending(progress), failing_as_one(self.ranks):
+        with self._ending(progress), failing_as_one(self.ranks, self.finish_saving):
             self._tell("on_start", progress)
             if self.eval_on_start and progress.step == 0:
                 self.evaluate(progress, self.callbacks)

@@ -80,29 +80,33 @@ class Rehearsal:
 
 
 @contextlib.contextmanager
-def rehearsing(command: str, given: RunConfig) -> Iterator[Rehearsal]:
+def rehearsing(command: str, given: RunConfig, must_fit: bool = True) -> Iterator[Rehearsal]:
     find_launcher()
     ranks = join_as_asked(given)
     asked = options_to_rehearse(command, given)
     with chatter.diverted(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
         inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)
         with failing_as_one(ranks):
-            job = prepare(inputs, RunFolder(path), ranks, time.monotonic())
+            job = prepare(inputs, RunFolder(path), ranks, time.monotonic(), must_fit)
             announce(job)
             watch.announce(job.plan, job.folder, ranks)
             question = inputs.question(job.start.position, None)
-            with watch.explaining_shortage(job.plan, question), failing_as_one(ranks):
+            with watch.within_memory(job.plan, question, ranks), failing_as_one(ranks):
                 yield Rehearsal(inputs, job)
 
 
 @contextlib.contextmanager
 def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
-    """Beside the output folder if it can be, to be on the disk that the run will use."""
+    """On the disk that the run will use: beside the output folder, unless that is a mount."""
 
     def choose() -> str:
-        beside = next(filter(os.path.isdir, output_dir.resolve().parents), None)
-        home = beside if beside and os.access(beside, os.W_OK) else Path(tempfile.gettempdir())
-        path = home / f".dstrain-{command}-{secrets.token_hex(4)}"
+        folder = output_dir.resolve()
+        beside = folder if folder.is_mount() else next(filter(os.path.isdir, folder.parents))
+        writable = (one for one in (beside, folder) if os.access(one, os.W_OK))
+        path = (
+            next(writable, Path(tempfile.gettempdir()))
+            / f".dstrain-{command}-{secrets.token_hex(4)}"
+        )
         path.mkdir()
         return str(path)
 

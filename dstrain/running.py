@@ -25,7 +25,8 @@ from dstrain.logs import file as log_file
 from dstrain.messages import notice, say
 from dstrain.planning.settings import Settings
 from dstrain.protocols import Progress
-from dstrain.runs.folder import EPOCHS, METRICS, RunFolder
+from dstrain.run_files import EPOCHS, METRICS
+from dstrain.runs.folder import RunFolder
 from dstrain.runs.identity import check_resumable
 from dstrain.runs.upload import prepare_upload, upload
 

@@ -15,6 +15,7 @@ set -u
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export LOCAL_WORLD_SIZE=${SLURM_NTASKS_PER_NODE:-1}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
 if ((${SLURM_GPUS_ON_NODE:-0} > LOCAL_WORLD_SIZE)); then
   echo "error: a node has $SLURM_GPUS_ON_NODE GPUs but $LOCAL_WORLD_SIZE task(s)" >&2
   echo "Submit with --ntasks-per-node $SLURM_GPUS_ON_NODE." >&2

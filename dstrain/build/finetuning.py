@@ -24,7 +24,7 @@ from dstrain.models.layers import recompute
 from dstrain.models.loading import Loaded, Loader
 from dstrain.optim.schedules import make_schedule
 from dstrain.protocols import MODEL, Entry
-from dstrain.runs.folder import REFERENCES, SAMPLES
+from dstrain.run_files import REFERENCES, SAMPLES
 from dstrain.tasks.references import References
 
 

@@ -21,6 +21,8 @@ from dstrain.loop import Loop, Phase
 from dstrain.meter import Meter
 from dstrain.models.summary import show_summary
 from dstrain.protocols import MODEL, Callback, Progress, Stateful
+from dstrain.run_files import RECORD
+from dstrain.trackers.relay import Relay
 
 DEFAULT_SAVE_SECONDS = 15 * 60
 
@@ -64,10 +66,10 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
     work.statefuls.update(
         {name: part for name, part in parts.items() if isinstance(part, Stateful)}
     )
-    _restore(
-        {name: part for name, part in work.statefuls.items() if part is not best},
-        job.start.checkpoint,
-    )
+    restored = {name: part for name, part in work.statefuls.items() if part is not best}
+    if _is_branch(job):  # which must not write into the other's curves
+        restored = {name: part for name, part in restored.items() if not isinstance(part, Relay)}
+    _restore(restored, job.start.checkpoint)
 
     frozen = {name: trainee.frozen for name, trainee in work.trainees.items()}
     saver = Saver(
@@ -91,6 +93,7 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         save_due=_save_cadence(options, ranks),
         eval_on_start=options.eval_on_start,
         save=saver,
+        finish_saving=saver.linger,
         callbacks=[part for part in (*parts.values(), saver) if isinstance(part, Callback)],
         lookouts=[part for part in parts.values() if isinstance(part, Preemption | TrainingFeed)],
         is_steered=any(ranks.gather(bool(work.users_callbacks))),
@@ -99,6 +102,12 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         ranks=ranks,
         seed=options.seed,
     )
+
+
+def _is_branch(job: Job) -> bool:
+    """Whether it starts from a checkpoint in another run's folder."""
+    origin = job.start.checkpoint and job.start.checkpoint.folder.resolve().parent
+    return bool(origin and origin != job.folder.path.resolve() and (origin / RECORD).exists())
 
 
 def _save_cadence(options: RunConfig, ranks: Ranks) -> Cadence:

@@ -35,7 +35,7 @@ from dstrain.optim.schedules import make_schedule
 from dstrain.parameters import whole_shape
 from dstrain.planning.plan import Plan
 from dstrain.protocols import MODEL, Inference, Progress, Schedule
-from dstrain.runs.folder import EPOCHS
+from dstrain.run_files import EPOCHS
 from dstrain.seeding import seed_everything
 
 

@@ -1,6 +1,5 @@
 """The callbacks that watch a run, and show or record it."""
 
-import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,13 +9,14 @@ from dstrain.callbacks.console import Console
 from dstrain.callbacks.diagnostics import EmptyCache, Histograms, PeakMemory, PhaseTimers
 from dstrain.callbacks.metrics_file import MetricsFile
 from dstrain.callbacks.preemption import STOP_FILE, Preemption
-from dstrain.callbacks.starts import STARTS, Starts
+from dstrain.callbacks.starts import Starts
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
 from dstrain.errors import UserError
+from dstrain.inputs import is_installed
 from dstrain.protocols import MODEL, Callback
 from dstrain.redaction import redacted
-from dstrain.runs.folder import HISTOGRAMS, METRICS, SAMPLES
+from dstrain.run_files import HISTOGRAMS, METRICS, SAMPLES, STARTS
 from dstrain.trackers.relay import Relay, Tracker
 from dstrain.trackers.tensorboard import TensorBoard
 from dstrain.trackers.wandb import Wandb
@@ -63,9 +63,7 @@ def build_observers(job: Job, unit: str) -> dict[str, Callback]:
 
 
 def check_trackers(options: RunConfig) -> None:
-    spec = importlib.util.find_spec("tensorboard") if "tensorboard" in options.report_to else None
-    # A folder of that name, such as an earlier run's, is found too, but has no origin.
-    if "tensorboard" in options.report_to and not (spec and spec.origin):
+    if "tensorboard" in options.report_to and not is_installed("tensorboard"):
         raise UserError(
             "--report_to tensorboard needs TensorBoard, which is not installed\n"
             "Install it with `pip install tensorboard`, or as dstrain's tensorboard extra."

@@ -1,7 +1,5 @@
 """Optional looks inside a run: where its time goes, and how its weights and gradients spread."""
 
-import contextlib
-import json
 import math
 import time
 from collections import Counter
@@ -14,6 +12,7 @@ import torch
 
 from dstrain.callbacks.metrics_file import forget_steps_after
 from dstrain.distributed.hardware import peak_memory, release_cached_memory
+from dstrain.files import append_if_possible
 from dstrain.protocols import Callback, Metrics, Progress
 
 _BINS = 64
@@ -94,9 +93,8 @@ class Histograms(Callback):
             kind: {name: _histogram(read(name)) for name in self.names[progress.phase]}
             for kind, read in readers.items()
         }
-        if self.path:  # a full disk is reported by the metrics file
-            with contextlib.suppress(OSError), self.path.open("a") as file:
-                file.write(json.dumps({"step": step, **line}) + "\n")
+        if self.path:
+            append_if_possible(self.path, {"step": step, **line})
 
 
 @dataclass

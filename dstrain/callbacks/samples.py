@@ -1,12 +1,11 @@
 """A few generations at each evaluation, to show what a falling loss sounds like."""
 
-import contextlib
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dstrain.callbacks.metrics_file import forget_steps_after
+from dstrain.files import append_if_possible
 from dstrain.messages import one_line, say
 from dstrain.protocols import Callback, Metrics, Progress
 
@@ -30,6 +29,5 @@ class Samples(Callback):
             say(f"  prompt: {one_line(prompt)[-_CHARACTERS_SHOWN:]}")
             say(f"  reply:  {one_line(reply)[:_CHARACTERS_SHOWN]}")
             line = {"step": progress.step, "prompt": prompt, "prediction": reply}
-            if self.path:  # a full disk is reported by the metrics file
-                with contextlib.suppress(OSError), self.path.open("a") as file:
-                    file.write(json.dumps(line) + "\n")
+            if self.path:
+                append_if_possible(self.path, line)

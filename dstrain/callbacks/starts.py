@@ -1,15 +1,12 @@
 """starts.jsonl: the step, the time and the layout of a run's start and of each resume."""
 
-import contextlib
-import json
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from dstrain.callbacks.metrics_file import forget_steps_after
+from dstrain.files import append_if_possible
 from dstrain.protocols import Callback, Progress
-
-STARTS = "starts.jsonl"
 
 
 @dataclass
@@ -21,6 +18,4 @@ class Starts(Callback):
         forget_steps_after(progress.step, self.path)
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         line = {"step": progress.step, "time": now, "layout": self.layout}
-        # A full disk is reported by the metrics file.
-        with contextlib.suppress(OSError), self.path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        append_if_possible(self.path, line)

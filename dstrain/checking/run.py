@@ -17,8 +17,9 @@ from dstrain.config.options import RunConfig
 from dstrain.distributed.hardware import release_cached_memory
 from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.engines.base import DTYPES
-from dstrain.errors import UserError
+from dstrain.errors import UserError, first_line
 from dstrain.messages import muted, say
+from dstrain.planning.advice import refusal
 from dstrain.planning.facts import Position
 from dstrain.protocols import MODEL, Step
 from dstrain.rehearsal import Rehearsal, rehearsing
@@ -43,7 +44,7 @@ def check(
     environment, findings = survey(ranks)
     for title in ("Versions", "Compilers"):  # the run names its devices itself
         say(f"{title:11}{environment[title]}")
-    with rehearsing("check", given) as rehearsal:
+    with rehearsing("check", given, must_fit=False) as rehearsal:
         # Enough for every rank to have several examples, and for one to be left with a filler.
         size = max(_FEWEST_EXAMPLES, 2 * ranks.size + 1)
         batch = replace(rehearsal.job.plan.batch, global_size=size)
@@ -68,15 +69,19 @@ def _within_reach(
     lengths = max(([len(example) for example in step] for step in steps), key=sum)
     facts = (blueprint, inputs.machine, job.plan.precision, lengths)
     kept = layers or job.ranks.on_main(lambda: shrinking.layers_that_fit(*facts))
+    too_large = refusal(job.plan, inputs.question(job.start.position, None))
     if kept < (depth := shrinking.depth_of(blueprint)):
         scratch = job.folder.path / f"adapter-{job.ranks.rank}"
         with job.ranks.together():
             blueprint = shrinking.with_first_layers(blueprint, kept, scratch)
         why = "" if layers else ": the whole is too large for a plain reference here (see --layers)"
         notes.append(f"the model is cut to the first {kept} of its {depth} layers{why}")
+        notes += [f"uncut, {first_line(too_large)}"] if too_large else []
         for name in filter(options.is_changed, ("ref_model", "load_weights_from")):
             notes.append(f"--{name} would not match it, and is left out")
             options = options.with_options({name: None})
+    elif too_large:
+        raise too_large
     rehearsal = replace(rehearsal, inputs=replace(inputs, blueprint=blueprint))
     return rehearsal.with_plan(options=options), notes
 

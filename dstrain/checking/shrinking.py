@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import re
 import shutil
 from collections import Counter
@@ -46,7 +47,7 @@ def layers_that_fit(
     for name, parameter in blueprint.twin().named_parameters():
         weights[_layer_of(name)] += parameter.numel()
     each = _BYTES_IF_FROZEN if options.use_peft or blueprint.source.adapter else _BYTES_IF_TRAINED
-    room = _SHARE_OF_MEMORY * (options.memory_limit or machine.memory_per_rank)
+    room = _SHARE_OF_MEMORY * min(options.memory_limit or math.inf, machine.memory_per_rank)
     logits = _COPIES_OF_LOGITS * blueprint.source.vocabulary_size(options) * (not blueprint.classes)
 
     is_emulated = precision != "fp32" and not machine.native_bf16

@@ -16,7 +16,7 @@ FORMAT = "dstrain-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
 ASSETS = "assets"
-TENSOR, FLOAT = "$tensor", "$float"
+TENSOR, FLOAT, PAIRS = "$tensor", "$float", "$pairs"
 AVERAGE = ".average"  # after a model's name, for the moving average of its weights
 
 
@@ -82,6 +82,8 @@ def decode(node: Any, folder: Path) -> Any:
         return node
     if FLOAT in node:
         return float(node[FLOAT])
+    if PAIRS in node:
+        return dict(decode(node[PAIRS], folder))
     if TENSOR in node:
         return _stored_tensor(node[TENSOR], folder)
     return {key: decode(value, folder) for key, value in node.items()}

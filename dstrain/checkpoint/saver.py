@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ class Saver(Callback):
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def linger(self) -> None:
+        """Give the save under way time to end, before a failure breaks the ranks' connections."""
+        wait(list(filter(None, [self._pending])), self.ranks.watch.timeout / 2)
 
     def on_start(self, progress: Progress) -> None:
         # A state that cannot be stored is better met now than at the first save.

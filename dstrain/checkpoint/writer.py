@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from dstrain.checkpoint.manifest import FLOAT, describe_tensor
+from dstrain.checkpoint.manifest import FLOAT, PAIRS, describe_tensor
 from dstrain.errors import UserError
 from dstrain.files import checksum, flush_to_disk, share_like_other_files
 from dstrain.protocols import Entry, Slice
@@ -65,6 +65,12 @@ class PartWriter:
                     else []
                 )
                 return describe_tensor(shape, values.dtype, places)
+            case dict() if not all(isinstance(name, str) for name in value):
+                if all(name is None or np.isscalar(name) for name in value):
+                    return {PAIRS: self._describe(list(value.items()), key, file_prefix)}
+                raise UserError(
+                    f"{key} has a key that a checkpoint cannot hold\nUse text or numbers as keys."
+                )
             case dict():
                 return {
                     name: self._describe(item, f"{key}/{name}", file_prefix)

@@ -28,6 +28,7 @@ _COMMANDS = {
     "report": "Plot one run or several on an HTML page",
     "completion": "Print a script that completes commands and options in your shell",
 }
+_ONLY_PRINT = ("plan", "data", "completion")
 _HELP = "\n".join(
     [
         "usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]",
@@ -66,6 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return EXIT_CANCELLED
     except BrokenPipeError:  # as in `dstrain data --json | head`
+        if words[0] not in _ONLY_PRINT:
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     return status

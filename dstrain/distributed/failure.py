@@ -5,7 +5,7 @@ import itertools
 import pickle
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -22,21 +22,24 @@ _is_broken = False
 
 
 @contextlib.contextmanager
-def failing_as_one(ranks: Ranks) -> Iterator[None]:
-    """Work in which a rank that fails, dies or gets stuck ends all the others."""
+def failing_as_one(ranks: Ranks, finish: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Work in which a rank that fails, dies or gets stuck ends all the others.
+
+    `finish` is for what the ranks do in the background, and runs before their connections break.
+    """
     watch = ranks.watch
     watch.own.has_failed = _is_broken
     with (
         groups.timing_out(watch.backstop),
         watch.on_duty(),
-        _sharing_failure(ranks),
+        _sharing_failure(ranks, finish),
         watch.naming_the_lost(),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _sharing_failure(ranks: Ranks) -> Iterator[None]:
+def _sharing_failure(ranks: Ranks, finish: Callable[[], None]) -> Iterator[None]:
     """If all ranks fail anyway, the group stays usable. Otherwise it is broken to free them."""
     try:
         yield
@@ -47,7 +50,7 @@ def _sharing_failure(ranks: Ranks) -> Iterator[None]:
         setattr(error, _TOLD, True)  # so that a block around this one lets it pass
         first, key = None, f"dstrain/failure/{next(_failures)}"
         with contextlib.suppress(dist.DistError):  # the store's host may be the rank that died
-            first = _first_failure(error, key, ranks)
+            first = _first_failure(error, key, ranks, finish)
         if first is None or repr(first) == repr(error):
             raise
         setattr(first, _TOLD, True)
@@ -65,7 +68,7 @@ def portable(error: BaseException, rank: int) -> bytes:
     return bytes(cloudpickle.dumps(copy))
 
 
-def _first_failure(error: Exception, key: str, ranks: Ranks) -> Any:
+def _first_failure(error: Exception, key: str, ranks: Ranks, finish: Callable[[], None]) -> Any:
     """Another rank's error, if that came before this one."""
     global _is_broken
     store = dist.distributed_c10d._get_default_store()
@@ -76,6 +79,7 @@ def _first_failure(error: Exception, key: str, ranks: Ranks) -> Any:
     store.add(f"{key}/read", 1)
     if not _have_all_read(store, key, ranks, _SECONDS_TO_FAIL_TOO):
         _is_broken = True
+        finish()
         groups.hang_up()
         _have_all_read(store, key, ranks, _SECONDS_TO_READ)  # the store may end with this process
     return first

@@ -70,6 +70,8 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. Waits as long as the slowest one takes."""
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
         encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         sizes = [int(size) for size in self._all_gather(torch.tensor([len(encoded)]))]
         padded = torch.nn.functional.pad(encoded, (0, max(sizes) - len(encoded)), value=ord(" "))

@@ -104,7 +104,7 @@ def _on_memory(profile: Profile, plan: Plan, machine: Machine) -> Iterator[str]:
             f"The peak is {used:.0%} of a rank's memory, and longer examples may come. "
             f"Try {', '.join([*ways, 'or --ds_config auto']).removeprefix('or ')}."
         )
-    elif plan.tradeoffs.checkpointed_layers and plan.options.gradient_checkpointing != "auto":
+    elif plan.options.gradient_checkpointing is True or plan.options.gradient_checkpointing_layers:
         yield (
             f"The backward pass repeats up to {profile.shares['forward']:.0%} of a step, while the "
             f"peak is {used:.0%} of a rank's memory. --gradient_checkpointing auto recomputes "

@@ -12,8 +12,7 @@ from typing import Any
 from dstrain.errors import UserError
 from dstrain.files import encoding_of
 from dstrain.redaction import redacted
-
-_RECORD, _METRICS = "run.json", "metrics.jsonl"
+from dstrain.run_files import DS_CONFIG, METRICS, RECORD, SAMPLES, STARTS
 
 
 @dataclass(frozen=True)
@@ -60,32 +59,32 @@ def _run_folders(path: Path) -> list[Path]:
     """A run's folder, a file in it, or a folder of runs."""
     if not path.exists():
         raise UserError(f"{path} does not exist\nGive the --output_dir of a run.")
-    if path.name in (_RECORD, _METRICS) and path.is_file():
+    if path.name in (RECORD, METRICS) and path.is_file():
         return [path.parent]
     for pattern in ("", "[!.]*/"):
-        if files := [*path.glob(pattern + _RECORD), *path.glob(pattern + _METRICS)]:
+        if files := [*path.glob(pattern + RECORD), *path.glob(pattern + METRICS)]:
             return sorted({file.parent for file in files})
     raise UserError(
-        f"{path} holds neither {_RECORD} nor {_METRICS}\n"
+        f"{path} holds neither {RECORD} nor {METRICS}\n"
         "Give the --output_dir of a run. One that is loading its model has not written them yet."
     )
 
 
 def _read_run(folder: Path) -> Run:
     series: dict[str, dict[float, float]] = defaultdict(dict)
-    for line in _read_lines(folder / _METRICS):
+    for line in _read_lines(folder / METRICS):
         step = line.pop("step")
         for metric, value in line.items():
             if value is None or isinstance(value, float) or is_number(value):
                 series[metric][step] = float(value) if is_number(value) else math.nan
-    samples = list(_read_lines(folder / "samples.jsonl"))
+    samples = list(_read_lines(folder / SAMPLES))
     run = Run(
         name=redacted(folder.resolve().name),
         folder=folder,
-        record=redacted(_read_object(folder / _RECORD)),
-        ds_config=redacted(_read_object(folder / "ds_config.json")),
+        record=redacted(_read_object(folder / RECORD)),
+        ds_config=redacted(_read_object(folder / DS_CONFIG)),
         series=dict(series),
-        starts=list(_read_lines(folder / "starts.jsonl")),
+        starts=list(_read_lines(folder / STARTS)),
         samples=redacted([line for line in samples if line["step"] == samples[-1]["step"]]),
     )
     return replace(run, name=str(run.options.get("run_name") or run.name))

@@ -1,6 +1,9 @@
 """A run's output folder: held by one live run at a time, and never another run's to overwrite."""
 
 import contextlib
+import errno
+import fcntl
+import functools
 import json
 import os
 import secrets
@@ -22,15 +25,13 @@ from dstrain.files import write_json
 from dstrain.messages import notice
 from dstrain.planning.plan import Plan
 from dstrain.redaction import redacted
+from dstrain.run_files import DS_CONFIG, METRICS, RECORD
 from dstrain.runs.identity import differences
 from dstrain.runs.resume import Start
 
 RUN_FORMAT_VERSION = 1
-METRICS, SAMPLES, HISTOGRAMS = "metrics.jsonl", "samples.jsonl", "histograms.jsonl"
-EPOCHS, REFERENCES = "epochs.json", "references.cache"
-_RECORD = "run.json"
 _RESULTS = (
-    *(_RECORD, METRICS, "ds_config.json", "checkpoint-*", "config.json", "*.safetensors"),
+    *(RECORD, METRICS, DS_CONFIG, "checkpoint-*", "config.json", "*.safetensors"),
     *("pytorch_model*", "adapter_*", "tokenizer*.json", "chat_template.jinja"),
 )
 _LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
@@ -71,7 +72,7 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """run.json; empty if there is none of dstrain's."""
         try:
-            record = json.loads((self.path / _RECORD).read_bytes())
+            record = json.loads((self.path / RECORD).read_bytes())
         except (OSError, ValueError):
             return {}
         return record if isinstance(record, dict) and "dstrain_run_version" in record else {}
@@ -134,9 +135,9 @@ class RunFolder:
             "versions": {name: _version(name) for name in _LIBRARIES},
             "identity": identity,
         }
-        write_json(self.path / _RECORD, redacted(record))
+        write_json(self.path / RECORD, redacted(record))
         if plan.ds_config:
-            write_json(self.path / "ds_config.json", redacted(plan.ds_config))
+            write_json(self.path / DS_CONFIG, redacted(plan.ds_config))
 
     def final_step(self) -> int | None:
         """Where the run finished, if it did and its model is still here."""
@@ -145,7 +146,11 @@ class RunFolder:
     @_writing()
     def mark_finished(self, step: int, model_files: Sequence[str] = ()) -> None:
         end = {"status": "finished", "final_step": step, "model_files": model_files}
-        write_json(self.path / _RECORD, self.record() | end)
+        write_json(self.path / RECORD, self.record() | end)
+
+    @_writing()
+    def note_memory(self, figures: Mapping[str, Any]) -> None:
+        write_json(self.path / RECORD, self.record() | {"memory": figures})
 
     def _check_shared(self, ranks: Ranks) -> None:
         """Each rank writes its own part of a checkpoint, so all must see the same folder."""
@@ -171,7 +176,10 @@ class RunFolder:
         with _writing():
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire()
+                if _has_locks(self.path / ".lock"):
+                    lock.acquire()
+                else:
+                    notice(f"the file system of {self.path} has no locks; keep other runs out.")
             except Timeout:
                 raise UserError(
                     f"another live run is using {self.path}\n"
@@ -197,6 +205,16 @@ class RunFolder:
             )
 
 
+def _has_locks(file: Path) -> bool:
+    """Without them filelock would leave a marker, which a killed run never takes away."""
+    with file.open("a") as opened:
+        try:
+            fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
+
+
 def _appears(file: Path, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not os.access(file, os.F_OK) and time.monotonic() < deadline:
@@ -204,6 +222,7 @@ def _appears(file: Path, seconds: float) -> bool:
     return os.access(file, os.F_OK)
 
 
+@functools.cache
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)

@@ -12,11 +12,10 @@ from dstrain.distributed import hardware
 from dstrain.distributed.gaps import giving_back_gaps
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
-from dstrain.files import write_json
 from dstrain.messages import notice, say
 from dstrain.planning.advice import after_running_out, describe_tradeoffs
 from dstrain.planning.estimate import saves_on_the_way
-from dstrain.planning.memory import size
+from dstrain.planning.memory import MARGIN, size
 from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
 from dstrain.runs.folder import RunFolder
@@ -48,8 +47,12 @@ def bounding_gaps(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
     pool, limit = plan.memory.device, plan.options.memory_limit
     if plan.memory.rough_because:  # where only a limit says how much is too much
         ceiling = limit and round(limit * _SHARE_OF_LIMIT)
+    elif pool.peak - pool.phases["loading"]["runtime"] > _SLACK:
+        # Pages given back must be faulted in again, so memory that nobody needs goes to the gaps.
+        is_roomy = pool.fits(2 * MARGIN["cpu"])
+        ceiling = round(pool.peak * (1 + MARGIN["cpu"] * is_roomy))
     else:
-        ceiling = pool.peak if pool.peak - pool.phases["loading"]["runtime"] > _SLACK else None
+        ceiling = None
     is_needed = ranks.device.type == "cpu" and plan.tradeoffs.reuses_memory
     return giving_back_gaps(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
 
@@ -85,10 +88,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_shortage(plan: Plan, question: Question) -> Iterator[None]:
+def within_memory(plan: Plan, question: Question, ranks: Ranks) -> Iterator[None]:
     """Put it outside `failing_as_one`, so that every rank has the same error to explain."""
     try:
-        yield
+        with bounding_gaps(plan, ranks):
+            yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -106,9 +110,7 @@ def record_peak(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     figures = plan.memory.as_json() | {_MEASURED: device}
     if figures["host"]:
         figures["host"][_MEASURED] = host
-    ranks.on_main(
-        lambda: write_json(folder.path / "run.json", folder.record() | {"memory": figures})
-    )
+    ranks.on_main(lambda: folder.note_memory(figures))
     if (limit := plan.options.memory_limit) and device > limit:
         notice(
             f"a rank's process has held {size(device)}, more than --memory_limit; the estimate was "

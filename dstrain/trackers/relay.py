@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class Relay(Callback):
         self._opened, self._under_way, self._ended = (threading.Event() for _ in range(3))
         self._has_failed = self._is_abandoned = False
         self._known_step = -1  # a tracker that joins late is given the run's past too
-        self._passed_step, self._is_working = -1, False
+        self._passed_step, self._last_worked = -1, -math.inf
 
     def on_start(self, progress: Progress) -> None:
         self._known_step = self._passed_step = min(progress.step, self._known_step)
@@ -98,7 +99,8 @@ class Relay(Callback):
             self._tracker.abandon()
 
     def state_dict(self) -> dict[str, Any]:
-        missed = {} if self._is_working else {"last_step_passed": self._passed_step}
+        is_working = time.monotonic() - self._last_worked < SECONDS_TO_CLOSE
+        missed = {} if is_working else {"last_step_passed": self._passed_step}
         return self._tracker.identity | missed
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -109,13 +111,14 @@ class Relay(Callback):
     def _run(self) -> None:
         with self._forgiven():
             self._tracker.open(max(0, self._known_step))
-            self._is_working = True
+            self._last_worked = time.monotonic()
             self._opened.set()
             has_ended = False
             while not (has_ended or self._is_abandoned):
                 has_ended = self._ended.wait(_SECONDS_BETWEEN_READS)
                 if self._under_way.is_set():
                     self._pass_on()
+                self._last_worked = time.monotonic()
         self._opened.set()
         with self._forgiven():
             self._tracker.close(self._has_failed)
@@ -138,7 +141,7 @@ class Relay(Callback):
         try:
             yield
         except Exception as error:
-            self._is_working = False
+            self._last_worked = -math.inf
             if not self._is_abandoned:
                 log_file.write(traceback.format_exc())
                 name = self._tracker.name

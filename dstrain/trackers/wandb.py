@@ -150,8 +150,9 @@ def _forget_the_service() -> None:
 def _has_credentials(given: Any) -> bool:
     if given.api_key or given.identity_token_file:
         return True
-    try:
-        return urlparse(given.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    try:  # by its path, as wandb does, since Python would refuse a file that others may read
+        file = os.environ.get("NETRC") or Path.home() / ".netrc"
+        return urlparse(given.base_url).netloc in netrc.netrc(file).hosts
     except (OSError, netrc.NetrcParseError):
         return False
 

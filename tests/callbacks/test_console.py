@@ -2,6 +2,9 @@ import io
 import re
 import shlex
 import sys
+from unittest import mock
+
+import pytest
 
 from dstrain.callbacks.console import Console
 from dstrain.logs import chatter
@@ -11,6 +14,12 @@ from tests.rig.runs import DDP1, DDP2, metrics, stop_after
 
 LINE = {"loss": 1.25, "tokens_per_second": 4321, "utilisation": 0.414, "peak_memory_bytes": 2**31}
 FIGURES = "loss 1.2500  4,321 tokens/s  41% util  2.0 GiB  0:00:00 left"
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock():
+    with mock.patch("dstrain.callbacks.console.time", monotonic=lambda: 10.0**6):
+        yield
 
 
 class Terminal(io.StringIO):

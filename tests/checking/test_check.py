@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import transformers
 
+from dstrain import UserError
 from dstrain.cli import main
 from tests.checking import faults
 from tests.rig import tiny
@@ -48,6 +49,14 @@ def chats(count, seed):
 def test_a_sound_run_passes(layout, check):
     precision = "bf16" if layout is ZERO2 else "fp32"
     assert not_applying(check(layout, precision=precision, ema_decay=0.9)) == set()
+
+
+def test_a_run_too_large_for_these_ranks_is_checked_if_it_is_cut(check):
+    with pytest.raises(UserError, match="does not fit in memory"):
+        check(DDP1, memory_limit="100MiB")
+    result = check(DDP1, memory_limit="100MiB", layers=1)
+    assert not result.failures
+    assert any(note.startswith("uncut, this run does not fit") for note in result.notes)
 
 
 def test_dropout_and_lora_in_bf16_pass(check, tmp_path):

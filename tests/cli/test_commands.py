@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 
@@ -80,3 +81,9 @@ def test_without_the_hub_the_demo_trains_from_scratch(tmp_path):
     assert "After:    dstrain is a trainer for large models" in ended.stdout
     lines = metrics(next((tmp_path / "runs").iterdir()))
     assert lines[-1]["loss"] < lines[0]["loss"] / 10
+
+
+def test_a_broken_pipe_in_training_is_no_success():
+    breaking = mock.patch("dstrain.cli.train.run", side_effect=BrokenPipeError)
+    with breaking, pytest.raises(BrokenPipeError):
+        main(["train"])

@@ -129,6 +129,27 @@ def test_a_callbacks_state_is_checkpointed_by_name(script, tmp_path):
     assert script(DDP2, lambda o: train(o, Counting("b", 10), Counting("a", 1)), **out) == [50, 5]
 
 
+def test_a_states_keys_come_back_as_they_were(script):
+    state = {"seen": {2: 1, 10: {None: "x", "2": 0.5}}}
+
+    class Counting(dstrain.Callback):
+        def state_dict(self):
+            return state
+
+        def load_state_dict(self, state):
+            self.loaded = state
+
+    def train(options):
+        first = trainer(options, callbacks=[Counting(), At(2, interruption="x")])
+        first.train()
+        second = trainer(options, callbacks=[callback := Counting()])
+        second.load_state_dict(first.state_dict())
+        second.train()
+        return callback.loaded
+
+    assert script(DDP1, train) == state
+
+
 @on(DDP2, ZERO1, ZERO2, ZERO3, ZERO2_OFFLOAD, ZERO3_OFFLOAD)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_callback_reads_whole_weights_and_gradients(script, layout, precision):

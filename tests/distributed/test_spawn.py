@@ -1,13 +1,16 @@
 """`spawn`, `World`, and one rank's failure."""
 
 import os
+import time
+from unittest import mock
 
 import pytest
 import torch
 
 import dstrain
 from dstrain import UserError
-from dstrain.distributed.supervisor import free_port
+from dstrain.checkpoint.writer import PartWriter
+from tests.rig.launch import free_port
 from tests.rig.modules import OPTIONS, trainer
 
 
@@ -37,11 +40,15 @@ def test_one_ranks_exception_reaches_every_rank_and_the_caller(tmp_path):
             if progress.step == 2 and dstrain.World().rank == 1:
                 raise KeyError("only on rank 1")
 
+    def write_slowly(self, write=PartWriter.write_held):
+        time.sleep(5 * self._folder.name.startswith(".checkpoint-2"))  # beyond the failure
+        write(self)
+
     def work():
+        options = OPTIONS | {"output_dir": tmp_path / "out", "save_steps": 1}
         try:
-            trainer(
-                OPTIONS | {"output_dir": tmp_path / "out", "save_steps": 1}, callbacks=[Failing()]
-            ).train()
+            with mock.patch.object(PartWriter, "write_held", write_slowly):
+                trainer(options, callbacks=[Failing()]).train()
         except KeyError as error:
             (tmp_path / f"caught-{dstrain.World().rank}").write_text(str(error))
             raise

@@ -9,6 +9,11 @@ from unittest import mock
 import pytest
 
 
+def with_time_to_close():
+    """An interrupted run hurries its trackers, which a busy machine cannot keep up with."""
+    return mock.patch("dstrain.trackers.relay._SECONDS_TO_CLOSE_IN_A_HURRY", 300)
+
+
 @contextlib.contextmanager
 def private_wandb(home, **variables):
     """No credentials, and for a server a socket of the test's, which nothing may connect to."""

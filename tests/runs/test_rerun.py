@@ -1,9 +1,11 @@
 """What a second command does to an output folder."""
 
+import errno
 import json
 import os
 import shutil
 from functools import partial
+from unittest import mock
 
 import pytest
 from filelock import FileLock
@@ -249,6 +251,16 @@ def test_a_final_model_without_checkpoints_is_never_overwritten(train, job):
 def test_two_live_runs_cannot_share_a_folder(train, job, tmp_path):
     with FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="another live run"):
         train(DDP2, job, output_dir=tmp_path)
+
+
+def without_locks():
+    refusing = mock.Mock(side_effect=OSError(errno.ENOSYS, "not implemented"))
+    return mock.patch("dstrain.runs.folder.fcntl", flock=refusing, LOCK_EX=0, LOCK_NB=0)
+
+
+def test_a_file_system_without_locks_gets_a_notice(train, job):
+    assert train(DDP1, job, [without_locks]).step == 5
+    assert "has no locks" in train.output
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from dstrain import UserError
 from dstrain.callbacks.metrics_file import read_metrics
 from tests.rig.runs import DDP1, metrics, stop_after
+from tests.rig.trackers import with_time_to_close
 
 
 def read_back(folder):
@@ -28,7 +29,7 @@ def test_each_step_shows_once_however_the_run_went(train, job, tmp_path):
     options |= {"eval_samples": 1, "max_new_tokens": 2}
     train(DDP1, options, stop_after(2))
     options |= {"report_to": "tensorboard"}  # it joins late
-    train(DDP1, options, stop_after(4))
+    train(DDP1, options, [with_time_to_close, *stop_after(4)])
     train(DDP1, options, resume_from_checkpoint=folder / "checkpoint-3")
 
     events = read_back(folder)

@@ -12,8 +12,9 @@ from unittest import mock
 import psutil
 
 from dstrain.callbacks.metrics_file import read_metrics
+from dstrain.trackers.wandb import _has_credentials
 from tests.rig.runs import DDP1, DDP2, after_step, metrics, stop_after
-from tests.rig.trackers import as_dict, private_wandb, wandb_records
+from tests.rig.trackers import as_dict, private_wandb, wandb_records, with_time_to_close
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -30,7 +31,7 @@ def test_a_resumed_run_is_one_wandb_run_with_all_it_logged(train, job, tmp_path)
     options |= {"wandb_project": "maths", "wandb_entity": "team", "wandb_tags": "a,b"}
     options |= {"eval_dataset": job["dataset"], "eval_steps": 2, "histogram_steps": 4}
     options |= {"eval_samples": 2, "max_new_tokens": 2}
-    train(DDP1, options, [offline, *stop_after(2)])
+    train(DDP1, options, [offline, with_time_to_close, *stop_after(2)])
     train(DDP2, options, [offline])
 
     (told,) = re.findall(r"wandb has no credentials .* `(.*)`", train.output)
@@ -55,6 +56,23 @@ def test_a_resumed_run_is_one_wandb_run_with_all_it_logged(train, job, tmp_path)
     tables = folder.glob("wandb/offline-run-*/files/media/table/*.json")
     rows = {tuple(row) for file in tables for row in json.loads(file.read_text())["data"]}
     assert rows == {tuple(line.values()) for line in read_metrics(folder / "samples.jsonl")}
+
+
+def test_a_branch_from_another_runs_checkpoint_is_a_run_of_its_own(train, job, tmp_path):
+    options, offline = job | {"report_to": "wandb"}, partial(private_wandb, tmp_path)
+    trunk = train(DDP1, options, [offline, with_time_to_close, *stop_after(4)]).output_dir
+    branch = train(DDP1, options, [offline], resume_from_checkpoint=trunk / "checkpoint-4")
+    ids = {wandb_records(folder, "run")[0].run_id for folder in (trunk, branch.output_dir)}
+    assert len(ids) == 2
+
+
+def test_a_netrc_that_others_may_read_counts_as_credentials(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("NETRC", raising=False)
+    (tmp_path / ".netrc").write_text(f"machine wandb.invalid login user password {KEY}\n")
+    (tmp_path / ".netrc").chmod(0o644)
+    given = mock.Mock(api_key=None, identity_token_file=None, base_url="https://wandb.invalid")
+    assert _has_credentials(given)
 
 
 def with_a_key_on_the_command_line():
