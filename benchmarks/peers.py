@@ -1,5 +1,6 @@
 """Running dstrain and its peers so that they give the same figures."""
 
+import contextlib
 import json
 import time
 from dataclasses import dataclass, field
@@ -48,15 +49,16 @@ def train_with_dstrain(precision: str, **options: Any) -> Steps:
     from dstrain.loop import Loop
 
     steps, tell, pulses = Steps(), Loop._tell, []
+    pulse, training = Pulse(precision), contextlib.ExitStack()
 
     def measuring(loop: Loop, hook: str, *arguments: Any) -> None:
         tell(loop, hook, *arguments)
         if hook == "on_start":
-            pulse.take()
+            training.enter_context(pulse)
         elif hook == "on_log":  # where the loop's clock stands still
             pulses.append(pulse.take())
 
-    with mock.patch.object(Loop, "_tell", measuring), Pulse(precision) as pulse:
+    with mock.patch.object(Loop, "_tell", measuring), training:
         folder = Path(dstrain.train(precision=precision, **options).output_dir)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     for line, taken in zip(lines, pulses, strict=True):

@@ -30,8 +30,8 @@ class Prices:
     @classmethod
     def of(cls, config: Any, shape: ModelShape) -> "Prices":
         width, vocabulary = shape.hidden_size, getattr(config, "vocab_size", 0)
-        heads = getattr(config, "num_attention_heads", None)
-        key_heads = getattr(config, "num_key_value_heads", None)
+        # Not by getattr, which raises where the layers differ.
+        heads, key_heads = map(vars(config).get, ("num_attention_heads", "num_key_value_heads"))
         share = key_heads / heads if isinstance(heads, int) and isinstance(key_heads, int) else 1
         target = vocabulary / (_MATRICES * width * shape.num_layers)
         return cls(width, target, 2 * share / _VECTORS_KEPT)

@@ -12,7 +12,6 @@ from dstrain.planning.layouts import layouts, with_any_layout
 from dstrain.planning.memory import size
 from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
-from dstrain.planning.settings import Settings
 
 _BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _RECOMPUTING = ("gradient_checkpointing", "gradient_checkpointing_layers")
@@ -21,7 +20,7 @@ _SIZES_BY_STAGE = {
     0: (),
     **dict.fromkeys((1, 2), ("reduce_bucket_size",)),
     3: (
-        *("reduce_bucket_size", "sub_group_size"),
+        *("reduce_bucket_size", "sub_group_size", "stage3_param_persistence_threshold"),
         *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance"),
     ),
 }
@@ -92,7 +91,7 @@ def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
                 ranks != plan.batch.world_size
             )
             changes += _layout_changes(best.plan, question) if is_any_layout else []
-            changes += [*_changes(plan, best.plan, question.settings), *further]
+            changes += [*_changes(plan, best.plan, question), *further]
             return (
                 f"Run it with {' and '.join(changes)}: {_named(best.plan)} needs about "
                 f"{size(best.memory.device.peak)}, and learns the same."
@@ -120,9 +119,9 @@ def _ever_more_open(question: Question) -> Iterator[tuple[Question, bool]]:
         yield replace(opened, machine=more), True
 
 
-def _changes(old: Plan, new: Plan, settings: Settings) -> Iterator[str]:
+def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
     """To what the user has fixed. What is open will be chosen again."""
-    options = settings.options
+    settings, options, data = question.settings, question.settings.options, question.data
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
         origin = settings.origins.get(
@@ -131,7 +130,8 @@ def _changes(old: Plan, new: Plan, settings: Settings) -> Iterator[str]:
         yield f"{origin}{'' if origin.startswith('--') else ' at'} {new.batch.micro_size}"
     if accumulation and new.batch != old.batch:
         yield f"--global_batch_size {new.batch.global_size} in place of the accumulation steps"
-    if (options.per_device_eval_batch_size or 0) > new.batch.micro_size:
+    evaluated = (options.per_device_eval_batch_size or 0) * data.longest_in_evaluation
+    if evaluated > max(new.batch.micro_size * data.longest, data.longest_in_evaluation):
         yield "--per_device_eval_batch_size left out"
     layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing
     is_stage_open = settings.document and settings.document.leaves_stage_open

@@ -48,7 +48,10 @@ def best_of_each_layout(question: Question) -> list[Candidate]:
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
     pool = [one for one in candidates if one.has_room]
     if not pool:
-        pool = [one for one in candidates if one.memory.device.fits(0)] or list(candidates)
+        # Where only the host is short, the device keeps its margin.
+        pool = list(candidates)
+        for margin in (0, max(MARGIN.values())):
+            pool = [one for one in pool if one.memory.device.fits(margin)] or pool
         least = min(one.memory.fullness for one in pool)
         pool = [one for one in pool if one.memory.fullness <= least * _AS_LEAN]
     return min(pool, key=lambda one: one.seconds)
@@ -101,7 +104,9 @@ def _with_fewest_recomputed(
         return fewest
     most = recomputing(counts[-1])
     if not most.has_room:
-        return most if most.memory.fullness < fewest.memory.fullness else fewest
+        is_device_short = not fewest.memory.device.fits(MARGIN[question.machine.device])
+        is_leaner = most.memory.device.peak < fewest.memory.device.peak
+        return most if is_device_short and is_leaner else fewest
     return recomputing(counts[bisect.bisect(counts, False, key=lambda n: recomputing(n).has_room)])
 
 

@@ -111,10 +111,11 @@ def _evaluating(
     """Nothing is kept for a backward pass, but the rows may be longer."""
     longest, size = data.longest_in_evaluation, plan.options.per_device_eval_batch_size
     tokens = size * longest if size else max(plan.batch.micro_size * data.longest, longest)
+    targets = tokens if activations.logit_rows else round(tokens * load.share_of_targets)
     return {
         "weights": states.gathered,
         "activations": (activations.one_layer + activations.outside) * tokens,
-        "logits": activations.logit_bytes(round(tokens * load.share_of_targets)),
+        "logits": activations.logit_bytes(targets),
     }
 
 

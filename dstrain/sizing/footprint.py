@@ -56,7 +56,10 @@ class TracedFootprint:
         if (key := (batch, total_steps)) not in self._loads:
             prices = Prices.of(self._twin.config.get_text_config(), self._shape)
             is_packed = bool(self._path and self._path.packed)
-            self._loads[key] = heaviest_load(self._corpus, is_packed, prices, batch, total_steps)
+            load = heaviest_load(self._corpus, is_packed, prices, batch, total_steps)
+            if self._path and not self._path.chunked_head:  # every token gets logits
+                load = replace(load, targets=load.tokens, first_step=(load.first_step[0],) * 2)
+            self._loads[key] = load
         return self._loads[key]
 
     @functools.cached_property

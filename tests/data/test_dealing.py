@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -81,3 +82,8 @@ def test_shared_targets_take_room_in_every_example():
 def test_prices_follow_the_models_sizes():
     config = tiny.llama_config(vocab_size=420)
     assert Prices.of(config, ModelShape(35, 2)) == Prices(35, target=0.5, borrowed=0.025)
+
+
+def test_a_model_whose_layers_differ_in_their_heads_has_prices():
+    config = transformers.Gemma4TextConfig(num_global_key_value_heads=1, attention_k_eq_v=True)
+    assert 0 < Prices.of(config, ModelShape(config.hidden_size, 30)).borrowed <= 1 / 8

@@ -221,7 +221,7 @@ def test_a_small_host_does_not_slow_a_large_gpu_down():
     )
     assert small.memory.fits(0.1) and not smaller.memory.fits()
     assert small.batch == large.batch
-    assert smaller.batch.micro_size >= large.batch.micro_size > 1
+    assert smaller.batch == large.batch and large.batch.micro_size > 1
 
 
 def test_a_gpu_holds_all_of_a_bucket_however_little_is_trained():
