@@ -14,12 +14,14 @@ MARK = "dstrain: "
 PARTS = ("data", "forward", "backward", "communication", "optimizer", "idle", "other")
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _MARKED = ("data", "forward", "backward", "optimizer")
+_OPEN_UNTIL_AWAITED = ("gloo:send", "gloo:recv")  # done or not; the wait has a mark of its own
 
 
 def is_collective(event: Event) -> bool:
     if event.get("cat") == "kernel":
         return bool(event["name"].startswith("nccl"))
-    return event.get("cat") == "user_annotation" and event["name"].startswith("gloo:")
+    is_gloos = event.get("cat") == "user_annotation" and event["name"].startswith("gloo:")
+    return is_gloos and event["name"] not in _OPEN_UNTIL_AWAITED
 
 
 class Timeline:

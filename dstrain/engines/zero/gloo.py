@@ -53,5 +53,6 @@ class _Exchange:
         ]
 
     def wait(self) -> None:
-        while self._transfers:  # a second wait for the same one would never end
-            self._transfers.pop().wait()
+        with torch.profiler.record_function("gloo:exchange"):
+            while self._transfers:  # a second wait for the same one would never end
+                self._transfers.pop().wait()
