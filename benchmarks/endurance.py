@@ -29,15 +29,15 @@ def run_rank(args: argparse.Namespace) -> None:
         output_dir=args.folder / "out",
     )
     lines = map(json.loads, (args.folder / "out" / "metrics.jsonl").read_text().splitlines())
-    report(
-        seconds=steps.seconds, tokens=steps.tokens, peaks=[x["peak_memory_bytes"] for x in lines]
-    )
+    peaks = [line["peak_memory_bytes"] for line in lines]
+    estimate = json.loads((args.folder / "out" / "run.json").read_text())["memory"]["peak_bytes"]
+    report(seconds=steps.seconds, tokens=steps.tokens, peaks=peaks, estimate=estimate)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, required=True, help="JSONL of question and answer")
-    parser.add_argument("--steps", type=int, default=10, help="in the short stretch")
+    parser.add_argument("--steps", type=int, default=20, help="in the short stretch")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = add_precision(parser).parse_args()
     if args.folder:
@@ -47,10 +47,14 @@ def main() -> None:
         cut_model(MODEL, LAYERS, Path(folder, "model"))
         run, *_ = launch("benchmarks.endurance", *sys.argv[1:], "--folder", folder)
     print(describe_machine("torch", "deepspeed", "transformers"))
-    print("\n| Steps | Tokens | Seconds | Peak GiB a rank |\n|---|---|---|---|")
-    for count in (args.steps, 5 * args.steps, 10 * args.steps):
-        tokens, seconds = (sum(run[name][1 : 1 + count]) for name in ("tokens", "seconds"))
-        print(f"| {count} | {tokens:,} | {seconds:.1f} | {run['peaks'][count] / 2**30:.2f} |")
+    print(f"The estimate is {run['estimate'] / 2**30:.2f} GiB a rank.\n")
+    print("| Steps | Tokens | Seconds | Tokens of the heaviest | Peak GiB a rank |\n" + "|---" * 5)
+    for count in (args.steps * factor for factor in (1, 3, 5, 7, 10)):
+        tokens, seconds = (run[name][1 : 1 + count] for name in ("tokens", "seconds"))
+        print(
+            f"| {count} | {sum(tokens):,} | {sum(seconds):.1f} | {max(tokens):,} "
+            f"| {run['peaks'][count] / 2**30:.2f} |"
+        )
 
 
 if __name__ == "__main__":

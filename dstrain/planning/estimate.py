@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dstrain.planning.facts import DataShape, Machine
 from dstrain.planning.footprint import Activations, Load, Weights
-from dstrain.planning.memory import PARTS, Memory, Pool, Usage
+from dstrain.planning.memory import MARGIN, PARTS, Memory, Pool, Usage
 from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
 from dstrain.planning.states import States, moments, states_of
@@ -18,6 +18,7 @@ _RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nc
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
 # Allowed for gaps, as a share of what a step allocates and frees. A CPU rank is held to it.
 _GAPS = {"cpu": 0.15, "cuda": 0.1}
+_SPARE_GAPS = 0.07  # of all that a rank holds
 _UNKNOWN_LENGTHS = "every example is taken to be as long as it can be"
 _CHECKPOINT_FILE_BYTES = 512 * _MIB
 _EXPORT_FILE_BYTES = 2 * 10**9
@@ -44,6 +45,8 @@ def estimate(plan: Plan, question: Question) -> Memory:
     if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
         device_pool, host_pool = _pool(merged, runtime, question.limit), None
+        if plan.tradeoffs.reuses_memory:
+            device_pool = _with_spare_gaps(device_pool)
     else:
         context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
         device_pool = _pool(device, context, question.limit)
@@ -57,6 +60,17 @@ def estimate(plan: Plan, question: Question) -> Memory:
         other_disk_bytes=_other_disk_bytes(plan, weights),
         rough_because=activations.untraced_because or (_UNKNOWN_LENGTHS if load.is_bound else None),
     )
+
+
+def _with_spare_gaps(pool: Pool) -> Pool:
+    """Pages that a CPU rank gives back must be faulted in again, so spare memory goes to gaps."""
+    if pool.fullness * (1 + _SPARE_GAPS) * (1 + MARGIN["cpu"]) > 1:
+        return pool
+    phases = {
+        phase: {**usage, "allocator": usage["allocator"] + round(_SPARE_GAPS * pool.total(phase))}
+        for phase, usage in pool.phases.items()
+    }
+    return replace(pool, phases=phases)
 
 
 def _resting(states: States) -> dict[str, float]:

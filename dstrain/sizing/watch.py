@@ -15,7 +15,7 @@ from dstrain.errors import UserError, first_line
 from dstrain.messages import notice, say
 from dstrain.planning.advice import after_running_out, describe_tradeoffs
 from dstrain.planning.estimate import saves_on_the_way
-from dstrain.planning.memory import MARGIN, size
+from dstrain.planning.memory import size
 from dstrain.planning.plan import Plan
 from dstrain.planning.question import Question
 from dstrain.runs.folder import RunFolder
@@ -47,12 +47,8 @@ def bounding_gaps(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
     pool, limit = plan.memory.device, plan.options.memory_limit
     if plan.memory.rough_because:  # where only a limit says how much is too much
         ceiling = limit and round(limit * _SHARE_OF_LIMIT)
-    elif pool.peak - pool.phases["loading"]["runtime"] > _SLACK:
-        # Pages given back must be faulted in again, so memory that nobody needs goes to the gaps.
-        is_roomy = pool.fits(2 * MARGIN["cpu"])
-        ceiling = round(pool.peak * (1 + MARGIN["cpu"] * is_roomy))
     else:
-        ceiling = None
+        ceiling = pool.peak if pool.peak_without(["runtime", "allocator"]) > _SLACK else None
     is_needed = ranks.device.type == "cpu" and plan.tradeoffs.reuses_memory
     return giving_back_gaps(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
 

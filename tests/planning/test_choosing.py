@@ -230,6 +230,13 @@ def test_a_gpu_holds_all_of_a_bucket_however_little_is_trained():
     assert memory.device.phases["backward"]["buckets"] == 2 * 4 * 5e8
 
 
+def test_a_cpu_rank_is_allowed_more_gaps_only_where_memory_is_spare():
+    options = {"machine": Machine(), "global_batch_size": 1}
+    roomy = plan(**options, memory_limit="1000GiB").memory.device
+    tight = plan(**options, memory_limit=round(roomy.peak * 1.05)).memory.device
+    assert roomy.peak == pytest.approx(1.07 * tight.peak) and tight.fits(0.08)
+
+
 def test_a_guess_at_an_optimizers_state_refuses_nothing():
     asked = question(why="it is a module", memory_limit="100GiB")
     assert refusal(choose(asked), asked)
