@@ -103,10 +103,8 @@ def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
         folder = output_dir.resolve()
         beside = folder if folder.is_mount() else next(filter(os.path.isdir, folder.parents))
         writable = (one for one in (beside, folder) if os.access(one, os.W_OK))
-        path = (
-            next(writable, Path(tempfile.gettempdir()))
-            / f".dstrain-{command}-{secrets.token_hex(4)}"
-        )
+        home = next(writable, Path(tempfile.gettempdir()))
+        path = home / f".dstrain-{command}-{secrets.token_hex(4)}"
         path.mkdir()
         return str(path)
 

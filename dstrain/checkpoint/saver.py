@@ -89,7 +89,8 @@ class Saver(Callback):
 
     def linger(self) -> None:
         """Give the save under way time to end, before a failure breaks the ranks' connections."""
-        wait(list(filter(None, [self._pending])), self.ranks.watch.timeout / 2)
+        if self._pending:
+            wait([self._pending], self.ranks.watch.timeout / 2)
 
     def on_start(self, progress: Progress) -> None:
         # A state that cannot be stored is better met now than at the first save.
