@@ -2,20 +2,17 @@
 
 import fnmatch
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.dynamic_module_utils import custom_object_save
 
 from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
-from dstrain.data.chat import ChatTemplate
 from dstrain.errors import UserError
 from dstrain.messages import notice
+from dstrain.models.assets import export_assets
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.fresh import Whole, draw_weights
 from dstrain.models.tokenizer import GREW
@@ -40,11 +37,9 @@ class Loader:
         draw_weights(model, self._twin, new, options.seed, self._whole)
         new |= self._fit_vocabulary(model)
         self._untie_head(model, dtype)
-        if options.chat_template_path:
-            _stop_where_turns_end(model, source.tokenizer)
         if self._blueprint.classes and source.tokenizer.pad_token is None:
             source.tokenizer.pad_token_id = model.config.pad_token_id
-        assets = _assets(model, source.tokenizer)
+        assets = export_assets(model, self._blueprint)
         freeze_all_but_the_text_model(model)
         _keep_every_layer(model)
         if options.disable_dropout:
@@ -126,14 +121,6 @@ class Loader:
         return {name for name, p in model.named_parameters(remove_duplicate=False) if p in grown}
 
 
-def _stop_where_turns_end(model: Any, tokenizer: Any) -> None:
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or [])
-    model.generation_config.eos_token_id = [
-        *dict.fromkeys([*ChatTemplate(tokenizer).stop_ids(), *stops])
-    ]
-
-
 def freeze_all_but_the_text_model(model: Any) -> None:
     """Text gives a vision tower no gradient: DDP would wait for one, and ZeRO would decay it."""
     if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
@@ -178,17 +165,3 @@ def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:
             parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise UserError("--freeze leaves nothing to train\nNarrow the patterns.")
-
-
-def _assets(model: Any, tokenizer: Any) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        if model.can_generate():
-            # Not save_pretrained, which refuses settings that published models do have.
-            model.generation_config.to_json_file(Path(folder, "generation_config.json"))
-        if model.is_remote_code():
-            custom_object_save(model, folder)
-        files = filter(Path.is_file, Path(folder).rglob("*"))
-        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}

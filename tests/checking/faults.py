@@ -153,7 +153,7 @@ def lost_chat_template():
     def assets(own, *arguments):
         return {name: file for name, file in own(*arguments).items() if "template" not in name}
 
-    return _wrapped(loading, "_assets", assets)
+    return _wrapped(loading, "export_assets", assets)
 
 
 def no_gradient_for_lora_a():
