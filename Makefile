@@ -4,13 +4,16 @@ BIN = $(VENV)/bin
 # DeepSpeed is installed only on Linux; elsewhere the same run goes on DDP.
 LAUNCHER = $(if $(filter Linux,$(shell uname -s)),deepspeed,python)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-all lint install
 
 demo: install
 	$(BIN)/$(LAUNCHER) launch/train.py --ds_config ds_configs/zero3.json
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-all: install
+	$(BIN)/pytest -n 2 --dist loadfile -m ''
 
 lint: install
 	$(BIN)/ruff check .
