@@ -93,6 +93,9 @@ class RunConfig(BaseModel):
     lora_target_modules: v.Words = _lora(
         (), "The modules to adapt, such as q_proj,v_proj. Default: every linear layer but the head."
     )
+    lora_target_parameters: v.Words = _lora(
+        (), "Fused weights of experts to adapt, such as experts.gate_up_proj,experts.down_proj."
+    )
     lora_modules_to_save: v.Words = _lora((), "Modules to train in full, such as lm_head.")
     use_rslora: bool = _lora(False, "Scale by the root of the rank instead.")
     use_dora: bool = _lora(False, "Learn each row's length apart from its direction.")
@@ -121,6 +124,16 @@ class RunConfig(BaseModel):
     max_new_tokens: v.Count | None = _generation(
         None, "Most tokens to generate. Default: 256, or half the model's limit if that is less."
     )
+    do_sample: bool | None = _generation(
+        None, "Sample instead of taking the likeliest token. Default: if one of the next three is."
+    )
+    temperature: v.Amount | None = _generation(None, "Divide the logits by this; 0 is greedy.")
+    top_p: Annotated[v.Positive, Field(le=1)] | None = _generation(
+        None, "Sample from the likeliest tokens whose probabilities add up to this."
+    )
+    top_k: v.Whole | None = _generation(
+        None, "Sample from this many of the likeliest tokens; a classifier lists this many classes."
+    )
     eval_samples: v.Whole = _generation(0, "Generate for this many rows at each evaluation.")
 
     dataset: v.Sources = _data(
@@ -129,6 +142,7 @@ class RunConfig(BaseModel):
     dataset_weights: Annotated[tuple[v.Positive, ...], v.Commas] = _data(
         (), "Each source's share of the examples, such as 3,1. Default: its size."
     )
+    max_samples: v.Count | None = _data(None, "Use only the first this many rows of each source.")
     eval_dataset: v.Sources = _data(
         None, "The evaluation rows; several sets as name=path,name=path.", OUTPUT
     )
