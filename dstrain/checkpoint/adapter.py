@@ -35,6 +35,10 @@ class Merged:
     def numel(self) -> int:
         return self.base.numel
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
     def read_whole(self, dtype: torch.dtype) -> torch.Tensor:
         weight = self.base.read_whole(torch.float32)
         rows = weight.T if self.transposed else weight
