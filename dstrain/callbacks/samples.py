@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from dstrain.callbacks.metrics_file import forget_steps_after
@@ -19,15 +20,18 @@ class Samples(Callback):
     prompts: Sequence[str]
     generate: Callable[[], Sequence[str]]
     path: Path | None  # on the rank that writes
+    references: Sequence[str] = ()  # the answers that the rows give
 
     def on_start(self, progress: Progress) -> None:
         if self.path:
             forget_steps_after(progress.step, self.path)
 
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
-        for prompt, reply in zip(self.prompts, self.generate(), strict=True):
-            say(f"  prompt: {one_line(prompt)[-_CHARACTERS_SHOWN:]}")
-            say(f"  reply:  {one_line(reply)[:_CHARACTERS_SHOWN]}")
-            line = {"step": progress.step, "prompt": prompt, "prediction": reply}
+        samples = zip_longest(self.prompts, self.generate(), self.references, fillvalue="")
+        for prompt, reply, reference in samples:
+            say(f"  prompt:    {one_line(prompt)[-_CHARACTERS_SHOWN:]}")
+            say(f"  reply:     {one_line(reply)[:_CHARACTERS_SHOWN]}")
+            say(f"  reference: {one_line(reference)[:_CHARACTERS_SHOWN]}")
             if self.path:
-                append_if_possible(self.path, line)
+                texts = {"prompt": prompt, "prediction": reply, "reference": reference}
+                append_if_possible(self.path, {"step": progress.step, **texts})

@@ -17,6 +17,7 @@ _ONLY_FOR: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("wrap_in_chat_template", "chat_template_path"), _DECODERS),
     **dict.fromkeys(("messages_column", "router_aux_loss_coef"), _DECODERS),
     **dict.fromkeys(("fused_kernels", "torch_compile"), _DECODERS),
+    "top_k": (*_GENERATORS, "classification"),
     "text_column": ("causal_lm", "classification"),
     "prompt_column": _GENERATORS,
     "completion_column": ("causal_lm", "seq2seq"),

@@ -1,15 +1,32 @@
-"""Generating text, greedily and the same whatever else is in the batch."""
+"""Generating text, the same whatever else is in the batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 
 from dstrain.data.chat import ChatTemplate
+from dstrain.data.examples import Tokens
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
+from dstrain.models.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt to complete."""
+
+    prompt: Tokens
+    row: int  # with the seed, it decides the sampling noise
+
+    def __len__(self) -> int:
+        return len(self.prompt)
+
+
+_DUMMY = Request(np.zeros(1, np.int32), 0)
 
 
 @dataclass(frozen=True)
@@ -20,27 +37,43 @@ class Generator:
     device: torch.device
     own_attention: str
     in_lockstep: bool  # under ZeRO-3, a rank that has finished must go on gathering weights
+    sampling: Sampling | None = None  # None takes the likeliest token
 
-    def __call__(self, model: Any, examples: Sequence[Any]) -> list[dict[str, Any]]:
-        """A prediction for each example. Given none, it keeps the other ranks company."""
-        prompts = [example.prompt[-self.longest_prompt :] for example in examples]
+    def __call__(self, model: Any, examples: Sequence[Request]) -> list[dict[str, Any]]:
+        """Return a prediction for each request. Given none, it only joins the collectives."""
+        criteria = [] if examples else [_at_once]
+        replies = self._generate(model, examples or [_DUMMY], stopping_criteria=criteria)
+        return [{"prediction": self._text(reply)} for reply in replies[: len(examples)]]
+
+    def stream(self, model: Any, request: Request, write: Callable[[str], None]) -> bool:
+        """Pass the reply to `write` piece by piece. Return whether it ended before the limit."""
+        streamer = _Streamer(self._text, self._stop_ids(model), write)
+        (reply,) = self._generate(model, [request], streamer=streamer, num_beams=1)
+        return len(reply) < self.max_new_tokens
+
+    def _generate(self, model: Any, requests: Sequence[Request], **more: Any) -> list[list[int]]:
+        """Return the tokens of each reply, without the one that ends it."""
+        prompts = [request.prompt[-self.longest_prompt :] for request in requests]
         is_seq2seq, stops = model.config.is_encoder_decoder, self._stop_ids(model)
-        input_ids, mask = self._padded(prompts or [np.zeros(1)], on_the_left=not is_seq2seq)
+        input_ids, mask = self._padded(prompts, on_the_left=not is_seq2seq)
+        if self.sampling:
+            processors = self.sampling.processors([request.row for request in requests])
+            more |= {"logits_processor": processors, "num_beams": 1}
         with self._with_own_attention(model):
             rows = model.generate(
                 input_ids=input_ids,
                 attention_mask=mask,
                 max_new_tokens=self.max_new_tokens,
-                do_sample=False,
+                do_sample=False,  # transformers would draw for the whole batch at once
                 num_return_sequences=1,
                 eos_token_id=stops or None,
                 pad_token_id=stops[0] if stops else 0,
-                stopping_criteria=[] if prompts else [_at_once],
                 synced_gpus=self.in_lockstep,
                 use_cache=True,
+                **more,
             )
-        replies = rows[: len(prompts), 1 if is_seq2seq else input_ids.shape[1] :].tolist()
-        return [{"prediction": self._text(reply, stops)} for reply in replies]
+        replies = rows[:, 1 if is_seq2seq else input_ids.shape[1] :].tolist()
+        return [list(takewhile(lambda token: token not in stops, reply)) for reply in replies]
 
     def _padded(self, prompts: Sequence[Any], on_the_left: bool) -> tuple[torch.Tensor, ...]:
         width = max(map(len, prompts))
@@ -60,9 +93,8 @@ class Generator:
         stops += ChatTemplate(self.tokenizer).stop_ids() if self.tokenizer.chat_template else []
         return [stop for stop in dict.fromkeys(stops) if stop is not None]
 
-    def _text(self, tokens: list[int], stops: list[int]) -> str:
-        end = next((place for place, token in enumerate(tokens) if token in stops), None)
-        return str(self.tokenizer.decode(tokens[:end], skip_special_tokens=True))
+    def _text(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     @contextmanager
     def _with_own_attention(self, model: Any) -> Iterator[None]:
@@ -74,6 +106,33 @@ class Generator:
         finally:
             if is_packed:
                 model.set_attn_implementation(installed)
+
+
+class _Streamer:
+    """Decodes the whole reply at each token, and writes what is new.
+
+    transformers' TextStreamer decodes each line apart, which loses SentencePiece's indentation.
+    """
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], stops: list[int], write: Callable[[str], None]
+    ) -> None:
+        self._decode, self._stops, self._write = decode, stops, write
+        self._tokens: list[int] = []
+        self._written = 0
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.ndim == 1 and int(tokens) not in self._stops:  # the prompt has two dimensions
+            self._tokens.append(int(tokens))
+            # A character can take several tokens, and decodes to U+FFFD until it is whole.
+            self._catch_up(self._decode(self._tokens).rstrip("\ufffd"))
+
+    def end(self) -> None:
+        self._catch_up(self._decode(self._tokens))
+
+    def _catch_up(self, text: str) -> None:
+        self._write(text[self._written :])
+        self._written = max(self._written, len(text))
 
 
 def _at_once(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

@@ -34,7 +34,7 @@ class _Labelling(CollatingTask):
     METRICS: ClassVar[tuple[str, ...]]
 
     @abstractmethod
-    def _describe(self, logits: Tensor) -> list[dict[str, Any]]: ...
+    def _describe(self, logits: Tensor, top_k: int | None) -> dict[str, Any]: ...
 
     def denominators(self, examples: Sequence[Labelled]) -> dict[str, float]:
         return {"examples": len(examples)}
@@ -44,8 +44,11 @@ class _Labelling(CollatingTask):
         dtype = torch.float32 if self.classes.is_regression else torch.int64
         return LabelledBatch(self._inputs(examples), to_device(targets, self.device, dtype))
 
-    def predict(self, model: Any, examples: Sequence[Labelled]) -> list[dict[str, Any]]:
-        return self._describe(model(**self._inputs(examples)).logits[: len(examples)].float())
+    def predict(
+        self, model: Any, examples: Sequence[Labelled], top_k: int | None = None
+    ) -> list[dict[str, Any]]:
+        logits = model(**self._inputs(examples)).logits[: len(examples)].float()
+        return [self._describe(row, top_k) for row in logits.cpu()]
 
     def _logits(self, model: Any, batch: LabelledBatch) -> Tensor:
         logits: Tensor = model(**batch.inputs).logits[: len(batch.targets)].float()
@@ -79,12 +82,15 @@ class Classification(_Labelling):
         f1 = np.mean(2 * hits[seen] / (said + true)[seen])
         return {"accuracy": float(hits.sum() / true.sum()), "f1": float(f1)}
 
-    def _describe(self, logits: Tensor) -> list[dict[str, Any]]:
-        scores, numbers = logits.softmax(1).max(1)
-        return [
-            {"prediction": self.classes.names[number], "score": score}
-            for number, score in zip(numbers.tolist(), scores.tolist(), strict=True)
+    def _describe(self, logits: Tensor, top_k: int | None) -> dict[str, Any]:
+        scores, numbers = logits.softmax(0).sort(descending=True, stable=True)
+        kept = slice(1 if top_k is None else top_k or None)  # 0 lists every class
+        top = [
+            {"label": self.classes.names[number], "score": score}
+            for number, score in zip(numbers[kept].tolist(), scores[kept].tolist(), strict=True)
         ]
+        best = {"prediction": top[0]["label"], "score": top[0]["score"]}
+        return best if top_k is None else best | {"top_classes": top}
 
 
 class Regression(_Labelling):
@@ -108,5 +114,5 @@ class Regression(_Labelling):
         pearson = (xy - x * y) / math.sqrt(spread) if spread > 0 else math.nan
         return {"mse": mse, "mae": mae, "pearson": pearson}
 
-    def _describe(self, logits: Tensor) -> list[dict[str, Any]]:
-        return [{"prediction": value} for value in logits[:, 0].tolist()]
+    def _describe(self, logits: Tensor, top_k: int | None) -> dict[str, Any]:
+        return {"prediction": logits.item()}

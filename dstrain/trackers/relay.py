@@ -23,6 +23,7 @@ from dstrain.redaction import redacted
 SECONDS_TO_CLOSE = 60
 _SECONDS_TO_CLOSE_IN_A_HURRY = 10  # a launcher kills the ranks 30 s after its signal
 _SECONDS_BETWEEN_READS = 1
+SAMPLE_COLUMNS = ("prompt", "prediction", "reference")
 
 
 class Tracker(Protocol):
@@ -39,8 +40,8 @@ class Tracker(Protocol):
     def histograms(self, step: int, by_name: Mapping[str, Mapping[str, Any]]) -> None:
         """Each has `min`, `max` and the `counts` of equal bins."""
 
-    def samples(self, step: int, pairs: Sequence[tuple[str, str]]) -> None:
-        """Prompts, and what the model made of them."""
+    def samples(self, step: int, rows: Sequence[Sequence[str]]) -> None:
+        """Each row has the texts that SAMPLE_COLUMNS names."""
 
     def close(self, has_failed: bool) -> None: ...
 
@@ -134,7 +135,9 @@ class Relay(Callback):
             named = {f"{kind}/{name}": one for kind in kinds for name, one in line[kind].items()}
             tracker.histograms(line["step"], named)
         for step, lines in groupby(self._samples.new_lines(known), itemgetter("step")):
-            tracker.samples(step, redacted([(one["prompt"], one["prediction"]) for one in lines]))
+            # The lines of an older run have no reference.
+            rows = [[line.get(column, "") for column in SAMPLE_COLUMNS] for line in lines]
+            tracker.samples(step, redacted(rows))
 
     @contextlib.contextmanager
     def _forgiven(self) -> Iterator[None]:

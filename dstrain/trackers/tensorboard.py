@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dstrain.protocols import Metrics
+from dstrain.trackers.relay import SAMPLE_COLUMNS
 
 _SECONDS_BETWEEN_FLUSHES = 10
 
@@ -46,8 +47,11 @@ class TensorBoard:
                 name, one["min"], one["max"], *moments, edges[1:].tolist(), one["counts"], step
             )
 
-    def samples(self, step: int, pairs: Sequence[tuple[str, str]]) -> None:
-        shown = (f"{_verbatim(prompt)}\n\n{_verbatim(reply)}" for prompt, reply in pairs)
+    def samples(self, step: int, rows: Sequence[Sequence[str]]) -> None:
+        def labelled(column: str, text: str) -> str:
+            return f"**{column}**\n\n{_verbatim(text)}"
+
+        shown = ("\n\n".join(map(labelled, SAMPLE_COLUMNS, row)) for row in rows)
         self._writer.add_text("samples", "\n\n---\n\n".join(shown), step)
 
     def close(self, has_failed: bool) -> None:

@@ -21,6 +21,7 @@ from dstrain.errors import first_line
 from dstrain.messages import notice, say
 from dstrain.protocols import Metrics
 from dstrain.redaction import redact, redacted
+from dstrain.trackers.relay import SAMPLE_COLUMNS
 
 _ONLINE = ("online", "shared", "run")
 _PATIENCE = 30  # seconds for the server to answer, before the run goes offline
@@ -62,13 +63,13 @@ class Wandb:
 
         self._run.log({"step": step, **{name: binned(one) for name, one in by_name.items()}})
 
-    def samples(self, step: int, pairs: Sequence[tuple[str, str]]) -> None:
+    def samples(self, step: int, rows: Sequence[Sequence[str]]) -> None:
         import wandb
 
         # A panel shows the last table only, so each holds the earlier rows too.
-        rows = [*self._sample_rows, *([step, *pair] for pair in pairs)]
-        self._sample_rows = rows[-_MOST_SAMPLE_ROWS:]
-        table = wandb.Table(["step", "prompt", "prediction"], self._sample_rows)
+        every = [*self._sample_rows, *([step, *row] for row in rows)]
+        self._sample_rows = every[-_MOST_SAMPLE_ROWS:]
+        table = wandb.Table(["step", *SAMPLE_COLUMNS], self._sample_rows)
         self._run.log({"step": step, "samples": table})
 
     def close(self, has_failed: bool) -> None:
