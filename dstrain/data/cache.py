@@ -29,6 +29,7 @@ from dstrain.files import cache_folder, checksum, fingerprint, flush_to_disk, wr
 
 # Every example's arrays end to end; where each array ends; and each example's length.
 _FILES = {"values": np.int32, "ends": np.int64, "lengths": np.int32}
+_VALUES_SCANNED_AT_ONCE = 2**23
 
 
 @dataclass
@@ -69,6 +70,14 @@ class CachedExamples:
 
     def lengths(self) -> NDArray[Any]:
         return self._lengths
+
+    def token_ids(self) -> set[int]:
+        """Return every id that occurs, for a kind of example whose arrays are tokens and labels."""
+        found: set[int] = set()
+        for start in range(0, len(self._values), _VALUES_SCANNED_AT_ONCE):
+            values = self._values[start : start + _VALUES_SCANNED_AT_ONCE]
+            found.update(np.flatnonzero(np.bincount(values[values >= 0])).tolist())
+        return found
 
 
 def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExamples:

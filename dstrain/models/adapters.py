@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,17 @@ _KEYS = {
     "lora_target_modules": "target_modules",
     "lora_modules_to_save": "modules_to_save",
 }
+
+
+@dataclass(frozen=True)
+class LoraTargets:
+    """What a LoRA adapter trains, by full names. The fields are arguments of peft's LoraConfig."""
+
+    target_modules: list[str]
+    target_parameters: list[str] = field(default_factory=list)
+    rank_pattern: dict[str, int] = field(default_factory=dict)
+    alpha_pattern: dict[str, int] = field(default_factory=dict)
+    trainable_token_indices: dict[str, list[int]] | None = None
 
 
 @dataclass(frozen=True)
