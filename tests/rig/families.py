@@ -234,5 +234,10 @@ def build(family, **changes):
 
 def save(family, folder, **changes):
     build(family, **changes).save_pretrained(folder)
-    tiny.word_tokenizer().save_pretrained(folder)
+    tokenizer = tiny.word_tokenizer()
+    if family.startswith(("qwen2", "qwen3_5")):
+        # transformers loads these with Qwen's own tokenizer class, which keeps only added tokens.
+        tokenizer.add_tokens(tiny.WORDS)
+        tokenizer.pad_token = tokenizer.unk_token
+    tokenizer.save_pretrained(folder)
     return str(folder)
