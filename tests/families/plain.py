@@ -1,0 +1,64 @@
+"""What plain transformers and peft do with a family, one example at a time and with no dstrain."""
+
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors import safe_open
+
+from tests.rig import families, oracle
+
+
+def load(family, folder):
+    """With eager attention, since transformers' SDPA leaves out Gemma 2's cap on the scores."""
+    model, report = families.auto_class(family).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def load_adapter(family, source, folder, **settings):
+    return peft.PeftModel.from_pretrained(load(family, source), folder, **settings)
+
+
+def stored_shapes(folder):
+    """Each weight's name in the files, which is what a server goes by, and its shape."""
+    shapes = {}
+    for path in Path(folder).glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    return shapes
+
+
+def own_loss(network, examples):
+    """The loss that the model returns, which includes the router's where the model adds it."""
+    config = network.config.get_text_config()
+    is_routed = hasattr(config, "output_router_logits") and config.num_experts_per_tok
+    routing = {"output_router_logits": True} if is_routed else {}
+    total = 0
+    for tokens, start in examples:
+        labels = tokens.masked_fill(torch.arange(len(tokens)) < start, -100)
+        output = network(input_ids=tokens[None], labels=labels[None], use_cache=False, **routing)
+        total += output.loss * (len(tokens) - start)
+    return total / sum(len(tokens) - start for tokens, start in examples)
+
+
+def train(network, job):
+    return oracle.train(**job, network=network, make_optimizer=torch.optim.SGD, loss_of=own_loss)
+
+
+@torch.no_grad()
+def logits(network):
+    return network.eval()(input_ids=torch.arange(7, 47)[None], use_cache=False).logits
+
+
+def reply(network, folder, prompt, max_new_tokens):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = torch.tensor([tokenizer.encode(prompt)])
+    stops = tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"])
+    row = network.eval().generate(
+        input_ids=tokens, max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=stops
+    )
+    return tokenizer.decode(row[0, tokens.shape[1] :], skip_special_tokens=True)
