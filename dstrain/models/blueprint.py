@@ -11,6 +11,7 @@ import transformers
 from dstrain.config.options import RunConfig, options_where
 from dstrain.data.classes import Classes
 from dstrain.errors import UserError
+from dstrain.models.adapters import LoraTargets
 from dstrain.models.source import ModelSource
 from dstrain.planning.facts import ModelShape
 
@@ -20,6 +21,8 @@ class Blueprint:
     source: ModelSource
     options: RunConfig  # with the task settled
     classes: Classes | None = None
+    token_ids: frozenset[int] = frozenset()  # in the data; LoRA trains their untrained rows
+    lora_targets: LoraTargets | None = None  # of the checkpoint that the run goes on from
 
     def check(self) -> None:
         source, options = self.source, self.options

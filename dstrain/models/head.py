@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,13 @@ class LogitRule:
         return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
 
 
+class TrainedRows(NamedTuple):
+    """Rows that a LoRA adapter trains, which replace those of the head's frozen weight."""
+
+    token_ids: Tensor
+    weight: Tensor
+
+
 def teach_loss(head: nn.Module, rule: LogitRule) -> None:
     """Make `head(hidden, targets)` return losses; `head(hidden)` still returns logits.
 
@@ -42,6 +49,8 @@ def teach_loss(head: nn.Module, rule: LogitRule) -> None:
     """
     # peft wraps a head that is trained in full, and passes each call on to its copy.
     (layer,) = head.modules_to_save.values() if hasattr(head, "modules_to_save") else [head]  # type: ignore[operator]
+    if hasattr(head, "token_adapter"):  # it passes each call on, and adds its `rows`
+        layer = head.original_module
     if type(layer) is not nn.Linear:
         raise NotImplementedError("its output head is not a plain linear layer")
     layer.forward = partial(_logits_or_losses, layer, rule)  # type: ignore[method-assign]
@@ -53,6 +62,7 @@ def _logits_or_losses(
     hidden: Tensor,
     targets: Tensor | None = None,
     summed: bool = True,
+    rows: TrainedRows | None = None,
 ) -> Any:
     if targets is None:
         return nn.Linear.forward(head, hidden)
@@ -60,11 +70,12 @@ def _logits_or_losses(
     dtype = (
         torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     )
-    inputs = (hidden.to(dtype), head.weight, head.bias)
+    row_ids, row_weight = rows or (None, None)
+    inputs = (hidden.to(dtype), head.weight, head.bias, row_weight, row_ids)
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
             return (_SummedLoss if summed else _TokenLosses).apply(*inputs, targets, rule)
-        losses, _ = _sweep(inputs, targets, rule, wanted=(False, False, False))
+        losses, _ = _sweep(inputs, targets, rule, wanted=(False,) * len(inputs))
         return losses.sum() if summed else losses
 
 
@@ -72,7 +83,7 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, targets, rule = arguments
-        losses, ctx.gradients = _sweep(inputs, targets, rule, ctx.needs_input_grad[:3])
+        losses, ctx.gradients = _sweep(inputs, targets, rule, ctx.needs_input_grad[:-2])
         return losses.sum()
 
     @staticmethod
@@ -88,17 +99,17 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, ctx.targets, ctx.rule = arguments
-        ctx.is_frozen = not any(ctx.needs_input_grad[1:3])
-        wanted = (ctx.is_frozen, False, False)
-        losses, (hidden_grad, _, _) = _sweep(inputs, ctx.targets, ctx.rule, wanted)
+        ctx.is_frozen = not any(ctx.needs_input_grad[1:])
+        wanted = (ctx.is_frozen, False, False, False, False)
+        losses, (hidden_grad, *_) = _sweep(inputs, ctx.targets, ctx.rule, wanted)
         ctx.save_for_backward(*([hidden_grad] if ctx.is_frozen else inputs))
         return losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_frozen:
-            return ctx.saved_tensors[0] * upstream[:, None], None, None, None, None
-        wanted = ctx.needs_input_grad[:3]
+            return ctx.saved_tensors[0] * upstream[:, None], *[None] * 6
+        wanted = ctx.needs_input_grad[:-2]
         _, gradients = _sweep(ctx.saved_tensors, ctx.targets, ctx.rule, wanted, upstream)
         return *gradients, None, None
 
@@ -110,9 +121,9 @@ def _sweep(
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each token's loss, and the wanted gradients: by the hidden states, weight and bias."""
-    hidden, weight, bias = inputs
-    gradients = hidden_grad, weight_grad, bias_grad = [
+    """Each token's loss, and the wanted gradients of the inputs."""
+    hidden, weight, bias, row_weight, row_ids = inputs
+    gradients = hidden_grad, weight_grad, bias_grad, row_grad, _ = [
         torch.zeros_like(one, dtype=torch.float32) if is_wanted else None
         for one, is_wanted in zip(inputs, wanted, strict=True)
     ]
@@ -128,6 +139,8 @@ def _sweep(
         logits = states.new_empty(len(states), len(weight))
         for slab in slabs:
             torch.mm(states, weight[slab].T, out=logits[:, slab])
+        if row_ids is not None:
+            logits[:, row_ids] = states @ row_weight.to(hidden.dtype).T
         if bias is not None:
             logits += bias
         losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, any(wanted))
@@ -138,6 +151,12 @@ def _sweep(
         if bias_grad is not None:
             bias_grad += grad.sum(dim=0)
         grad = grad.to(hidden.dtype)
+        if row_ids is not None:
+            if hidden_grad is not None:
+                _add_product(hidden_grad[chunk], grad[:, row_ids], row_weight.to(hidden.dtype))
+            if row_grad is not None:
+                _add_product(row_grad, grad[:, row_ids].T, states)
+            grad.index_fill_(1, row_ids, 0)  # the frozen rows that they replace have no part
         for slab in slabs:
             if hidden_grad is not None:
                 _add_product(hidden_grad[chunk], grad[:, slab], weight[slab])
