@@ -72,13 +72,14 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
     _restore(restored, job.start.checkpoint)
 
     frozen = {name: trainee.frozen for name, trainee in work.trainees.items()}
+    resumed = job.start.checkpoint  # whose frozen part later checkpoints link to, if it is complete
     saver = Saver(
         Contents(progress.engines, work.statefuls, job.identity, work.assets, frozen),
         job.folder.shelf,
         ranks,
         limit=options.save_total_limit,
         best_step=lambda: best.step if best else None,
-        previous=job.start.checkpoint.folder if job.start.checkpoint else None,
+        previous=resumed.folder if resumed and not resumed.lacks_source else None,
         seconds_until_killed=find_launcher().seconds_until_killed,
         in_background=job.plan.tradeoffs.saves_in_background,
     )

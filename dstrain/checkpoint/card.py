@@ -33,8 +33,10 @@ _LOADERS = {
 }
 
 
-def model_card(run: Mapping[str, Any], step: int, is_adapter: bool) -> str:
-    """`run` is what a checkpoint knows of its run."""
+def model_card(
+    run: Mapping[str, Any], step: int, is_adapter: bool, config: Mapping[str, Any] | None = None
+) -> str:
+    """`run` is what a checkpoint knows of its run, and `config` is the model's config.json."""
     options, total = redacted(run["options"]), run["total_steps"]
     base, data = options.get("model_name_or_path"), _sources(options.get("dataset"))
     start = "the config of " if options.get("from_scratch") else ""
@@ -51,7 +53,7 @@ def model_card(run: Mapping[str, Any], step: int, is_adapter: bool) -> str:
         f"# {what} trained with dstrain",
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items() if fact),
         "## Use",
-        f"```python\n{_usage(options, is_adapter)}\n```",
+        f"```python\n{_usage(options, is_adapter, config or {})}\n```",
         "## Options",
         "Those that decide what was learnt and are not listed had their defaults.",
         "\n".join(["| Option | Value |", "|---|---|", *_option_rows(options)]),
@@ -84,18 +86,50 @@ def _metadata(options: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _usage(options: Mapping[str, Any], is_adapter: bool) -> str:
+def _usage(options: Mapping[str, Any], is_adapter: bool, config: Mapping[str, Any]) -> str:
     if not options.get("model_name_or_path"):
         return (
             "from safetensors.torch import load_file\n\n"
             'model.load_state_dict(load_file("model.safetensors"))'
         )
-    library, auto = ("peft", "AutoPeftModelFor") if is_adapter else ("transformers", "AutoModelFor")
-    loader = auto + _LOADERS[options.get("task") or "causal_lm"][0]
-    return (
-        f"import {library}\n\n"
-        f"model = {library}.{loader}.from_pretrained(name)  # this folder, or its name on the hub"
-    )
+    kind = _LOADERS[options.get("task") or "causal_lm"][0]
+    is_class_of_text = "".join(config.get("architectures") or ()).endswith("ForCausalLM")
+    if kind == "CausalLM" and "vision_config" in config and not is_class_of_text:
+        kind = "ImageTextToText"
+    if is_adapter:
+        lines = ["import peft", "import transformers", "", *_adapter_usage(kind, config)]
+    else:
+        load = f"model = transformers.AutoModelFor{kind}.from_pretrained(name)"
+        lines = ["import transformers", "", load]
+    lines.insert(lines.index("") + 1, "# `name` is this folder, or its name on the hub.")
+    return "\n".join(lines)
+
+
+def _adapter_usage(kind: str, config: Mapping[str, Any]) -> list[str]:
+    if kind == "SequenceClassification":
+        return [
+            "model = peft.AutoPeftModelForSequenceClassification.from_pretrained(",
+            f"    name, num_labels={len(config.get('id2label', range(2)))}, "
+            f"pad_token_id={config.get('pad_token_id')}, ignore_mismatched_sizes=True",
+            ")",
+        ]
+    lines = [f"model = peft.AutoPeftModelFor{kind}.from_pretrained(name)"]
+    if kind == "ImageTextToText":  # peft would load the text model alone, under other names
+        lines = [
+            "adapter = peft.PeftConfig.from_pretrained(name)",
+            "base = transformers.AutoModelForImageTextToText.from_pretrained(",
+            "    adapter.base_model_name_or_path, revision=adapter.revision",
+            ")",
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(name)",
+            "if len(tokenizer) > base.get_input_embeddings().num_embeddings:",
+            "    base.resize_token_embeddings(len(tokenizer))",
+            "model = peft.PeftModel.from_pretrained(base, name)",
+        ]
+    return [
+        *lines,
+        "# peft reads the base model's stop tokens, and these are the ones that were trained.",
+        "model.generation_config = transformers.GenerationConfig.from_pretrained(name)",
+    ]
 
 
 def _option_rows(options: Mapping[str, Any]) -> list[str]:

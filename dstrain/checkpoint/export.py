@@ -1,10 +1,12 @@
 """A checkpoint as a Hugging Face folder, made one shard at a time and without DeepSpeed."""
 
+import fnmatch
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,24 @@ from dstrain.checkpoint.card import CARD, is_written_by_hand, model_card
 from dstrain.checkpoint.manifest import Damaged
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.shelf import locate
+from dstrain.checkpoint.stored import LazyTensor
 from dstrain.errors import UserError
 from dstrain.files import flush_to_disk, share_like_other_files
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_Shard = dict[str, tuple[Any, torch.dtype]]
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*vocab*.json"),
+    *("*vocab*.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "tokenization_*.py"),
+)
+# Libraries find these by their names, and read them if they are there.
+_READ_WITH_THE_MODEL = (
+    *(*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "chat_template.json"),
+    *("additional_chat_templates/*", ADAPTER_WEIGHTS, ADAPTED_CONFIG),
+)
+_Shard = dict[str, LazyTensor]
 # An export writes these last, in this order, so a folder that has its last is whole.
 _MARKS = ("model.safetensors", "model.safetensors.index.json", "config.json", ADAPTER_CONFIG)
 
@@ -65,7 +78,11 @@ def holds_model(folder: Path) -> bool:
 
 def is_part_of_a_model(name: str) -> bool:
     """Whether a file of this name, left from another model, could be loaded by mistake."""
-    return bool(_WEIGHTS.fullmatch(name)) or name in (*_MARKS, ADAPTER_WEIGHTS, ADAPTED_CONFIG)
+    patterns = (*_MARKS, *_READ_WITH_THE_MODEL)
+    is_named_so = any(
+        fnmatch.fnmatchcase(name, one) and name.count("/") == one.count("/") for one in patterns
+    )
+    return is_named_so or bool(_WEIGHTS.fullmatch(name))
 
 
 def open_verified(path: Path) -> Checkpoint:
@@ -98,10 +115,10 @@ def write_model(
         if is_adapter := checkpoint.has_adapter and not merge:
             _write_adapter(checkpoint.averaged_model(), draft, dtype_name)
         else:
-            _write_whole(checkpoint.all_models(), draft, dtype_name, max_shard_bytes)
+            _write_whole(checkpoint, draft, dtype_name, max_shard_bytes)
         names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
         if not is_written_by_hand(folder / CARD):
-            card = model_card(checkpoint.run, checkpoint.step, is_adapter)
+            card = model_card(checkpoint.run, checkpoint.step, is_adapter, _config_in(draft))
             (draft / CARD).write_text(card, encoding="utf-8")
         _move_in(draft, folder)
         return sorted(names)
@@ -114,6 +131,11 @@ def write_model(
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _config_in(folder: Path) -> dict[str, Any]:
+    files = (folder / name for name in ("config.json", ADAPTED_CONFIG))
+    return next((json.loads(file.read_bytes()) for file in files if file.exists()), {})
+
+
 def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None:
     (folder / "config.json").rename(folder / ADAPTED_CONFIG)
     dtype = getattr(torch, dtype_name)
@@ -122,25 +144,45 @@ def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None
     share_like_other_files(folder / ADAPTER_WEIGHTS)
 
 
-def _write_whole(model: dict[str, Any], folder: Path, dtype_name: str, max_bytes: int) -> None:
+def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_bytes: int) -> None:
     (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    model, dtype = checkpoint.all_models(), getattr(torch, dtype_name)
     weights, is_untied = (
         merged_weights(model) if "adapter" in model else (model["parameters"], False)
     )
-    tensors: _Shard = {name: (one, getattr(torch, dtype_name)) for name, one in weights.items()}
-    tensors |= {name: (stored, stored.dtype) for name, stored in model["buffers"].items()}
-    if not (folder / "config.json").exists():  # a plain module, which loads no ties of itself
-        ties = {alias: tensors[first] for alias, first in model["aliases"].items()}
-        _write_shards(tensors | ties, folder, max_bytes)
-        return
+    cast = {name: _Cast(weight, weight.shape, dtype) for name, weight in weights.items()}
+    tensors: _Shard = dict(sorted((cast | model["buffers"]).items()))
+    if (folder / "config.json").exists():
+        _update_config(folder / "config.json", dtype_name, is_untied)
+    else:  # a plain module, which loads no ties of itself
+        tensors |= {alias: tensors[first] for alias, first in model["aliases"].items()}
+    if checkpoint.has_source_model:  # a Trainer's module keeps its names
+        from dstrain.checkpoint.weights import as_published  # transformers is slow to import
+
+        tensors = as_published(tensors, model, folder)
     _write_shards(tensors, folder, max_bytes)
-    config = json.loads((folder / "config.json").read_text())
+
+
+@dataclass(frozen=True)
+class _Cast(LazyTensor):
+    """A stored or a merged weight, in the dtype of the export."""
+
+    weight: Any
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor: torch.Tensor = self.weight.read_whole(dtype or self.dtype)
+        return tensor
+
+
+def _update_config(file: Path, dtype_name: str, is_untied: bool) -> None:
+    config = json.loads(file.read_bytes())
     # To T5 the key means something else, and it finds an untied head by itself.
     untying = (
         {"tie_word_embeddings": False} if is_untied and not config.get("is_encoder_decoder") else {}
     )
-    config = _changed(config, {"dtype": dtype_name} | untying)
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    file.write_text(json.dumps(_changed(config, {"dtype": dtype_name} | untying), indent=2) + "\n")
 
 
 def _write_shards(tensors: _Shard, folder: Path, max_bytes: int) -> None:
@@ -152,13 +194,13 @@ def _write_shards(tensors: _Shard, folder: Path, max_bytes: int) -> None:
             if len(shards) > 1
             else "model.safetensors"
         )
-        weights = {name: stored.read_whole(wanted) for name, (stored, wanted) in shard.items()}
+        weights = {name: tensor.read_whole() for name, tensor in shard.items()}
         save_file(weights, folder / file, metadata={"format": "pt"})
         del weights  # before the next shard is read
         share_like_other_files(folder / file)
         homes |= dict.fromkeys(shard, file)
     if len(shards) > 1:
-        total = sum(stored.numel * wanted.itemsize for stored, wanted in tensors.values())
+        total = sum(tensor.nbytes for tensor in tensors.values())
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
@@ -166,12 +208,12 @@ def _write_shards(tensors: _Shard, folder: Path, max_bytes: int) -> None:
 def _in_shards(tensors: _Shard, max_bytes: int) -> Iterator[_Shard]:
     shard: _Shard = {}
     size = 0
-    for name, (stored, dtype) in sorted(tensors.items()):
-        if shard and size + stored.numel * dtype.itemsize > max_bytes:
+    for name, tensor in tensors.items():
+        if shard and size + tensor.nbytes > max_bytes:
             yield shard
             shard, size = {}, 0
-        shard[name] = (stored, dtype)
-        size += stored.numel * dtype.itemsize
+        shard[name] = tensor
+        size += tensor.nbytes
     yield shard
 
 
@@ -194,7 +236,11 @@ def _move_in(draft: Path, folder: Path) -> None:
         if _WEIGHTS.fullmatch(old.name):
             old.unlink()
     for file in sorted(filter(Path.is_file, draft.rglob("*")), key=_turn):
-        target = folder / file.relative_to(draft)
+        name = file.relative_to(draft).as_posix()
+        target = folder / name
+        is_renewed = is_part_of_a_model(name) or name == CARD or name.endswith(".py")
+        if target.exists() and not is_renewed:
+            continue  # the source's LICENSE, say, never replaces the user's own
         target.parent.mkdir(exist_ok=True)
         flush_to_disk(file)
         file.replace(target)

@@ -76,6 +76,16 @@ class Checkpoint:
     def has_adapter(self) -> bool:
         return "adapter" in self._tree["models"].get(MODEL, {})
 
+    @property
+    def has_source_model(self) -> bool:
+        """Whether the run began with a Hugging Face model by name, not with a Trainer's module."""
+        return bool(self.run.get("options", {}).get("model_name_or_path"))
+
+    @property
+    def lacks_source(self) -> bool:
+        """Whether it is from before checkpoints described their source's weight files."""
+        return self.has_source_model and "source" not in self.model()
+
     def all_state(self) -> dict[str, Any]:
         return dict(materialise(self._tree["state"]))
 

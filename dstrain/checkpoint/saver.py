@@ -184,7 +184,7 @@ def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
         except OSError:
             shutil.copyfile(previous / name, draft / name)
     frozen = {
-        model_name: {key: model[key] for key in ("pinned", "adapter") if key in model}
+        model_name: {key: model[key] for key in ("pinned", "adapter", "source") if key in model}
         | {
             "parameters": {
                 name: tensor

@@ -1,6 +1,7 @@
 """A tensor in a checkpoint, read one range at a time whichever ranks wrote it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,15 +18,29 @@ class StoredSlice(NamedTuple):
     length: int
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class LazyTensor(ABC):
+    """A tensor that takes no memory until it is read."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
-    slices: Sequence[StoredSlice]
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @abstractmethod
+    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True)
+class StoredTensor(LazyTensor):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    slices: Sequence[StoredSlice]
 
     def read(self, start: int, length: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A range of the flattened tensor."""

@@ -36,6 +36,7 @@ class ModelSource:
     from_scratch: bool
     config_file: Path
     config: Any
+    published_config: Any  # stays as the source has it when `config` is replaced
     tokenizer: Any
     adapter: Adapter | None
 
@@ -67,9 +68,8 @@ class ModelSource:
                 f"{base} is quantised, and quantised weights cannot be trained\n"
                 "Use the full-precision model that it was made from."
             )
-        source = cls(
-            name, base, commit, trusted, options.from_scratch, Path(file), config, None, adapter
-        )
+        origin = (name, base, commit, trusted, options.from_scratch)
+        source = cls(*origin, Path(file), config, config, None, adapter)
         return replace(source, tokenizer=source._open_tokenizer(options))
 
     @property
@@ -103,7 +103,7 @@ class ModelSource:
         if self.from_scratch or not self.config.is_encoder_decoder:
             return None
         ends: dict[str, torch.Tensor] = {}
-        for path in self._weight_files():
+        for path in self.weight_files():
             is_safe = path.suffix == ".safetensors"
             mapped = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
             ends |= {key: mapped[key] for key in _ENDS & mapped.keys()}
@@ -144,7 +144,7 @@ class ModelSource:
     def fetch_weights(self) -> list[Path]:
         """The weight files, downloaded if need be, and checked to be readable."""
         with explained(self.base):
-            files = [] if self.from_scratch else self._weight_files()
+            files = [] if self.from_scratch else self.weight_files()
         files += [self.adapter.weights] if self.adapter else []
         for file in files:
             if file.suffix == ".safetensors":
@@ -183,7 +183,9 @@ class ModelSource:
         adapt_tokenizer(tokenizer, options)
         return tokenizer
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
+        """Return the files of the base model's weights, downloading them if need be."""
+
         def fetch(file: str, required: bool = False) -> Any:
             return cached_file(
                 self.base,

@@ -11,6 +11,8 @@ from dstrain.errors import UserError, first_line
 from dstrain.files import read_config_text
 
 GREW = "dstrain_added_tokens"  # the attribute that says whether the options added any
+# The attribute that lists a template's tokens that servers must show, such as <think>.
+VISIBLE = "dstrain_visible_tokens"
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
@@ -22,19 +24,20 @@ def adapt_tokenizer(tokenizer: Any, options: RunConfig) -> None:
     size = len(tokenizer)
     if options.chat_template_path:
         tokenizer.chat_template, markers = _template_from(options.chat_template_path)
-        tokenizer.add_tokens(markers, special_tokens=True)
+        tokenizer.add_tokens(list(markers), special_tokens=True)
+        setattr(tokenizer, VISIBLE, [token for token, special in markers.items() if not special])
     tokenizer.add_tokens(list(options.added_tokens))
     setattr(tokenizer, GREW, len(tokenizer) > size)
 
 
-def _template_from(source: str) -> tuple[Any, list[str]]:
-    """A template, and the special tokens that it writes where those are known."""
+def _template_from(source: str) -> tuple[Any, dict[str, bool]]:
+    """A template, and the added tokens that it is known to write, each with its `special` flag."""
     if Path(source).is_file():
-        return _checked(read_config_text(Path(source)), source), []
+        return _checked(read_config_text(Path(source)), source), {}
     if source.lower() == "chatml":
-        return CHATML, CHATML_TOKENS
+        return CHATML, dict.fromkeys(CHATML_TOKENS, True)
     if "{%" in source or "{{" in source:
-        return _checked(source, "--chat_template_path"), []
+        return _checked(source, "--chat_template_path"), {}
     try:
         other = transformers.AutoTokenizer.from_pretrained(source)
         template = other.get_chat_template()
@@ -43,8 +46,8 @@ def _template_from(source: str) -> tuple[Any, list[str]]:
             f"--chat_template_path {source} is neither a file nor a model with a chat template: "
             f"{first_line(error)}\nName a Jinja file, a chat model, or chatml."
         ) from None
-    added = [token.content for token in other.added_tokens_decoder.values()]
-    return template, [token for token in added if token.strip() and token in template]
+    added = {token.content: token.special for token in other.added_tokens_decoder.values()}
+    return template, {token: added[token] for token in added if token.strip() and token in template}
 
 
 def _checked(template: str, name: str) -> str:

@@ -1,0 +1,123 @@
+"""Giving exported weights the names and the layout that they have in the source's files.
+
+transformers renames some weights as it loads them, and fuses others, such as a mixture's experts.
+A checkpoint has them as they are in memory, but other programs know only the form on disk.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from dstrain.checkpoint.stored import LazyTensor
+
+
+@dataclass(frozen=True)
+class SourceNames:
+    """How the weights of a model correspond to those in its files."""
+
+    conversions: list[Any]  # those of transformers' that the files need
+    keys: dict[str, str] = field(default_factory=dict)  # in the files, of weights only renamed
+    unloaded: list[str] = field(default_factory=list)  # keys that have no place in the model
+
+    @classmethod
+    def match(cls, model: Any, source_keys: Iterable[str]) -> Self:
+        """Follow each key as `from_pretrained` does. `model` may be on the meta device."""
+        conversions, state = get_model_conversion_mapping(model), model.state_dict()
+        renamings = [one for one in conversions if isinstance(one, loading.WeightRenaming)]
+        prefix, converters = model.base_model_prefix, _converters(conversions)
+        keys, unloaded = {}, []
+        for key in source_keys:
+            name, converted = loading.rename_source_key(key, renamings, converters, prefix, state)
+            if name not in state and key in state:
+                name, converted = key, None
+            if name not in state:
+                unloaded.append(key)
+            elif not converted:
+                keys[name] = key
+        return cls([one for one in conversions if one.was_used()], keys, unloaded)
+
+    @classmethod
+    def usual(cls, model: Any) -> Self:
+        """Return the names that `save_pretrained` gives a model that was made from a config."""
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        return cls([one for one in conversions if not isinstance(one, loading.PrefixChange)])
+
+    def restore(
+        self, model: Any, weights: Mapping[str, LazyTensor], shapes: Mapping[str, Sequence[int]]
+    ) -> Iterator[tuple[str, LazyTensor]]:
+        """Yield the weights in their form on disk, those of one conversion next to each other.
+
+        `shapes` are those in the source's files, where they are known. No tensor is read yet.
+        """
+        model._weight_conversions = self.conversions
+        converters = [one.reverse_transform() for one in _converters(self.conversions[::-1])]
+        groups: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
+        renamed = {}
+        for name, weight in weights.items():
+            first, is_converted = loading.rename_source_key(name, [], converters)
+            if name in self.keys:
+                yield self.keys[name], weight
+            elif is_converted:
+                groups[first][name] = weight
+            else:
+                renamed[name] = weight
+        stand_ins = _on_meta(renamed)
+        by_identity = {id(stand_ins[name]): weight for name, weight in renamed.items()}
+        for key, stand_in in loading.revert_weight_conversion(model, stand_ins).items():
+            yield key, by_identity[id(stand_in)]
+        for inputs in groups.values():
+            conversion = _Conversion(model, inputs)
+            for output, meta in loading.revert_weight_conversion(model, _on_meta(inputs)).items():
+                bare = output.removeprefix(f"{model.base_model_prefix}.")
+                key = bare if bare in shapes and output not in shapes else output
+                # Qwen3-VL's experts load either way round, and transformers forgets which it read.
+                swapped = meta.mT.shape if meta.ndim == 3 else None
+                is_swapped = meta.shape != swapped == tuple(shapes.get(key, ()))
+                shape = tuple(shapes[key] if is_swapped else meta.shape)
+                yield key, _Converted(conversion, output, shape, meta.dtype, is_swapped)
+
+
+@dataclass
+class _Conversion:
+    """One reverse conversion. It runs when its first output is read, and keeps each until then."""
+
+    model: Any
+    inputs: Mapping[str, LazyTensor]
+    _outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def take(self, key: str, dtype: torch.dtype) -> torch.Tensor:
+        if key not in self._outputs:
+            tensors = {name: weight.read_whole(dtype) for name, weight in self.inputs.items()}
+            self._outputs = loading.revert_weight_conversion(self.model, tensors)
+        return self._outputs.pop(key)
+
+
+@dataclass(frozen=True)
+class _Converted(LazyTensor):
+    conversion: _Conversion
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_transposed: bool
+
+    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor = self.conversion.take(self.key, dtype or self.dtype)
+        tensor = tensor.mT if self.is_transposed else tensor
+        # A copy, because one expert's view would keep all the experts in memory.
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _converters(conversions: Iterable[Any]) -> list[Any]:
+    return [one for one in conversions if isinstance(one, loading.WeightConverter)]
+
+
+def _on_meta(weights: Mapping[str, LazyTensor]) -> dict[str, torch.Tensor]:
+    return {
+        name: torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        for name, weight in weights.items()
+    }

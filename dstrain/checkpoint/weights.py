@@ -1,0 +1,85 @@
+"""The tensors of an exported Hugging Face model: complete, and named as the source's are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from dstrain.checkpoint.naming import SourceNames
+from dstrain.checkpoint.pinned import pinned_tensors
+from dstrain.checkpoint.stored import LazyTensor
+from dstrain.errors import UserError
+
+
+def as_published(
+    tensors: Mapping[str, LazyTensor], stored: Mapping[str, Any], folder: Path
+) -> dict[str, LazyTensor]:
+    """Return `tensors` under the source's names, with the source's weights that were not loaded.
+
+    `stored` is the checkpoint's model, and `folder` holds the export's config. A checkpoint that
+    does not describe its source gets the names that `save_pretrained` writes.
+    """
+    source, aliases = stored.get("source", {}), stored["aliases"]
+    shapes = source.get("shapes", {})
+    unloaded = source.get("unloaded", {}) | pinned_tensors(source.get("pinned"))
+    # An export runs no code that came with a model, and transformers converts no such model.
+    if source.get("is_remote_code", any(folder.glob("*.py"))):
+        return dict(tensors) | unloaded
+    model = _meta_model(folder)
+    ties = {alias: tensors[first] for alias, first in aliases.items() if first in tensors}
+    if "adapter" in stored:
+        _check_merge(ties | dict(tensors), model)
+    names = SourceNames.match(model, shapes) if shapes else SourceNames.usual(model)
+    if not source.get("is_pickled"):
+        tensors = {name: ties[name] for name in ties if name in names.keys} | dict(tensors)
+    old_rows = source.get("vocab_size")
+    rows = getattr(model.config.get_text_config(), "vocab_size", None)
+    for key, weight in unloaded.items():
+        if rows != old_rows and weight.shape[:1] == (old_rows,):
+            unloaded[key] = _Grown(weight, (rows, *weight.shape[1:]), weight.dtype)
+    return dict(names.restore(model, tensors, shapes)) | unloaded
+
+
+def _meta_model(folder: Path) -> Any:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its warnings are about running the model
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            return getattr(transformers, config.architectures[0])(config)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _check_merge(tensors: Mapping[str, LazyTensor], model: Any) -> None:
+    """`from_pretrained` would fill a gap with random numbers, and drop what is left over."""
+    needed = dict(model.named_parameters(remove_duplicate=False))
+    problems = [f"{name} is missing" for name in needed if name not in tensors]
+    problems += [f"{name} has no place" for name in tensors.keys() - model.state_dict().keys()]
+    problems += [
+        f"{name} has the shape {list(tensors[name].shape)}, not {list(parameter.shape)}"
+        for name, parameter in needed.items()
+        if name in tensors and tensors[name].shape != parameter.shape
+    ]
+    if problems:
+        others = f", and {len(problems) - 1} more weight(s) are wrong" if len(problems) > 1 else ""
+        raise UserError(
+            f"dstrain cannot merge this adapter completely: {problems[0]}{others}\n"
+            "Export without --merge, and call peft's merge_and_unload()."
+        )
+
+
+@dataclass(frozen=True)
+class _Grown(LazyTensor):
+    """A prediction layer's own embedding or head, with a mean row for each added token."""
+
+    weight: LazyTensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        old = self.weight.read_whole(dtype)
+        return torch.cat([old, old.mean(0).expand(self.shape[0] - len(old), *self.shape[1:])])

@@ -1,0 +1,90 @@
+"""Which files of the source model go into its export unchanged."""
+
+import fnmatch
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub as hub
+from huggingface_hub.hf_api import RepoFile
+
+from dstrain import run_files
+from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG
+from dstrain.checkpoint.card import CARD
+from dstrain.checkpoint.export import TOKENIZER_FILES
+from dstrain.errors import first_line
+from dstrain.messages import notice
+from dstrain.models.source import ModelSource
+
+_OTHER_FILES = ("*.json", "*.txt", "*.md", "*.py", "*.jinja", "LICEN[CS]E*", "NOTICE*", "COPYING*")
+# These describe the source's own weights or training, and would be false of the export.
+_STALE = (
+    *("*.index.json", "params.json", "modules.json", "*quant*config.json", CARD),
+    *(ADAPTER_CONFIG, ADAPTED_CONFIG, "trainer_state.json", "*_results.json", "*args.json"),
+    *(run_files.RECORD, run_files.DS_CONFIG, run_files.EPOCHS),
+)
+_PROCESSOR_FOLDERS = ("*tokenizer", "*processor")
+_LARGEST_OTHER_FILE = 10 * 2**20  # anything larger is data, and would be in every checkpoint
+
+
+def source_files(source: ModelSource) -> dict[str, bytes]:
+    """Return the tokenizer's files, and the model's other than its weights, by name."""
+    tokenizer = str(source.tokenizer.name_or_path)
+    if source.from_scratch:  # its config may lie in any folder, among unrelated files
+        return _read(tokenizer, source.commit if tokenizer == source.base else None, _of_tokenizer)
+    if tokenizer == source.base:
+        files = _read(source.base, source.commit, _of_either)
+    else:
+        files = _read(source.base, source.commit, _of_model) | _read(tokenizer, None, _of_tokenizer)
+    has_code = any(b'"auto_map"' in files[name] for name in fnmatch.filter(files, "*config.json"))
+    return {name: files[name] for name in files if has_code or not name.endswith(".py")}
+
+
+def _of_tokenizer(name: str, size: int) -> bool:
+    return "/" not in name and _matches(name, TOKENIZER_FILES)
+
+
+def _of_model(name: str, size: int) -> bool:
+    path = PurePosixPath(name)
+    if path.name.startswith(".") or _matches(path.name, _STALE):
+        return False
+    if len(path.parts) > 1:
+        is_processors = len(path.parts) == 2 and _matches(path.parts[0], _PROCESSOR_FOLDERS)
+        return is_processors and _of_either(path.name, size)
+    is_small = size <= _LARGEST_OTHER_FILE
+    return is_small and _matches(name, _OTHER_FILES) and not _of_tokenizer(name, size)
+
+
+def _of_either(name: str, size: int) -> bool:
+    return _of_tokenizer(name, size) or _of_model(name, size)
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _read(place: str, revision: str | None, wanted: Callable[[str, int], bool]) -> dict[str, bytes]:
+    folder = Path(place) if Path(place).is_dir() else _download(place, revision, wanted)
+    inner = (file for pattern in _PROCESSOR_FOLDERS for file in folder.glob(f"{pattern}/*"))
+    files = {file.relative_to(folder).as_posix(): file for file in (*folder.glob("*"), *inner)}
+    return {
+        name: file.read_bytes()
+        for name, file in sorted(files.items())
+        if file.is_file() and wanted(name, file.stat().st_size)
+    }
+
+
+def _download(name: str, revision: str | None, wanted: Callable[[str, int], bool]) -> Path:
+    """Return the model's folder in the hub's cache, which loading alone leaves incomplete."""
+    try:
+        for file in hub.list_repo_tree(name, revision=revision, recursive=True):
+            if isinstance(file, RepoFile) and wanted(file.path, file.size):
+                hub.hf_hub_download(name, file.path, revision=revision)
+    except Exception as error:  # the hub's errors have no common base
+        if not hub.constants.HF_HUB_OFFLINE:
+            notice(
+                f"the export gets only those files of {name} that are in the cache, because the "
+                f"hub did not give the rest: {first_line(error)}"
+            )
+    known = ("config.json", "tokenizer_config.json", "tokenizer.json")
+    cached = (hub.try_to_load_from_cache(name, file, revision=revision) for file in known)
+    return next(Path(file).parent for file in cached if isinstance(file, str))
