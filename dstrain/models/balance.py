@@ -9,9 +9,11 @@ from torch import Tensor
 
 
 def has_balance_loss(model: Any) -> bool:
-    return None not in _sizes(model) and hasattr(
-        sys.modules[type(model).__module__], "load_balancing_loss_func"
-    )
+    """A dense model may have the class and config of a mixture of experts, so look for experts."""
+    has_function = hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
+    names = (name for name, _ in model.named_parameters())
+    has_experts = any("experts." in name or "router" in name for name in names)
+    return has_function and has_experts and all(_sizes(model))
 
 
 def balance_losses(model: Any, router_logits: Sequence[Tensor], places: Sequence[Tensor]) -> Tensor:
