@@ -10,11 +10,26 @@ import transformers
 from torch import Tensor
 
 from dstrain.models.documents import Block, Documents, LocalRule
+from dstrain.models.scores import soft_capped_attention, with_sink_key
+from dstrain.models.unsupported import Unsupported
 
 BLOCK_ATTENTION, FLASH_ATTENTION = "dstrain_blocks", "dstrain_varlen"
 _WIDEST_FOR_FLASH = 256  # of a head
+_PICKS_KEYS = "picks or compresses keys, and would do so across examples"
 # Arguments that change attention's mathematics in ways that the kernels cannot follow.
-_BEYOND_SDPA = {"softcap": "soft-caps", "s_aux": "adds sinks to", "position_bias": "biases"}
+_BEYOND_THE_KERNELS = {
+    "position_bias": "adds a bias for each distance between tokens",
+    "sinks": "computes a sink for each token",
+    "indices": _PICKS_KEYS,
+    "block_indices": _PICKS_KEYS,
+}
+
+
+def check_attention(model: torch.nn.Module) -> None:
+    """Refuse sparse attention, whose choice of keys a probe's short examples would not show."""
+    for name, _ in model.named_modules():
+        if name.endswith((".indexer", ".compressor")):
+            raise Unsupported(f"its attention {_PICKS_KEYS}")
 
 
 def _describe_mask(
@@ -24,7 +39,7 @@ def _describe_mask(
     **_: Any,
 ) -> LocalRule | None:
     if use_vmap:
-        raise NotImplementedError("its attention mask is not plainly causal")
+        raise Unsupported("its attention mask is not plainly causal")
     return LocalRule(local_size, mask_function) if local_size else None
 
 
@@ -38,21 +53,39 @@ def _attend_within_documents(
     scaling: float | None = None,
     documents: Documents | None = None,
     flash: bool = False,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,  # each head's sink
+    query_scales: Tensor | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width]."""
-    for name, effect in _BEYOND_SDPA.items():
+    for name, effect in _BEYOND_THE_KERNELS.items():
         if arguments.get(name) is not None:
-            raise NotImplementedError(f"it {effect} its attention scores")
+            raise Unsupported(f"its attention {effect}")
     if documents is None:
-        raise NotImplementedError("its layers do not pass document lengths on to attention")
+        raise Unsupported("its layers do not tell attention where an example ends")
+    if query_scales is not None:
+        query = query * query_scales
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     states = [one.to(value.dtype).squeeze(0).transpose(0, 1) for one in (query, key, value)]
     window = attention_mask.window if attention_mask else None
-    # Flash knows windows that slide, but not those in chunks, and has no dropout.
-    if flash and not dropout and window in (None, arguments.get("sliding_window")):
-        return _in_one_call(states, documents, window, scaling)[None], None
-    return _in_blocks(states, documents, attention_mask, dropout, scaling)[None], None
+    if flash and not (dropout or softcap) and s_aux is None:
+        # Flash knows windows that slide, but not those in chunks.
+        is_sliding = window in (None, arguments.get("sliding_window"))
+        if is_sliding and key.shape[3] == value.shape[3] <= _WIDEST_FOR_FLASH:
+            return _in_one_call(states, documents, window, scaling)[None], None
+
+    scale = key.shape[3] ** -0.5 if scaling is None else scaling
+    kernel = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    if softcap:
+        kernel = partial(soft_capped_attention, cap=softcap, dropout_p=dropout, scale=scale)
+    if s_aux is None:
+        return _in_blocks(kernel, states, documents, attention_mask)[None], None
+    if softcap:
+        raise Unsupported("its attention has both sinks and soft-capping")
+    states = with_sink_key(states, s_aux, scale)
+    output = _in_blocks(kernel, states, documents, attention_mask, has_sink=True)
+    return output[None, ..., : value.shape[3]], None
 
 
 def _in_one_call(
@@ -81,20 +114,20 @@ def _in_one_call(
 
 
 def _in_blocks(
+    kernel: Callable[..., Tensor],
     states: list[Tensor],
     documents: Documents,
     rule: LocalRule | None,
-    dropout: float,
-    scale: float | None,
+    has_sink: bool = False,
 ) -> Tensor:
     query, *keys_and_values = states
-    key_rows, blocks = documents.blocks(rule, query.shape[1] // states[1].shape[1], like=query)
+    repeats = query.shape[1] // states[1].shape[1]
+    key_rows, blocks = documents.blocks(rule, repeats, query, has_sink)
     queries = query.split([block.queries for block in blocks])
     keys, values = (
         one.index_select(0, key_rows).transpose(0, 1)[None].split([b.keys for b in blocks], dim=2)
         for one in keys_and_values
     )
-    kernel = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     return torch.cat(list(map(partial(_attend, kernel), blocks, queries, keys, values)))
 
 
@@ -107,8 +140,8 @@ def _attend(
         folded = query.transpose(0, 1).reshape(1, key_heads, -1, query.shape[2])
         output = kernel(folded, key, value, block.mask)
         return output.reshape(heads, block.queries, -1).transpose(0, 1)
-    is_flash = has_flash_attention(query.device, query.dtype) and key.shape[3] <= _WIDEST_FOR_FLASH
-    if query.is_cuda and not is_flash:
+    fits_flash = key.shape[3] == value.shape[3] <= _WIDEST_FOR_FLASH
+    if query.is_cuda and not (fits_flash and has_flash_attention(query.device, query.dtype)):
         # Of CUDA's fused kernels only flash takes grouped heads; torch would keep every score.
         key, value = (one.repeat_interleave(heads // key_heads, dim=1) for one in (key, value))
     if idle := block.keys - block.queries:  # in the borrowed places, they cost less than a mask
@@ -120,6 +153,14 @@ def _attend(
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     is_half_on_a_gpu = device.type == "cuda" and dtype != torch.float32
     return is_half_on_a_gpu and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def suits_flash_attention(model: torch.nn.Module) -> bool:
+    """Flash attention has neither sinks nor soft-capping, which such a model has in every layer."""
+    return not any(
+        hasattr(module, "sinks") or getattr(module, "attn_logit_softcapping", None)
+        for module in model.modules()
+    )
 
 
 for _name in (BLOCK_ATTENTION, FLASH_ATTENTION):

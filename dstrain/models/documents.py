@@ -4,12 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.data.grouping import group_by_length
 from dstrain.transfer import to_device
 
 # torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each
@@ -25,6 +27,10 @@ class LocalRule:
 
     window: int
     allows: Callable[..., Tensor] = field(compare=False)  # (batch, head, query, key) -> visible
+
+    def __getitem__(self, _: Any) -> Self:
+        """Gemma 4 slices its masks on the way to the layers that share keys."""
+        return self
 
 
 class Block(NamedTuple):
@@ -48,6 +54,13 @@ class Spans(NamedTuple):
     key_bounds: Tensor
     most_queries: int
     most_keys: int
+
+
+class Padded(NamedTuple):
+    """The row's documents as batches that are padded on the right."""
+
+    batches: Sequence[Tensor]  # each is [documents, width], and holds indices into the row
+    packed_order: Tensor  # where each token of the row is, counted through all the batches
 
 
 class _Piece(NamedTuple):
@@ -80,6 +93,26 @@ class Documents:
         spans = zip(self.borrowed, self.lengths, strict=True)
         return np.concatenate([np.arange(start, start + length) for start, length in spans])
 
+    def positions_on(self, device: torch.device) -> Tensor:
+        if (key := ("positions", device)) not in self._made:
+            self._made[key] = to_device(self.positions, device)
+        return self._made[key]
+
+    def padded(self, device: torch.device) -> Padded:
+        if (key := ("padded", device)) not in self._made:
+            batches, start = [], 0
+            packed_order = np.empty(len(self.positions), np.int64)
+            for group in group_by_length(list(map(len, self.rows))):
+                members = [self.rows[index] for index in group]
+                width = len(members[0])
+                for rows in members:  # any copy of a shared token will do, since all are equal
+                    packed_order[rows] = start + np.arange(len(rows))
+                    start += width
+                batch = np.stack([np.pad(rows, (0, width - len(rows)), "edge") for rows in members])
+                batches.append(to_device(batch, device))
+            self._made[key] = Padded(batches, to_device(packed_order, device))
+        return self._made[key]
+
     def spans(self, device: torch.device) -> Spans:
         if device not in self._made:
             wholes = list(map(len, self.rows))
@@ -93,14 +126,22 @@ class Documents:
             )
         return self._made[device]
 
-    def blocks(self, rule: LocalRule | None, repeats: int, like: Tensor) -> Blocks:
-        """A mask has its rows `repeats` times, for the query heads that share a key head."""
-        key = rule, repeats, like.dtype
+    def blocks(
+        self, rule: LocalRule | None, repeats: int, like: Tensor, has_sink: bool = False
+    ) -> Blocks:
+        """A mask has its rows `repeats` times, for the query heads that share a key head.
+
+        A sink is one more key after the row's last, which every query sees.
+        """
+        key = rule, repeats, like.dtype, has_sink
         if key not in self._made:
             key_rows, each = [], []
             for pieces in _grouped(self._pieces(rule)):
                 keys = _keys_of(pieces, rule)
                 mask = self._mask(pieces, keys, rule, like) if pieces[0].is_masked else None
+                if has_sink:  # it goes first, where a causal kernel shows it to all
+                    keys = np.append(len(self.positions), keys)
+                    mask = None if mask is None else F.pad(mask, (1, 0))
                 queries = sum(piece.queries for piece in pieces)
                 key_rows.append(keys)
                 each.append(

@@ -6,6 +6,7 @@ share counts once, and so do only those positions of the last layer that predict
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +19,11 @@ from dstrain.models.paths import lay_out
 from dstrain.parameters import whole_shape
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERTS_PICKED = ("num_experts_per_tok", "top_k_experts")
 _ON_THE_SOURCE = r"(encoder_attn|EncDecAttention|cross_attn)\.[kv]"
+# The kinds of layer that have attention, and the config's name for how far each sees.
+_REACHES = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_REACHES |= dict.fromkeys(("full_attention", "attention", "hybrid"), "")
 
 
 class DecoderFlops:
@@ -28,7 +33,7 @@ class DecoderFlops:
         self._for_a_target = _of_head(model) + (_for_a_token(last, config) if last else 0)
         self._for_a_token = _for_a_token(model.get_decoder(), config)
         self._for_a_token -= self._for_a_target - _of_head(model)
-        self._for_a_pair, self._windows = _for_a_pair(config), _windows(config)
+        self._attention = _attention_layers(config)
 
     def __call__(self, items: Sequence[Example | Preference]) -> float:
         pairs = (
@@ -36,9 +41,12 @@ class DecoderFlops:
         )
         examples = [example for pair in pairs for example in pair]
         positions = lay_out(examples)[1].positions
-        seen = sum(int(np.minimum(positions + 1, window).sum()) for window in self._windows)
+        in_attention = sum(
+            for_a_pair * int(_keys_seen(positions, *reach).sum())
+            for reach, for_a_pair in self._attention.items()
+        )
         targets = sum(example.num_targets for example in examples)
-        in_layers = self._for_a_token * len(positions) + self._for_a_pair * seen
+        in_layers = self._for_a_token * len(positions) + in_attention
         return in_layers + self._for_a_target * targets
 
 
@@ -46,7 +54,7 @@ class ClassifierFlops:
     def __init__(self, model: Any, is_causal: bool) -> None:
         config = model.config.get_text_config()
         self._for_a_token = _for_a_token(model.base_model, config, r"^(?!pooler|.*vision)")
-        self._for_a_pair = _for_a_pair(config) * len(_windows(config)) / (1 + is_causal)
+        self._for_a_pair = sum(_attention_layers(config).values()) / (1 + is_causal)
 
     def __call__(self, examples: Sequence[Labelled]) -> float:
         lengths = map(len, examples)
@@ -59,7 +67,7 @@ class Seq2SeqFlops:
         crossing = _for_a_token(decoder, config, _ON_THE_SOURCE)
         self._for_a_source = _for_a_token(model.get_encoder(), config) + crossing
         self._for_a_target = _for_a_token(decoder, config) - crossing + _of_head(model)
-        self._for_a_pair = _for_a_pair(config) * len(_windows(config))
+        self._for_a_pair = sum(_attention_layers(config).values())
 
     def __call__(self, examples: Sequence[Transduction]) -> float:
         return sum(self._of(len(one.prompt), len(one.target)) for one in examples)
@@ -71,7 +79,8 @@ class Seq2SeqFlops:
 
 def _for_a_token(block: nn.Module, config: Any, pattern: str = "") -> float:
     experts = next(filter(None, (getattr(config, name, 0) for name in _EXPERT_COUNTS)), 1)
-    chosen = min(1.0, (getattr(config, "num_experts_per_tok", None) or experts) / experts)
+    picked = next(filter(None, (getattr(config, name, 0) for name in _EXPERTS_PICKED)), experts)
+    chosen = min(1.0, picked / experts)
     return sum(
         _of_matrices(module.parameters(recurse=False)) * (chosen if _is_expert(name) else 1)
         for name, module in block.named_modules()
@@ -103,11 +112,20 @@ def _for_a_pair(config: Any) -> float:
     )
 
 
-def _windows(config: Any) -> list[float]:
-    """How far each layer with attention sees."""
-    window = getattr(config, "sliding_window", None) or math.inf
+def _attention_layers(config: Any) -> dict[tuple[float, bool], float]:
+    """Total `_for_a_pair` over the layers, by how far they see and whether that is a chunk."""
     kinds = getattr(config, "layer_types", None)
-    if not kinds:
-        return [window] * getattr(config, "num_hidden_layers", 0)
-    reach = {"full_attention": math.inf, "attention": math.inf, "sliding_attention": window}
-    return [reach[kind] for kind in kinds if kind in reach]
+    kinds = kinds or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+    totals: dict[tuple[float, bool], float] = defaultdict(float)
+    for index, kind in enumerate(kinds):
+        # Gemma 4's layers differ in their heads.
+        differs = getattr(config, "is_heterogeneous", False)
+        layer = config.per_layer_config[index] if differs else config
+        if kind in _REACHES:
+            reach = getattr(layer, _REACHES[kind], None) or math.inf
+            totals[reach, kind == "chunked_attention"] += _for_a_pair(layer)
+    return totals
+
+
+def _keys_seen(positions: Any, reach: float, is_chunked: bool) -> Any:
+    return positions % reach + 1 if is_chunked else np.minimum(positions + 1, reach)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dstrain.models.unsupported import Unsupported
+
 # Logits in a chunk: 100 MB of fp32 on a CPU; a GPU needs more to stay busy.
 CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}
 # In fp32 a CPU multiplies a fifth faster by this many words at a time, which stay in its cache.
@@ -29,7 +31,8 @@ class LogitRule:
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
         """A guess from the names that families use; the probe finds out whether it is right."""
-        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1.0)
+        names = ("logit_scale", "lm_head_multiplier", "output_multiplier")
+        scale = next(filter(None, (getattr(config, name, None) for name in names)), 1.0)
         divisor = getattr(config, "logits_scaling", None) or 1.0
         return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
 
@@ -52,7 +55,7 @@ def teach_loss(head: nn.Module, rule: LogitRule) -> None:
     if hasattr(head, "token_adapter"):  # it passes each call on, and adds its `rows`
         layer = head.original_module
     if type(layer) is not nn.Linear:
-        raise NotImplementedError("its output head is not a plain linear layer")
+        raise Unsupported("its output head is not a plain linear layer")
     layer.forward = partial(_logits_or_losses, layer, rule)  # type: ignore[method-assign]
 
 

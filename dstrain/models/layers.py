@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dstrain.errors import UserError, first_line
@@ -20,6 +21,21 @@ def _stacks(model: nn.Module) -> list[list[nn.Module]]:
     """An encoder, a decoder and a vision tower each have their own run of layers."""
     lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
     return [one for one in lists if one and isinstance(one[0], GradientCheckpointingLayer)]
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the layers of a Hugging Face model's text decoder. Another module has none."""
+    if not isinstance(model, PreTrainedModel):
+        return []
+    return [layer for stack in _stacks(model.get_decoder()) for layer in stack]
+
+
+def body_of(model: Any) -> Any:
+    """Return the model without its output head. Llama 4's `base_model` still has the head."""
+    body = model.base_model
+    while isinstance(body, GenerationMixin):
+        body = body.language_model if hasattr(body, "language_model") else body.model
+    return body
 
 
 def feed_forward_of(layer: nn.Module) -> nn.Module | None:
@@ -40,7 +56,7 @@ def skip_unwanted_rows(model: Any, is_on: bool) -> None:
     if skipper := vars(model).pop("_skipper", None):
         skipper.remove()
     if is_on and (block := last_feed_forward(model)) is not None:
-        vars(model)["_skipper"] = _Skipper(model.base_model, block)
+        vars(model)["_skipper"] = _Skipper(body_of(model), block)
 
 
 class _Skipper:

@@ -13,13 +13,16 @@ from torch import Tensor
 from dstrain.config.options import RunConfig
 from dstrain.data.examples import IGNORED, Example
 from dstrain.data.prices import shared_length
-from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
+from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
 from dstrain.models.balance import balance_losses
 from dstrain.models.documents import Documents
 from dstrain.models.fusing import can_fuse, fuse
 from dstrain.models.head import LogitRule, teach_loss
 from dstrain.models.kernels import FUSED, Kernels
-from dstrain.models.layers import WANTED, last_feed_forward, skip_unwanted_rows
+from dstrain.models.layers import WANTED, body_of, last_feed_forward, skip_unwanted_rows
+from dstrain.models.mixers import mixers_of, separate_documents
+from dstrain.models.scores import take_over_temperature
+from dstrain.models.unsupported import Unsupported
 from dstrain.transfer import to_device
 
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
@@ -71,14 +74,19 @@ class ForwardPath:
         return ", ".join(part for part in parts if isinstance(part, str))
 
     def install(self, model: Any) -> None:
-        """Ready the model for this path. NotImplementedError says why it cannot take it."""
+        """Ready the model for this path. `Unsupported` says why it cannot take it."""
+        if self.packed:
+            check_attention(model)
         fuse(model, self.kernels)
+        separate_documents(model, self.packed)
+        take_over_temperature(model, self.packed)
         skip_unwanted_rows(model, self.skips_rows)
         ours = FLASH_ATTENTION if self.flash else BLOCK_ATTENTION
         attention = ours if self.packed else self.own_attention
-        model.set_attn_implementation(attention)
-        if model.config._attn_implementation != attention:
-            raise NotImplementedError("its attention cannot be replaced")
+        if _has_attention(model):
+            model.set_attn_implementation(attention)
+            if model.config._attn_implementation != attention:
+                raise Unsupported("transformers has no way to tell it where an example ends")
         if self.chunked_head:
             teach_loss(model.get_output_embeddings(), LogitRule.of(model.config.get_text_config()))
 
@@ -108,7 +116,7 @@ class ForwardPath:
     ) -> Losses:
         inputs = batch.inputs | ({"output_router_logits": True} if balance else {})
         if self.chunked_head:
-            output = model.base_model(**inputs)
+            output = body_of(model)(**inputs)
             hidden = output[0].flatten(0, 1)[batch.predictors]
             losses = model.get_output_embeddings()(hidden, batch.targets, summed)
         else:
@@ -118,6 +126,11 @@ class ForwardPath:
         if not balance:
             return Losses(losses, None)
         return Losses(losses, balance_losses(model, output.router_logits, batch.places))
+
+
+def _has_attention(model: Any) -> bool:
+    """A model that has only mixers, such as Mamba, has no attention to replace."""
+    return hasattr(model.config.get_text_config(), "num_attention_heads") or not mixers_of(model)
 
 
 def lay_out(examples: Sequence[Example]) -> tuple[list[int], Documents]:

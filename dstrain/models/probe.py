@@ -1,5 +1,6 @@
 """Choosing the fastest path that gives the model's own losses, by trying it at start-up."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +14,13 @@ from dstrain.config.options import RunConfig
 from dstrain.data.examples import Example
 from dstrain.data.prices import SHORTEST_SHARED_PREFIX
 from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError, first_line
+from dstrain.errors import UserError
+from dstrain.logs import file as log_file
 from dstrain.messages import notice
-from dstrain.models.attention import has_flash_attention
+from dstrain.models.attention import has_flash_attention, suits_flash_attention
 from dstrain.models.kernels import Kernels, compiled, ligers
 from dstrain.models.paths import ForwardPath
+from dstrain.models.unsupported import Unsupported
 from dstrain.protocols import Inference
 
 _LENGTHS = (11, 14, 7)
@@ -48,9 +51,8 @@ class Probe:
         fault_of = partial(self._fault, expected=expected)
         kernels = self._kernels(tuned, options.torch_compile, has_liger)
         has_flash = self.precision != "fp32" and has_flash_attention(self.ranks.device, torch.half)
-        fastest = replace(
-            tuned, kernels=next(iter(kernels), None), flash=tuned.packed and has_flash
-        )
+        flash = tuned.packed and has_flash and suits_flash_attention(self.model)
+        fastest = replace(tuned, kernels=next(iter(kernels), None), flash=flash)
         if not fault_of(fastest):
             return fastest
 
@@ -77,21 +79,28 @@ class Probe:
         device, make = self.ranks.device, compiled if compiles else ligers
         if not compiles and not (has_liger and device.type == "cuda"):
             return [tuned.kernels]
-        if fault := self._on_any_rank(lambda: make().try_out(device)):
-            notice(
-                f"going without {'torch.compile' if compiles else 'Liger'}, which fails: {fault}"
-            )
+        name, need = ("torch.compile", "C++ compiler") if compiles else ("Liger", "Triton")
+        failure = f"it fails on this machine, perhaps for want of a working {need}"
+        if fault := self._on_any_rank(lambda: make().try_out(device), failure):
+            notice(f"going without {name}: {fault}")
             return [tuned.kernels]
         return [make(), tuned.kernels]
 
     def _fault(self, path: ForwardPath, expected: Tensor) -> str | None:
-        return self._on_any_rank(partial(self._compare, path, expected))
+        failure = "its code in transformers cannot run that way"
+        if path.packed and not (path.kernels or path.skips_rows or path.flash):
+            failure = "its code in transformers cannot run packed examples"
+        return self._on_any_rank(partial(self._compare, path, expected), failure)
 
-    def _on_any_rank(self, attempt: Callable[[], str | None]) -> str | None:
+    def _on_any_rank(self, attempt: Callable[[], str | None], failure: str) -> str | None:
+        """Return why the attempt failed. An exception is for the log; the user reads `failure`."""
         try:
             fault = attempt()
-        except Exception as error:  # a model can break in any way on inputs that it never expected
-            fault = first_line(error)
+        except Unsupported as reason:
+            fault = str(reason)
+        except Exception:  # a model can break in any way on inputs that it never expected
+            log_file.write(f"The start-up probe ruled out a faster path:\n{traceback.format_exc()}")
+            fault = failure
         return next(filter(None, self.ranks.gather(fault)), None)
 
     def _compare(self, path: ForwardPath, expected: Tensor) -> str | None:

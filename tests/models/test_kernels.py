@@ -105,7 +105,7 @@ def no_compiler():
     ("fault", "options", "said", "path"),
     [
         (a_wrong_norm, {}, "goes without fused kernels: the losses would differ", "loss\n"),
-        (no_compiler, {"torch_compile": True}, "torch.compile, which fails: no g++", "loss, fused"),
+        (no_compiler, {"torch_compile": True}, "a working C++ compiler", "loss, fused"),
         (contextlib.nullcontext, {"fused_kernels": False, "tf32": True}, "needs a GPU", "loss\n"),
     ],
 )

@@ -53,10 +53,10 @@ FAMILIES = {
     "cohere": (ATTENTION, PACKED),
     "granite": (ATTENTION | {"logits_scaling": 4.0}, PACKED),
     "mixtral": (ATTENTION | {"num_local_experts": 3, "router_aux_loss_coef": 0.5}, PACKED),
-    "gemma2": (ATTENTION | {"head_dim": 8, "final_logit_softcapping": 2.0}, PADDED),
+    "gemma2": (ATTENTION | {"head_dim": 8, "final_logit_softcapping": 2.0}, PACKED),
     "bloom": (COMMON | {"n_head": 4}, PADDED),
-    "mamba": (COMMON | {"state_size": 4}, PADDED),
-    "lfm2": (ATTENTION | {"layer_types": ["conv", "full_attention"]}, PADDED),
+    "mamba": (COMMON | {"state_size": 4}, PACKED),
+    "lfm2": (ATTENTION | {"layer_types": ["conv", "full_attention"]}, PACKED),
     "hyperclovax": (ATTENTION | {"logits_scaling": 4.0}, FULL),
 }
 
@@ -93,7 +93,7 @@ def test_a_family_matches_the_oracle_on_the_path_that_it_announces(train, job, t
 
 
 @on(ZERO3)
-@pytest.mark.parametrize("family", ["gpt2", "mixtral", "gemma2", "hyperclovax"])
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "bloom", "hyperclovax"])
 def test_zero3_goes_on_after_a_path_has_failed(train, job, tmp_path, layout, family):
     check_family(train, family_job(job, tmp_path, family), layout, FAMILIES[family][1])
 

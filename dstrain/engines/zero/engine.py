@@ -22,6 +22,7 @@ from dstrain.engines.unused import uneven_blocks
 from dstrain.engines.zero import internals
 from dstrain.engines.zero.holding import HeldGradients
 from dstrain.errors import UserError
+from dstrain.models.mixers import mixers_of
 from dstrain.planning.plan import Plan
 from dstrain.protocols import Entry, Slice
 
@@ -145,10 +146,15 @@ def whole(parameter: nn.Parameter) -> AbstractContextManager[Any]:
     return context
 
 
-def _initialize(runner: nn.Module, optimizer: Optimizer | None, config: Any) -> Any:
+def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
     for block in uneven_blocks(runner):
         # Gathered whole, since ranks that call different experts would ask for different weights.
         deepspeed.utils.set_z3_leaf_module(block, True)
+    if config["zero_optimization"]["stage"] == 3:
+        for mixer in mixers_of(runner.model):
+            # Likewise, since each rank runs a mixer's parts once for each of its own batches.
+            deepspeed.utils.set_z3_leaf_module(mixer, True)
+            mixer.register_forward_pre_hook(_expose_input, with_kwargs=True)
     with contextlib.redirect_stdout(io.StringIO()):
         engine, *_ = deepspeed.initialize(
             model=runner,
@@ -159,6 +165,17 @@ def _initialize(runner: nn.Module, optimizer: Optimizer | None, config: Any) -> 
             dist_init_required=False,
         )
     return engine
+
+
+def _expose_input(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """ZeRO-3 reduces a leaf module's gradients when its positional inputs have got theirs.
+
+    If there is no such input that needs a gradient, it does so before they have been computed.
+    """
+    states, *rest = arguments or [keywords.pop("hidden_states")]
+    if torch.is_grad_enabled() and not states.requires_grad:
+        states = states.detach().requires_grad_()
+    return (states, *rest), keywords
 
 
 def _infer(engine: Any, compute: Callable[[nn.Module], T]) -> T:

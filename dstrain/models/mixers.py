@@ -1,0 +1,80 @@
+"""Keeping packed documents apart in convolution, linear-attention and state-space layers.
+
+Such a mixer carries state from token to token. Only its optional CUDA kernels can be told where a
+document ends, so it is never given the packed row. It gets the documents as padded batches of like
+length instead, each with its own copy of a shared prefix, and runs its own code on them.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+from dstrain.models.documents import Documents
+from dstrain.models.layers import body_of, decoder_layers
+
+
+def mixers_of(model: nn.Module) -> list[nn.Module]:
+    """Return a decoder's mixers. Every kind has a short convolution, which is how it is known."""
+    return [mixer for layer in decoder_layers(model) for mixer in _with_a_convolution(layer)]
+
+
+def _with_a_convolution(parent: nn.Module) -> Iterator[nn.Module]:
+    for module in parent.children():
+        layers = (getattr(child, "base_layer", child) for child in module.children())  # for LoRA
+        if any(isinstance(layer, nn.Conv1d) for layer in layers):
+            yield module
+        else:
+            yield from _with_a_convolution(module)
+
+
+def separate_documents(model: nn.Module, is_on: bool) -> None:
+    """Have the mixers unpack the row in every pass that is given `documents`."""
+    if separator := vars(model).pop("_separator", None):
+        separator.remove()
+    if is_on and (mixers := mixers_of(model)):
+        vars(model)["_separator"] = _Separator(body_of(model), mixers)
+
+
+class _Separator:
+    def __init__(self, body: nn.Module, mixers: Sequence[nn.Module]) -> None:
+        # Noted at the model's entry, since some families hand their mixers no extra arguments.
+        # They are kept until the next pass, for activation checkpointing.
+        self._documents: Documents | None = None
+        self._hook = body.register_forward_pre_hook(self._note, with_kwargs=True)
+        self._mixers = mixers
+        for mixer in mixers:
+            mixer.forward = partial(self._forward, mixer)
+
+    def remove(self) -> None:
+        self._hook.remove()
+        for mixer in self._mixers:
+            vars(mixer).pop("forward", None)
+
+    def _note(self, _: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
+        self._documents = keywords.get("documents")
+
+    def _forward(self, mixer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        forward, documents = partial(type(mixer).forward, mixer), self._documents
+        keywords.pop("documents", None)
+        if documents is None or len(documents.lengths) == 1:
+            return forward(*arguments, **keywords)
+        states = next(one for one in (*arguments, *keywords.values()) if torch.is_tensor(one))
+        batches, packed_order = documents.padded(states.device)
+
+        def unpack(rows: Tensor, tensor: Tensor) -> Tensor:
+            if tensor.shape[:2] != (1, len(packed_order)):  # it has no entry for each token
+                return tensor
+            return tensor.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+        def pack(*parts: Tensor | None) -> Tensor | None:
+            tokens = [part.flatten(0, 1) for part in parts if part is not None]
+            return torch.cat(tokens).index_select(0, packed_order)[None] if tokens else None
+
+        inputs = (
+            tree_map_only(Tensor, partial(unpack, rows), (arguments, keywords)) for rows in batches
+        )
+        return tree_map(pack, *(forward(*positional, **named) for positional, named in inputs))
