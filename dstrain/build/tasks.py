@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-import math
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,13 +13,14 @@ import numpy as np
 from dstrain.build.engines import Backend
 from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Labelled, Preference
-from dstrain.data.prices import Prices
 from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError, first_line
+from dstrain.errors import UserError
 from dstrain.inputs import is_installed, open_reference
+from dstrain.logs import file as log_file
 from dstrain.messages import notice, say
 from dstrain.models.balance import has_balance_loss
 from dstrain.models.blueprint import Blueprint
+from dstrain.models.dealer import dealer_for
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
 from dstrain.models.generation import Generator
 from dstrain.models.loading import Loader
@@ -96,15 +97,14 @@ class Mounted:
             if task == "classification":
                 return ClassifierFlops(self.model, is_causal=not self.blueprint.source.is_encoder)
             return Seq2SeqFlops(self.model) if task == "seq2seq" else DecoderFlops(self.model)
-        except Exception as error:  # a config can name its sizes in any way
-            notice(f"this model's utilisation cannot be worked out: {first_line(error)}")
+        except Exception:  # a config can name its sizes in any way
+            log_file.write(traceback.format_exc())
+            notice("this model's utilisation cannot be worked out from its config, and reads 0")
             return lambda _: 0.0
 
     def dealer(self, task: CollatingTask | None, longest: int) -> Dealer:
-        batch, config = self.plan.batch, self.model.config.get_text_config()
-        is_packed = isinstance(task, CausalLM | dpo.DPO) and task.path.packed
-        prices, limit = Prices.of(config, self.blueprint.shape()), _longest_in_company(config)
-        return Dealer(batch.world_size, batch.micro_size, longest, prices, is_packed, limit)
+        path = task.path if isinstance(task, CausalLM | dpo.DPO) else None
+        return dealer_for(self.blueprint, self.model, path, self.plan.batch, longest)
 
     def scorer(
         self, task: CollatingTask, dealer: Dealer
@@ -138,14 +138,6 @@ class Mounted:
                 "Leave --router_aux_loss_coef out."
             )
         return 0.0
-
-
-def _longest_in_company(config: Any) -> float:
-    """LongRoPE gives a whole micro-batch other frequencies once one example passes a length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return math.inf
-    return float(rope.get("original_max_position_embeddings", config.max_position_embeddings))
 
 
 def announce_task(task: CollatingTask, blueprint: Blueprint) -> None:

@@ -1,0 +1,36 @@
+"""How a model's examples are assigned to micro-batches, in training and in the memory plan."""
+
+import math
+from typing import Any
+
+from dstrain.data.dealing import Dealer
+from dstrain.data.prices import Prices
+from dstrain.models.blueprint import Blueprint
+from dstrain.models.mixers import mixers_of
+from dstrain.models.paths import ForwardPath
+from dstrain.planning.batch import Batch
+
+
+def dealer_for(
+    blueprint: Blueprint, model: Any, path: ForwardPath | None, batch: Batch, longest: int
+) -> Dealer:
+    """There is no `path` for a classifier, an encoder-decoder model or generation."""
+    config = model.config.get_text_config()
+    return Dealer(
+        batch.world_size,
+        batch.micro_size,
+        longest,
+        # A mixer runs a shared prefix again for every example.
+        Prices.of(config, blueprint.shape(), shares_prefixes=not mixers_of(model)),
+        packed=bool(path and path.packed),
+        longest_in_company=_longest_in_company(config),
+        limits_padding=bool(path and not path.packed and blueprint.options.packing),
+    )
+
+
+def _longest_in_company(config: Any) -> float:
+    """LongRoPE gives a whole micro-batch other frequencies once one example passes a length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return math.inf
+    return float(rope.get("original_max_position_embeddings", config.max_position_embeddings))
