@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from dstrain.build.engines import announce_optimizer, borrowed_weights, build_backend, build_engine
+from dstrain.build.exporting import ready_to_export
 from dstrain.build.job import Job, Trainee, Workload
 from dstrain.build.loop import watched_metric
-from dstrain.build.tasks import Mounted, Predictor, announce_task, for_evaluation, score_by_another
-from dstrain.callbacks.samples import Samples
+from dstrain.build.predicting import Predictor, build_samples
+from dstrain.build.tasks import Mounted, announce_task, for_evaluation, score_by_another
 from dstrain.checkpoint.pinned import pin
-from dstrain.data.dealing import Dealer
 from dstrain.data.feed import EvaluationFeed, StepMaker, TrainingFeed, in_groups
 from dstrain.data.order import Examples, Subset
 from dstrain.engines.base import BaseEngine
@@ -24,7 +24,7 @@ from dstrain.models.layers import recompute
 from dstrain.models.loading import Loaded, Loader
 from dstrain.optim.schedules import make_schedule
 from dstrain.protocols import MODEL, Entry
-from dstrain.run_files import REFERENCES, SAMPLES
+from dstrain.run_files import REFERENCES
 from dstrain.tasks.references import References
 
 
@@ -52,7 +52,7 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     if borrowed:
         engine.load_state(borrowed)
     mounted = Mounted(blueprint, loaded.model, engine, plan, ranks)
-    predict = mounted.predictor() if options.eval_samples else None
+    predictor = Predictor(mounted) if options.eval_samples else None
     task = mounted.task(references)
     announce_task(task, blueprint)
     recompute(loaded.model, plan.tradeoffs)
@@ -69,8 +69,8 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
         engine.load_state(checkpoint.engine_state())
 
     extras: dict[str, object] = {"references": references} if options.task == "dpo" else {}
-    if predict:
-        extras["samples"] = _samples(predict, replace(eval_dealer, packed=False), job, inputs)
+    if predictor:
+        extras["samples"] = build_samples(predictor, eval_dealer, job, corpus)
     make_step = StepMaker(task, dealer, ranks.rank, mounted.flop_counter())
     make_eval_step = StepMaker(task, eval_dealer, ranks.rank)
     feed = TrainingFeed(
@@ -82,7 +82,8 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     frozen = partial(_frozen_weights, engine, loaded, inputs)
     trainee = Trainee(task, engine, frozen, make_schedule(plan, *watched_metric(job)))
     evaluation = Evaluation(task, engine, eval_feeds, ranks, engine.averaged)
-    return Workload({MODEL: trainee}, feed, evaluation, loaded.assets, extras)
+    work = Workload({MODEL: trainee}, feed, evaluation, loaded.assets, extras)
+    return ready_to_export(work, inputs, ranks)
 
 
 def _tests(job: Job, inputs: Inputs) -> dict[str, Examples]:
@@ -127,17 +128,6 @@ def _complete(references: References, score: Callable[..., Any], job: Job, input
     tests = (in_groups(rows, plan.batch.global_size) for rows in _tests(job, inputs).values())
     keep = partial(references.write, file, origin) if ranks.is_main else lambda: None
     references.complete(itertools.chain(steps, *tests), score, keep)
-
-
-def _samples(predict: Predictor, dealer: Dealer, job: Job, inputs: Inputs) -> Samples:
-    rows = next(iter(inputs.corpus.evaluation.values()))
-    examples = [rows[index] for index in range(min(len(rows), job.plan.options.eval_samples))]
-    decode = inputs.blueprint.source.tokenizer.decode
-    return Samples(
-        [decode(example.prompt.tolist()) for example in examples],
-        lambda: [line["prediction"] for line in dealer.map(predict, examples, job.ranks)],
-        job.folder.path / SAMPLES if job.ranks.is_main else None,
-    )
 
 
 def _frozen_weights(engine: BaseEngine, loaded: Loaded, inputs: Inputs) -> Iterator[Entry]:
