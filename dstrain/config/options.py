@@ -171,8 +171,12 @@ class RunConfig(BaseModel):
     wrap_in_chat_template: bool = _examples(
         False, "Train a prompt and a completion that are strings as a user and an assistant turn."
     )
-    train_on: Annotated[Literal["assistant", "last_turn", "all"], v.FoldCase] = _examples(
-        "assistant", "The assistant's turns or the completion; the last turn only; or prompts too."
+    train_on: Annotated[Literal["assistant", "each_turn", "last_turn", "all"], v.FoldCase] = (
+        _examples(
+            "assistant",
+            "The assistant's turns or the completion; each turn after the very prompt that it is "
+            "served with; the last turn only; or prompts too.",
+        )
     )
     chat_template_path: v.Location | None = _examples(
         None, "Another chat template: a Jinja file, a model to take it from, or chatml."

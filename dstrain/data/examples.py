@@ -1,6 +1,6 @@
 """An example as each task trains it. To the cache, every kind is a few arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -70,6 +70,43 @@ class Example:
 
     def as_json(self) -> dict[str, Any]:
         return {"input_ids": self.input_ids.tolist(), "labels": self.labels.tolist()}
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The examples of one conversation, each with turns in the context that they are served in.
+
+    They are shuffled, held out and counted in a batch as one. `unpacked` parts them within the
+    step, where the prefix that they share is computed once.
+    """
+
+    examples: tuple[Example, ...]
+
+    def __len__(self) -> int:
+        """That of the longest, since a micro-batch need hold only one of them."""
+        return max(map(len, self.examples))
+
+    @property
+    def num_targets(self) -> int:
+        return sum(example.num_targets for example in self.examples)
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        input_ids, labels = zip(*(example.to_arrays() for example in self.examples), strict=True)
+        ends = np.cumsum(list(map(len, self.examples)), dtype=np.int32)
+        return np.concatenate(input_ids), np.concatenate(labels), ends
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        input_ids, labels = (np.split(array, arrays[2][:-1]) for array in arrays[:2])
+        return cls(tuple(map(Example, input_ids, labels)))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"turns": [example.as_json() for example in self.examples]}
+
+
+def unpacked(items: Iterable[Any]) -> list[Any]:
+    """The examples that a model runs for these items."""
+    return [one for item in items for one in (item.examples if isinstance(item, Turns) else [item])]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,15 @@ from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.text import Text
 
-from dstrain.data.examples import IGNORED, Example, Item, Labelled, Preference, Transduction
+from dstrain.data.examples import (
+    IGNORED,
+    Example,
+    Item,
+    Labelled,
+    Preference,
+    Transduction,
+    unpacked,
+)
 
 _BINS, _BAR_WIDTH = 10, 40
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,7 +26,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def show(examples: Sequence[Item], lengths: ArrayLike, tokenizer: Any) -> None:
     console = Console(soft_wrap=True)
-    for number, example in enumerate(examples, start=1):
+    for number, example in enumerate(unpacked(examples), start=1):
         heading = (
             f"\nExample {number}: {len(example)} tokens, {example.num_targets} trained, in ⟦ ⟧"
         )
@@ -42,9 +50,9 @@ def _shown(example: Item, tokenizer: Any) -> Text:
             runs = [(False, decoded(prompt) + "\n"), (True, decoded(target))]
         case Example(input_ids, labels):
             is_trained = np.append(False, labels[1:] != IGNORED)
-            groups = itertools.groupby(
-                zip(is_trained, input_ids, strict=True), lambda pair: pair[0]
-            )
+            # A label can be a stop token where the history goes on with something else.
+            tokens = np.where(is_trained, labels, input_ids)
+            groups = itertools.groupby(zip(is_trained, tokens, strict=True), lambda pair: pair[0])
             runs = [(trained, decoded(token for _, token in run)) for trained, run in groups]
     return Text.assemble(*itertools.starmap(_marked, runs))
 

@@ -6,6 +6,36 @@ from collections.abc import Iterator
 from dstrain.data.encoders.base import Encoder
 from dstrain.errors import UserError
 
+_EACH_TURN = " Pass --train_on each_turn to train each turn in the context that it is served in."
+_DROPPED_BY_TEMPLATE = {
+    "reasoning_dropped": (
+        "the chat template drops the reasoning of {count:,} trained turn(s).{hint}"
+    ),
+    "text_dropped": (
+        "the chat template drops the text beside a tool call from {count:,} trained turn(s).{hint}"
+    ),
+    "prefill_dropped": (
+        "the chat template writes {count:,} trained turn(s) without the reasoning marker that "
+        "ends its generation prompt.{hint}"
+    ),
+    "reasoning_unwritten": (
+        "the chat template has no place for reasoning, so that of {count:,} turn(s) is not "
+        "trained. To train it, put it in the content, or set --chat_template_path."
+    ),
+    "text_unwritten": (
+        "the chat template has no place for text beside a tool call, so that of {count:,} "
+        "turn(s) is not trained. To train it, set --chat_template_path."
+    ),
+    "message_unwritten": (
+        "the chat template leaves a system, user or tool message out of {count:,} conversation(s)"
+    ),
+    "tools_unwritten": "the chat template leaves the tools out of {count:,} conversation(s)",
+    "unstoppable": (
+        "the chat template ends a turn with text that is not one token, so generation will "
+        "not stop there. Add that marker with --added_tokens."
+    ),
+}
+
 
 def describe_counts(counts: Counter[str]) -> str:
     kinds = ("rows", "examples", "tokens", "targets")
@@ -33,21 +63,22 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
         yield f"{counts['same_answers']:,} row(s) dropped, because their two answers are the same"
     if empty := counts["dropped"] - too_long - counts["same_answers"]:
         yield f"{empty:,} row(s) dropped, because they have no target: no text or no assistant turn"
-    if counts["left_out"]:
-        yield (
-            "the chat template leaves a message or the reasoning out of "
-            f"{counts['left_out']:,} row(s)"
-        )
-    if counts["unstoppable"]:
-        yield (
-            "the chat template ends a turn with text that is not one token, so generation will "
-            "not stop there. Add that marker with --added_tokens."
-        )
+    yield from template_remarks(counts, encoder).values()
     if counts["string_pairs"] and encoder.tokenizer.chat_template:
         yield (
             "prompts and completions are joined as they stand. This model has a chat template; "
             "pass --wrap_in_chat_template to use them as a conversation."
         )
+
+
+def template_remarks(counts: Counter[str], encoder: Encoder) -> dict[str, str]:
+    """What the chat template drops, by the name of its count."""
+    hint = _EACH_TURN if encoder.task == "causal_lm" else ""
+    return {
+        kind: text.format(count=counts[kind], hint=hint)
+        for kind, text in _DROPPED_BY_TEMPLATE.items()
+        if counts[kind]
+    }
 
 
 def nothing_to_train_on(name: str, counts: Counter[str], max_length: int) -> UserError:

@@ -164,8 +164,8 @@ def test_a_system_prompt_that_is_written_only_when_serving(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("template", "told"),
     [
-        (QWEN3.replace("loop.last", "false"), "leaves a message or the reasoning out of 1 row"),
-        (GEMMA.replace("loop.first", "false"), "leaves a message or the reasoning out of 1 row"),
+        (QWEN3.replace("loop.last", "false"), "drops the reasoning of 1 trained turn"),
+        (GEMMA.replace("loop.first", "false"), "leaves a system, user or tool message out of 1"),
         (WITH_MARKERS, "generation will not stop there"),
     ],
     ids=["reasoning", "system", "stop token"],
@@ -189,7 +189,8 @@ def test_turns_that_repeat_or_quote_the_template(tmp_path):
 
 
 def test_a_template_with_no_closing_token_still_teaches_stopping(tmp_path):
-    assert read(tmp_path, TALK[1:], TOKENIZERS["unclosed"])[1] == ["SAY1", "SAY2</s>"]
+    trained = read(tmp_path, TALK[1:], TOKENIZERS["unclosed"])[1]
+    assert trained == ["SAY1<|user|>", "SAY2<|user|>"]
 
 
 def test_a_turn_with_weight_zero_is_context(tmp_path):

@@ -1,5 +1,6 @@
 """Text, pairs, conversations and tokens, for a causal language model."""
 
+import bisect
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dstrain.data.chat import ChatTemplate, Conversation, Span, shared_length
+from dstrain.data.chat import ChatTemplate, Conversation, Masked, shared_length
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import IGNORED, Example, Item
+from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
 from dstrain.data.rows import BadRow, Text
 from dstrain.data.shapes import Fields, Pair, Recogniser, Shape
 from dstrain.errors import UserError
@@ -20,32 +21,46 @@ class LanguageEncoder(Encoder):
 
     @property
     def kind(self) -> type[Item]:
-        return Example
+        return Turns if self._trains_each_turn and not self.is_predicting else Example
 
     def is_row(self, fields: Any) -> bool:
         return self._recogniser.is_row(fields)
 
     def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
         shape = self._recogniser.recognise(fields)
+        wholes = self._wholes(shape, counts)
+        for whole in wholes:
+            self._checked(whole.input_ids)
+            self._checked(whole.labels[whole.labels != IGNORED], "labels")
+        if self.options.train_on == "all":
+            wholes = [Example(whole.input_ids, whole.input_ids) for whole in wholes]
+        if isinstance(shape, Text):
+            blocks = [block for block in self._blocks(*wholes) if block.num_targets]
+            return [Turns((block,)) for block in blocks] if self._trains_each_turn else blocks
+        examples = [example for whole in wholes if (example := whole[self._kept]).num_targets]
+        was_cut = any(len(whole) > self.max_length for whole in wholes)
+        if not self._is_kept(was_cut, counts, has_target=bool(examples)):
+            return []
+        return [Turns(tuple(examples))] if self._trains_each_turn else examples
+
+    def _wholes(self, shape: Shape, counts: Counter[str]) -> list[Example]:
+        """A row's examples before they are cut to length."""
         match shape:
             case Text():
-                whole = self._text(shape)
+                return [self._text(shape)]
             case Pair():
-                whole = self._pair(shape)
                 counts["string_pairs"] += 1
+                return [self._pair(shape)]
+            case Conversation() if self._trains_each_turn:
+                return list(map(self._tokenised, self._template.each_turn(shape, counts)))
             case Conversation():
-                whole = self._conversation(shape, counts)
+                return [self._conversation(shape, counts)]
             case Example():
-                whole = shape
-        self._checked(whole.input_ids)
-        self._checked(whole.labels[whole.labels != IGNORED], "labels")
-        if self.options.train_on == "all":
-            whole = Example(whole.input_ids, whole.input_ids)
-        if isinstance(shape, Text):
-            return [block for block in self._blocks(whole) if block.num_targets]
-        example = whole[self._kept]
-        is_kept = self._is_kept(len(example) < len(whole), counts, example.num_targets > 0)
-        return [example] if is_kept else []
+                return [shape]
+
+    @property
+    def _trains_each_turn(self) -> bool:
+        return self.options.train_on == "each_turn"
 
     def _query(self, fields: Fields, counts: Counter[str]) -> Example:
         return self._prompt_of(self._recogniser.recognise(fields), counts)
@@ -59,7 +74,8 @@ class LanguageEncoder(Encoder):
                 ids = self._ids(shape.prompt)
                 counts["string_pairs"] += 1
             case Conversation():
-                ids = self._ids(self._template.prompt(shape), add_special_tokens=False)
+                prompt = self._template.prompt(shape, self._trains_each_turn)
+                ids = self._ids(prompt, add_special_tokens=False)
             case Example():
                 ids = shape.prompt if (shape.labels == IGNORED).any() else shape.input_ids
         if not len(ids):
@@ -82,29 +98,43 @@ class LanguageEncoder(Encoder):
     def _conversation(self, conversation: Conversation, counts: Counter[str]) -> Example:
         if not conversation.messages:
             return Example.of([], untrained=0)
-        text, spans = self._template.render(conversation)
-        counts["left_out"] += self._template.leaves_out(conversation, text)
-        counts["unstoppable"] += bool(self._template.plain_closer)
-        ids, trained = self._locate(text, spans)
-        return Example(ids, np.where(trained, ids, IGNORED))
+        return self._tokenised(self._template.whole(conversation, counts))
 
-    def _locate(self, text: str, spans: Sequence[Span]) -> tuple[Any, Any]:
-        """The tokens of a rendered conversation, and whether each overlaps a span."""
+    def _tokenised(self, masked: Masked) -> Example:
+        ids, spans = self._token_spans(
+            masked.text, [*masked.spans, *((at, at) for at in masked.stops)]
+        )
+        labels = np.full_like(ids, IGNORED)
+        for (_, following), stop in zip(
+            spans[len(masked.spans) :], masked.stops.values(), strict=True
+        ):
+            labels[following : following + 1] = stop
+        for start, end in spans[: len(masked.spans)]:
+            labels[start:end] = ids[start:end]
+        return Example(ids, labels)
+
+    def _token_spans(
+        self, text: str, spans: Sequence[tuple[int, int]]
+    ) -> tuple[Tokens, list[tuple[int, int]]]:
+        """The tokens of a text, and for each span of characters the tokens that overlap it."""
         if not self.tokenizer.is_fast:
             ids = self._ids(text, add_special_tokens=False)
-            trained = np.zeros(len(ids), bool)
-            for span in spans:
-                prefixes = (self._ids(text[:end], add_special_tokens=False) for end in span)
-                trained[slice(*(shared_length(prefix, ids) for prefix in prefixes))] = True
-            return np.array(ids, np.int32), trained
+
+            def token_at(place: int) -> int:
+                return shared_length(self._ids(text[:place], add_special_tokens=False), ids)
+
+            return np.array(ids, np.int32), [(token_at(a), token_at(b)) for a, b in spans]
         tokens = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        starts, ends = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
-        trained = np.zeros(len(starts), bool)
-        for start, end in spans:
-            trained |= (ends > start) & (starts < end)
-        return np.array(tokens["input_ids"], np.int32), trained
+        offsets = tokens["offset_mapping"]
+        return np.array(tokens["input_ids"], np.int32), [
+            (
+                bisect.bisect_right(offsets, start, key=lambda offset: offset[1]),
+                bisect.bisect_left(offsets, end, key=lambda offset: offset[0]),
+            )
+            for start, end in spans
+        ]
 
     def _blocks(self, whole: Example) -> list[Example]:
         starts = list(range(0, len(whole), self.max_length))

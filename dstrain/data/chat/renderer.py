@@ -1,0 +1,88 @@
+"""Running a chat template, with a fixed date and with content in the form that it takes."""
+
+import functools
+import string
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from dstrain.data.chat import probes
+from dstrain.data.chat.conversation import (
+    Conversation,
+    Message,
+    shared_length,
+    shared_suffix_length,
+)
+from dstrain.data.rows import BadRow
+from dstrain.errors import first_line
+
+SENTINEL = "\ue000"  # from the private use area, so no template writes it
+# For templates that write the date: with the real one, a rerun would train on other tokens.
+_TODAY = datetime(2025, 1, 1)
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        # The templates of multimodal models may skip content that is not a list of parts.
+        self._takes_parts = False
+        exchange = [probes.ASKING, probes.ANSWERING]
+        if probes.ANSWER not in self.probe(exchange):
+            self._takes_parts = probes.ANSWER in self.probe(list(map(_in_parts, exchange)))
+
+    def __call__(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], as_prompt: bool = False
+    ) -> str:
+        messages = list(map(_in_parts, messages) if self._takes_parts else messages)
+        try:
+            source = self.tokenizer.get_chat_template(None, variables.get("tools"))
+            fixed = {
+                "chat_template": _with_fixed_date(source),
+                "add_generation_prompt": as_prompt,
+                "tokenize": False,
+            }
+            return str(self.tokenizer.apply_chat_template(messages, **{**variables, **fixed}))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow(
+                f"the chat template refuses these messages: {first_line(error)}\n"
+                "Fix the row, or set --chat_template_path."
+            ) from None
+
+    def probe(self, messages: Sequence[Message], as_prompt: bool = False, **variables: Any) -> str:
+        """The text of a conversation, which is empty if the template refuses it."""
+        try:
+            return self(messages, variables, as_prompt)
+        except BadRow:
+            return ""
+
+    def locate(self, conversation: Conversation, index: int, text: str) -> tuple[int, int] | None:
+        """Where a message's content lies in the conversation's text, if it is written at all.
+
+        The content is swapped for a sentinel, and the part of the text that changes is its own.
+        This finds content that the template trims or escapes, or that other messages repeat.
+        """
+        marked = self(with_sentinel(conversation.messages, index), conversation.variables)
+        if marked == text:
+            return None
+        start = shared_length(text, marked)
+        return start, len(text) - shared_suffix_length(text[start:], marked[start:])
+
+
+def with_sentinel(messages: Sequence[Message], index: int) -> list[Message]:
+    return [*messages[:index], messages[index] | {"content": SENTINEL}, *messages[index + 1 :]]
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+
+
+@functools.cache
+def _with_fixed_date(source: str) -> str:
+    """transformers lets no function into a template, so a macro shadows its `strftime_now`."""
+    if "strftime_now" not in source:
+        return source
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+    values = {code: _TODAY.strftime(code) for code in codes}
+    filters = "".join(f" | replace({code!r}, {value!r})" for code, value in values.items())
+    # Jinja drops the line break after a block tag.
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
