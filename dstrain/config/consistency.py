@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dstrain.config.optimizers import OPTIMIZERS
 from dstrain.config.options import RunConfig
+from dstrain.config.sampling import SAMPLING, sampling_problems
 from dstrain.config.schedules import PLATEAU, SCHEDULES
 from dstrain.errors import UserError, suggest
 
@@ -58,8 +59,10 @@ def _task_problems(options: RunConfig) -> Iterator[str]:
     names = options.class_names
     if names and (len(names) < 2 or len(set(names)) < len(names)):
         yield "--class_names needs two classes or more, each named once"
-    if options.max_new_tokens and not options.eval_samples:
-        yield "--max_new_tokens is for --eval_samples and `dstrain predict`; leave it out"
+    if not options.eval_samples:
+        for name in filter(options.is_changed, ("max_new_tokens", *SAMPLING)):
+            yield f"--{name} is for --eval_samples and `dstrain predict`; leave it out"
+    yield from sampling_problems(options)
 
 
 def _optimizer_problems(options: RunConfig) -> Iterator[str]:

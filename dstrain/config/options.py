@@ -125,14 +125,14 @@ class RunConfig(BaseModel):
         None, "Most tokens to generate. Default: 256, or half the model's limit if that is less."
     )
     do_sample: bool | None = _generation(
-        None, "Sample instead of taking the likeliest token. Default: if one of the next three is."
+        None, "Sample, not take the likeliest token. Default: if one of the next three is given."
     )
     temperature: v.Amount | None = _generation(None, "Divide the logits by this; 0 is greedy.")
     top_p: Annotated[v.Positive, Field(le=1)] | None = _generation(
         None, "Sample from the likeliest tokens whose probabilities add up to this."
     )
     top_k: v.Whole | None = _generation(
-        None, "Sample from this many of the likeliest tokens; a classifier lists this many classes."
+        None, "Sample from this many of the likeliest tokens, or list this many classes; 0 is all."
     )
     eval_samples: v.Whole = _generation(0, "Generate for this many rows at each evaluation.")
 
@@ -142,16 +142,23 @@ class RunConfig(BaseModel):
     dataset_weights: Annotated[tuple[v.Positive, ...], v.Commas] = _data(
         (), "Each source's share of the examples, such as 3,1. Default: its size."
     )
-    max_samples: v.Count | None = _data(None, "Use only the first this many rows of each source.")
+    max_samples: v.Count | None = _data(
+        None, "Use only the first this many rows of each training and evaluation source."
+    )
+    ignore_columns: v.Words = _data((), "Columns to leave out of every row, such as label,images.")
     eval_dataset: v.Sources = _data(
         None, "The evaluation rows; several sets as name=path,name=path.", OUTPUT
     )
     validation_split: Annotated[v.Positive, Field(lt=1)] | None = _data(
         None, "Hold this share of the training examples out, and evaluate on it."
     )
-    dataset_config: str | None = _data(None, "The configuration of a hub data set.")
-    dataset_train_split: str = _data("train", "The split of a hub data set or folder to train on.")
-    dataset_test_split: str = _data("test", "The split to evaluate on.", OUTPUT)
+    dataset_config: str | None = _data(
+        None, "The configuration of a hub data set, or of a downloaded copy."
+    )
+    dataset_train_split: str = _data(
+        "train", "The split to train on, or slices such as train[:1%] and train+test."
+    )
+    dataset_test_split: str = _data("test", "The split to evaluate on, or slices of it.", OUTPUT)
     streaming: bool = _data(False, "Read and tokenise as training goes, keeping nothing on disk.")
     shuffle: bool = _data(True, "Give every epoch its own order, drawn from the seed.")
     shuffle_window: v.Count = _data(10_000, "Rows that a stream shuffles at a time.")
@@ -225,7 +232,9 @@ class RunConfig(BaseModel):
     lr_scheduler_kwargs: v.Keywords = _optimizer({}, "Its further arguments, such as min_lr=1e-6.")
     warmup_steps: v.Whole = _optimizer(0, "Steps over which the learning rate rises.")
     warmup_ratio: v.Fraction = _optimizer(0.0, "The same, as a share of all steps.")
-    seed: v.Seed = _optimizer(42, "Decides the order of the data, dropout and new weights.")
+    seed: v.Seed = _optimizer(
+        42, "Decides the order of the data, dropout, new weights and sampling."
+    )
 
     random_seed: bool = _optimizer(
         False, "Draw a seed for all ranks; a rerun in the same output_dir keeps it.", OUTPUT
