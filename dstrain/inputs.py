@@ -140,10 +140,21 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     return Inputs(settings, machine, blueprint, corpus)
 
 
-def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
-    """The model with its task settled, and the encoder of that task's rows."""
+def output_dir_of(options: RunConfig) -> str:
+    """Return the folder that `train` chooses for these options, when they name none."""
+    later = {*options_where("group", "Generation"), "per_device_eval_batch_size"}
+    kept = {name: getattr(options, name) for name in options.model_fields_set - later}
+    return default_output_dir(_settle(RunConfig(**kept), this_machine(1, 1)).options)
+
+
+def quiet_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
+    """The model with its task settled, and the encoder of that task's rows."""
+    quiet_transformers()
     source = ModelSource.open(options)
     options = options.with_options({"task": options.task or _infer_task(options, source)})
     check_fit_task(options)
@@ -180,6 +191,8 @@ def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[Blueprint, E
         )
     if source.config.problem_type == "multi_label_classification":
         raise UserError(f"{source.name} gives a row several labels\nName a single-label model.")
+    if source.classes.is_regression and options.top_k is not None:
+        raise UserError(f"{source.name} predicts a number, and has no classes\nLeave --top_k out.")
     return replace(blueprint, classes=source.classes), replace(encoder, classes=source.classes)
 
 

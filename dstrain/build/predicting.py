@@ -49,6 +49,8 @@ class Predictor:
 
         if self.generator:
             examples = [Request(one.prompt, row) for row, one in enumerate(examples, first_row)]
+            if not self.generator.can_batch(self._mounted.model, examples):
+                dealer = replace(dealer, micro_size=1)
         return replace(dealer, packed=False).map(predict, examples, self._mounted.ranks)
 
 

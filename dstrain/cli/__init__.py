@@ -22,13 +22,14 @@ _COMMANDS = {
     "data": "Show what would be trained on",
     "check": "Take a few steps beside a plain reference, to see that the run is right",
     "profile": "Show where a step's time and memory go",
-    "eval": "Score a model on --eval_dataset",
-    "predict": "Generate or classify for each row of --dataset",
+    "eval": "Score a run's model, or any other, on evaluation rows",
+    "predict": "Generate or classify for each row",
+    "chat": "Talk to a model, an adapter, a checkpoint or a run's result",
     "export": "Turn a checkpoint into a Hugging Face folder",
     "report": "Plot one run or several on an HTML page",
     "completion": "Print a script that completes commands and options in your shell",
 }
-_ONLY_PRINT = ("plan", "data", "completion")
+_ONLY_PRINT = ("plan", "data", "chat", "completion")
 _HELP = "\n".join(
     [
         "usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]",

@@ -1,4 +1,4 @@
-"""Score --model_name_or_path on --eval_dataset."""
+"""Score a run's model on its evaluation rows, or --model_name_or_path on --eval_dataset."""
 
 import argparse
 import contextlib
@@ -15,14 +15,14 @@ from dstrain.messages import say
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = Parser("eval", __doc__)
+    parser = Parser("eval", __doc__, takes_folder=True)
     parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
     return run_on_ranks(parser, arguments, _evaluate)
 
 
-def _evaluate(config: RunConfig, own: argparse.Namespace) -> int:
+def _evaluate(_: RunConfig, own: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
-        metrics = dstrain.evaluate(config)
+        metrics = dstrain.evaluate(own.run_file, **own.flags)
     if own.json:
         say(json.dumps({key: x if math.isfinite(x) else None for key, x in metrics.items()}))
     else:

@@ -1,23 +1,26 @@
 """Which options each way of running reads. One run file can serve every command."""
 
 from dstrain.config.options import RunConfig, options_where
+from dstrain.config.sampling import SAMPLING
 from dstrain.errors import UserError
 from dstrain.messages import notice
 
-_BOTH = (
-    *("model_name_or_path", "model_revision", "task", "tokenizer_name_or_path"),
-    *("trust_remote_code", "dataset_config", "dataset_num_proc", "per_device_eval_batch_size"),
-    *("ds_config", "backend", "precision", "deterministic", "ddp_backend", "ddp_init_method"),
-    *("ddp_timeout", "tf32"),
+_MODEL = (
+    *("model_name_or_path", "model_revision", "tokenizer_name_or_path", "chat_template_path"),
+    *("trust_remote_code", "precision"),
+)
+_SCORING = (
+    *(*_MODEL, "task", "per_device_eval_batch_size", "ds_config", "backend", "deterministic"),
+    *("ddp_backend", "ddp_init_method", "ddp_timeout", "tf32", "dataset_num_proc"),
+    *("dataset_config", "dataset_test_split", "max_samples", "ignore_columns"),
     *options_where("group", "Examples"),
 )
-_DATA = {"eval": "eval_dataset", "predict": "dataset"}
-_READ = {
-    "eval": (
-        *(*_BOTH, "dataset_test_split", "skip_bad_rows", "fused_kernels"),
-        *options_where("group", "Preferences"),
-    ),
-    "predict": (*_BOTH, "dataset_train_split", "max_new_tokens"),
+_GENERATING = ("max_new_tokens", *SAMPLING, "seed")
+# Besides the options that name the rows.
+READ = {
+    "eval": (*_SCORING, "skip_bad_rows", "fused_kernels", *options_where("group", "Preferences")),
+    "predict": (*_SCORING, *_GENERATING, "dataset_train_split"),
+    "chat": (*_MODEL, *_GENERATING),
 }
 
 # `check` and `profile` keep nothing and tell nobody, so they leave these out.
@@ -61,23 +64,12 @@ def check_fit_train(options: RunConfig) -> None:
         )
 
 
-def options_for(command: str, options: RunConfig) -> RunConfig:
-    data = _DATA[command]
-    if options.model_name_or_path is None or getattr(options, data) is None:
-        raise UserError(
-            f"{command} needs a model and rows\nGive --model_name_or_path and --{data}."
-        )
-    read = options.model_fields_set & {data, *_READ[command]}
-    _tell_of_unread(command, options, options.model_fields_set - read)
-    return RunConfig(**{name: getattr(options, name) for name in read})
-
-
 def options_to_rehearse(command: str, options: RunConfig) -> RunConfig:
-    _tell_of_unread(command, options, {*_NOT_REHEARSED, *_ONLY_VALIDATED} - {"output_dir"})
+    tell_of_unread(command, options, {*_NOT_REHEARSED, *_ONLY_VALIDATED} - {"output_dir"})
     kept = options.model_fields_set.difference(_NOT_REHEARSED)
     return RunConfig(**{name: getattr(options, name) for name in kept})
 
 
-def _tell_of_unread(command: str, options: RunConfig, names: set[str]) -> None:
+def tell_of_unread(command: str, options: RunConfig, names: set[str]) -> None:
     if unread := sorted(filter(options.is_changed, names)):
         notice(f"{command} has no use for {', '.join(f'--{name}' for name in unread)}")

@@ -1,12 +1,12 @@
 """Command-line flags, made from RunConfig."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from dstrain.config.options import RunConfig, declared
-from dstrain.config.run_file import read_run_file
+from dstrain.config.run_file import overlay, read_run_file
 from dstrain.config.spellings import ALIASES, MASK_SWITCHES, PRECISION_SWITCHES, usual_name
 from dstrain.errors import UserError
 
@@ -16,46 +16,61 @@ _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "true|false
 class Parser(argparse.ArgumentParser):
     """Reports a mistake like any other, and takes --max-steps for --max_steps."""
 
-    def __init__(self, command: str, description: str | None) -> None:
+    def __init__(self, command: str, description: str | None, takes_folder: bool = False) -> None:
+        """With `takes_folder`, a run's output folder may stand in for its run file."""
         super().__init__(f"dstrain {command}", description=description, allow_abbrev=False)
-        self.command = command
+        self.command, self._takes_folder = command, takes_folder
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}\nSee `{self.prog} --help`.")
 
     def add_run_options(self) -> None:
         self.usage = "%(prog)s [RUN_FILE] [--option VALUE ...]"
+        forms = "YAML or JSON, or a run's folder" if self._takes_folder else "YAML or JSON"
         self.add_argument(
-            "run_file", nargs="?", type=Path, metavar="RUN_FILE", help="YAML or JSON; flags win."
+            "run_file", nargs="?", type=Path, metavar="RUN_FILE", help=f"{forms}; flags win."
         )
         self.add_argument("--local_rank", help=argparse.SUPPRESS)
+        self.add_options(RunConfig.model_fields)
+
+    def add_options(self, wanted: Collection[str], helps: Mapping[str, str] | None = None) -> None:
+        """Add a flag for each of these options of RunConfig, with other help for some."""
         groups: dict[str, Any] = {}
-        for name, field in RunConfig.model_fields.items():
-            title = declared(name, "group")
+        for name in filter(wanted.__contains__, RunConfig.model_fields):
+            title, kind = declared(name, "group"), RunConfig.model_fields[name].annotation
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
             names = [name, *(alias for alias, meant in ALIASES.items() if meant == name)]
-            style = (
-                _SWITCH if _is_switch(field.annotation) else {"metavar": _hint(field.annotation)}
-            )
-            groups[title].add_argument(
-                *(f"--{name}" for name in names), help=describe(name).replace("%", "%%"), **style
-            )
+            style = _SWITCH if _is_switch(kind) else {"metavar": _hint(kind)}
+            text = (helps or {}).get(name, describe(name)).replace("%", "%%")
+            groups[title].add_argument(*(f"--{name}" for name in names), help=text, **style)
         for name in PRECISION_SWITCHES:
             groups["Layout"].add_argument(f"--{name}", help=f"--precision {name}.", **_SWITCH)
-        for name in MASK_SWITCHES:
-            groups["Examples"].add_argument(f"--{name}", help="false is --train_on all.", **_SWITCH)
+        if "train_on" in wanted:
+            for name in MASK_SWITCHES:
+                text = "false is --train_on all."
+                groups["Examples"].add_argument(f"--{name}", help=text, **_SWITCH)
 
-    def parse_run(self, arguments: Sequence[str]) -> tuple[RunConfig, argparse.Namespace]:
-        """The run's options, and the namespace that holds the command's own flags."""
+    def parse_options(self, arguments: Sequence[str]) -> tuple[dict[str, Any], argparse.Namespace]:
+        """Return the options that flags give, and the namespace with the command's own flags."""
         parsed, strays = self.parse_known_args([_usual_flag(word) for word in arguments])
-        if unknown := [word[2:].partition("=")[0] for word in strays if word.startswith("--")]:
+        unknown = [word[2:].partition("=")[0] for word in strays if word.startswith("--")]
+        if others := [name for name in unknown if name in RunConfig.model_fields]:
+            self.error(f"{self.command} has no use for --{others[0]}")
+        if unknown:
             RunConfig(**dict.fromkeys(unknown, ""))  # raises, with the nearest real option
         if strays:
             self.error(f"{strays[0]} belongs to no option; separate several values with commas")
         names = (*RunConfig.model_fields, *PRECISION_SWITCHES, *MASK_SWITCHES)
-        from_file = read_run_file(parsed.run_file) if parsed.run_file else {}
-        return _overlay(from_file, {name: getattr(parsed, name) for name in names}), parsed
+        flags = {name: getattr(parsed, name, None) for name in names}
+        return {name: value for name, value in flags.items() if value is not None}, parsed
+
+    def parse_run(self, arguments: Sequence[str]) -> tuple[RunConfig, argparse.Namespace]:
+        """Return the run's options. The namespace's `flags` are those that the flags alone give."""
+        flags, parsed = self.parse_options(arguments)
+        parsed.flags, file = flags, parsed.run_file
+        is_file = file and not (self._takes_folder and file.is_dir())
+        return overlay(read_run_file(file) if is_file else {}, flags), parsed
 
 
 def describe(name: str) -> str:
@@ -64,22 +79,6 @@ def describe(name: str) -> str:
         return str(field.description)
     default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
     return f"{field.description} Default: {str(default).lower()}."
-
-
-def _overlay(from_file: dict[str, Any], flags: dict[str, Any]) -> RunConfig:
-    given = {name: value for name, value in flags.items() if value is not None}
-    # A flag also displaces the file's other way of saying the same thing.
-    rivals = [
-        {"precision", *PRECISION_SWITCHES},
-        {"train_on", *MASK_SWITCHES},
-        {"max_steps", "num_train_epochs"},
-        {"warmup_steps", "warmup_ratio"},
-    ]
-    displaced = {name for names in rivals if names & given.keys() for name in names}
-    # The file's dataset_config goes with the data sets that it was written for.
-    if (sources := from_file.keys() & {"dataset", "eval_dataset"}) and sources <= given.keys():
-        displaced.add("dataset_config")
-    return RunConfig(**{name: from_file[name] for name in from_file.keys() - displaced} | given)
 
 
 def _usual_flag(word: str) -> str:

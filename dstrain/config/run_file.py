@@ -1,12 +1,15 @@
 """Reading options from a YAML or JSON run file."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from dstrain.config.spellings import usual_spelling
+from dstrain.config.options import RunConfig
+from dstrain.config.sampling import SAMPLING, asks_to_sample
+from dstrain.config.spellings import MASK_SWITCHES, PRECISION_SWITCHES, usual_spelling
 from dstrain.errors import UserError
 from dstrain.files import read_config_text
 
@@ -47,6 +50,31 @@ def read_run_file(path: Path) -> dict[str, Any]:
     if "zero_optimization" in options:
         raise UserError(f"{path} is a DeepSpeed config, not a run file\nPass it as --ds_config.")
     return usual_spelling(options)
+
+
+def overlay(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> RunConfig:
+    """Return a run file's options with the flags on top."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    # A flag also displaces the file's other way of saying the same thing.
+    rivals = [
+        {"precision", *PRECISION_SWITCHES},
+        {"train_on", *MASK_SWITCHES},
+        {"max_steps", "num_train_epochs"},
+        {"warmup_steps", "warmup_ratio"},
+    ]
+    displaced = {name for names in rivals if names & given.keys() for name in names}
+    # The file's dataset_config goes with the data sets that it was written for.
+    if (sources := from_file.keys() & {"dataset", "eval_dataset"}) and sources <= given.keys():
+        displaced.add("dataset_config")
+    # Flags that turn sampling on or off displace the file's opposite choice.
+    if {_asks_to_sample(from_file), _asks_to_sample(given)} == {True, False}:
+        displaced.update(SAMPLING)
+    kept = {name: from_file[name] for name in from_file.keys() - displaced}
+    return RunConfig(**kept | usual_spelling(given))
+
+
+def _asks_to_sample(options: Mapping[str, Any]) -> bool | None:
+    return asks_to_sample(RunConfig(**{name: options.get(name) for name in SAMPLING}))
 
 
 def _is_json(text: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from dstrain.config.options import RunConfig
+from dstrain.errors import UserError
 
 FILTERS = ("temperature", "top_p", "top_k")
 SAMPLING = ("do_sample", *FILTERS)
@@ -15,6 +16,11 @@ def asks_to_sample(options: RunConfig) -> bool | None:
     if options.temperature == 0:
         return False
     return True if any(map(options.is_changed, FILTERS)) else None
+
+
+def check_sampling(options: RunConfig) -> None:
+    if problems := list(sampling_problems(options)):
+        raise UserError.listing("some options do not fit together", problems)
 
 
 def sampling_problems(options: RunConfig) -> Iterator[str]:

@@ -14,11 +14,14 @@ from dstrain.errors import UserError
 class PredictionFile:
     """Every rank calls it, and one writes. The file appears only once it is whole."""
 
-    def __init__(self, path: Path, sources: Sequence[Source], ranks: Ranks) -> None:
+    def __init__(
+        self, path: Path, sources: Sequence[Source], data: Sequence[Source], ranks: Ranks
+    ) -> None:
+        """`sources` give the rows to write, which come from `data`. It is never overwritten."""
         self._path, self._ranks = path, ranks
         self._draft = path.with_name(f"{path.name}.partial")
         self._rows = (row for source in sources for row in source.rows())
-        shards = [shard for source in sources for shard in source.shards]
+        shards = [shard for source in data for shard in source.shards]
         self._inputs = [shard.path for shard in shards if isinstance(shard, FileShard)]
 
     def __enter__(self) -> Self:
@@ -61,5 +64,5 @@ class PredictionFile:
             yield
         except OSError as error:
             raise UserError(
-                f"cannot write {self._path}: {error.strerror}\nFree some space, or mend --output."
+                f"cannot write {self._path}: {error.strerror}\nFree some space, or fix --output."
             ) from None

@@ -1,5 +1,6 @@
 """Generating text, the same whatever else is in the batch."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from dstrain.data.chat import ChatTemplate
 from dstrain.data.examples import Tokens
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
 from dstrain.models.sampling import Sampling
+
+# Recurrent families whose state takes in padding, whatever the attention mask says.
+_READ_THEIR_PADDING = ("rwkv", "recurrent_gemma", "xlstm")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ class Generator:
         streamer = _Streamer(self._text, self._stop_ids(model), write)
         (reply,) = self._generate(model, [request], streamer=streamer, num_beams=1)
         return len(reply) < self.max_new_tokens
+
+    def describe(self) -> str:
+        return f"{self.sampling or 'without sampling'}, up to {self.max_new_tokens:,} tokens"
+
+    def can_batch(self, model: Any, requests: Sequence[Request]) -> bool:
+        """Return whether each request gets the same reply in a padded batch as it does alone."""
+        longest = max(map(len, requests), default=0) + self.max_new_tokens
+        return longest <= _longest_in_a_batch(model.config.get_text_config())
 
     def _generate(self, model: Any, requests: Sequence[Request], **more: Any) -> list[list[int]]:
         """Return the tokens of each reply, without the one that ends it."""
@@ -133,6 +145,20 @@ class _Streamer:
     def _catch_up(self, text: str) -> None:
         self._write(text[self._written :])
         self._written = max(self._written, len(text))
+
+
+def _longest_in_a_batch(config: Any) -> float:
+    """Return the most tokens, prompt and reply, that a row can have without affecting others."""
+    # A projection's bias puts padding into Mamba's state, where it is otherwise masked out.
+    is_biased_mamba = "mamba" in config.model_type and getattr(config, "use_bias", False)
+    if config.model_type in _READ_THEIR_PADDING or is_biased_mamba:
+        return 0
+    if getattr(config, "attn_temperature_tuning", False):
+        return int(config.floor_scale) - 1  # Llama 4 counts padding when it scales later queries
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # the longest row picks the batch's frequencies
+        return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
+    return math.inf
 
 
 def _at_once(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

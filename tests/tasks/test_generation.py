@@ -94,10 +94,14 @@ def test_samples_are_logged_once_and_change_nothing(train, job, tmp_path, layout
     assert_same(outcome_of(folder), oracle.train(**job))
     lines = oracle.read_rows(folder / "samples.jsonl")
     assert [line["step"] for line in lines] == [2] * 3 + [4] * 3 + [5] * 3
-    prompts = [row["prompt"] for row in oracle.read_rows(job["dataset"])[:3]]
     assert lines[-3:] == [
-        {"step": 5, "prompt": prompt, "prediction": plain_reply(folder, prompt, 3)}
-        for prompt in prompts
+        {
+            "step": 5,
+            "prompt": row["prompt"],
+            "prediction": plain_reply(folder, row["prompt"], 3),
+            "reference": row["completion"].strip(),
+        }
+        for row in oracle.read_rows(job["dataset"])[:3]
     ]
 
 
@@ -108,6 +112,7 @@ def test_eval_takes_a_run_file_and_prints_json_once(job, tmp_path):
     loss = oracle.eval_loss(job["model_name_or_path"], job["dataset"])
     assert json.loads(ended.stdout) == {"eval_loss": pytest.approx(loss, abs=1e-5)}
     assert ended.stderr.count("eval has no use for --dataset, --global_batch_size") == 1
+    assert ended.stderr.count(f"so this is {job['model_name_or_path']} before any training") == 1
 
 
 def test_predict_loses_nothing_to_a_mistake(predict, model, tmp_path):

@@ -1,0 +1,114 @@
+"""What a run has left in its folder: the options that it was trained with, and its model."""
+
+import contextlib
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from dstrain.checkpoint.export import holds_model, open_verified, write_model
+from dstrain.checkpoint.manifest import MANIFEST, read_manifest
+from dstrain.checkpoint.shelf import BEST, LATEST, locate
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import UserError
+from dstrain.files import cache_folder
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.resume import find_start
+
+# A record has only the class name of rows that were given as a `datasets` object.
+_DATASET_OBJECT = re.compile(r'"(Iterable)?Dataset(Dict)?"')
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    """A run that has begun, and may have finished."""
+
+    folder: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def find(cls, folder: Path) -> "RecordedRun | None":
+        record = RunFolder(folder).record()
+        return cls(folder, record) if record else None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option that has a value, as JSON. Those that decide the result are as given."""
+        options = self.record["options"] | self.record["identity"]["options"]
+        return {
+            name: value
+            for name, value in options.items()
+            if value is not None and not _DATASET_OBJECT.search(json.dumps(value))
+        }
+
+    def starts_from(self, model: str | None) -> bool:
+        start = self.options.get("model_name_or_path")
+        return bool(model and start) and Path(str(model)).resolve() == Path(str(start)).resolve()
+
+    def holds(self, model: str | None) -> bool:
+        """Return whether this is the run's folder, or something in it, such as a checkpoint."""
+        return bool(model) and Path(str(model)).resolve().is_relative_to(self.folder.resolve())
+
+    def result(self, ranks: Ranks) -> tuple[str, str]:
+        """Return the run's export or else a checkpoint, and which it is. For every rank."""
+        if "model_name_or_path" not in self.options:
+            raise UserError(
+                f"the run in {self.folder} trained a module of your own\n"
+                "Use the Trainer's evaluate and predict, with load_weights_from."
+            )
+        folder = RunFolder(self.folder)
+        if step := ranks.on_main(folder.final_step):
+            return str(self.folder), f"the result of the run, which finished at step {step}"
+        checkpoint = find_start(folder.shelf, None, ranks).checkpoint
+        if checkpoint is None:
+            raise UserError(
+                f"the run in {self.folder} has saved no model or checkpoint yet\n"
+                "Train it first, or name another model with --model_name_or_path."
+            )
+        steps = f"step {checkpoint.step} of {self.record['total_steps']}"
+        if self.options.get("load_best_model_at_end") and (self.folder / BEST).is_file():
+            return str(locate(self.folder / BEST)), f"the run's best checkpoint, as of {steps}"
+        return str(checkpoint.folder), f"the run's newest checkpoint, at {steps}"
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Return whether it is a checkpoint, a pointer to one, or a folder with only checkpoints."""
+    if path.is_file():
+        return path.name in (LATEST, BEST)
+    has_checkpoints = (path / MANIFEST).exists() or RunFolder(path).shelf.steps()
+    return bool(has_checkpoints) and not holds_model(path)
+
+
+def trained_with(model: str) -> dict[str, Any]:
+    """Return the options of the run that made a model or a whole checkpoint, if they are known."""
+    if is_checkpoint(Path(model)):
+        return dict(read_manifest(locate(Path(model)))["run"]["options"])
+    run = RecordedRun.find(Path(model))
+    return run.options if run else {}
+
+
+@contextlib.contextmanager
+def loadable(model: str, ranks: Ranks) -> Iterator[str]:
+    """Yield a name that `from_pretrained` takes. A checkpoint is exported to the cache for that."""
+    if not ranks.on_main(lambda: is_checkpoint(Path(model))):
+        yield model
+        return
+    scratch = cache_folder() / "exports" / ranks.on_main(lambda: secrets.token_hex(8))
+    folder = scratch / "model"
+
+    def export() -> None:
+        with FileLock(scratch / "lock"):  # machines may share the cache
+            if not holds_model(folder):
+                write_model(open_verified(Path(model)), folder)
+
+    try:
+        ranks.one_first(export)
+        yield str(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
