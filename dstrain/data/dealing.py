@@ -39,7 +39,7 @@ class Dealer:
         if max(lengths, default=0) > self.longest_in_company:
             return replace(self, micro_size=1)._deal_padded(longest_first)
         if self.packed:
-            bill = self.prices.bill(examples)
+            bill = self.prices.bill(examples, self.longest)
             return self._deal_with_prefixes(bill) if bill.links else self._deal_packed(bill)
         if self.limits_padding:
             return self._deal_by_length(examples)

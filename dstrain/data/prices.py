@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,27 +52,30 @@ class Prices:
     hidden_size: int
     target: float = 0.0  # the time that the output head takes for one
     borrowed: float = 1.0  # the room for a shared token: each example keeps its key and value
-    shares_prefixes: bool = True
+    # For a model with mixers, which run each example from its start, in chunks of this many tokens.
+    mixer_chunk: int | None = None
 
     @classmethod
-    def of(cls, config: Any, shape: ModelShape, shares_prefixes: bool = True) -> "Prices":
-        """Without `shares_prefixes`, every example is priced in full."""
+    def of(cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None) -> "Prices":
         width, vocabulary = shape.hidden_size, getattr(config, "vocab_size", 0)
         # Not by getattr, which raises where the layers differ.
         heads, key_heads = map(vars(config).get, ("num_attention_heads", "num_key_value_heads"))
         share = key_heads / heads if isinstance(heads, int) and isinstance(key_heads, int) else 1
         target = vocabulary / (_MATRICES * width * shape.num_layers)
-        borrowed = 2 * share / _VECTORS_KEPT if shares_prefixes else 1.0
-        return cls(width, target, borrowed, shares_prefixes)
+        return cls(width, target, 2 * share / _VECTORS_KEPT, mixer_chunk)
 
-    def bill(self, examples: Sequence[Item]) -> Bill:
-        """A prompt that all the examples start with is paid for once."""
-        order, prefixes = _shared_prefixes(examples) if self.shares_prefixes else ([], [])
+    def bill(self, examples: Sequence[Item], longest: int = sys.maxsize) -> Bill:
+        """A prompt that all the examples start with is paid for once, unless mixers run it."""
+        order, prefixes = ([], []) if self.mixer_chunk else _shared_prefixes(examples)
         shared = min(prefixes, default=0)
         times = [
             self._time(len(one)) - self._time(shared) + round(self.target * one.num_targets)
             for one in examples
         ]
+        if self.mixer_chunk:
+            # Memory is measured on the longest example, so its own rounding is already counted.
+            rooms = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
+            return Bill(times, rooms, 0)
         saved = self._room_saved(shared)
         links = [
             Link(*pair, self._time(length) - self._time(shared), self._room_saved(length) - saved)
@@ -92,6 +96,11 @@ def shared_length(one: Tokens, other: Tokens) -> int:
     """Of the prefix that two rows would compute once."""
     shared = int(np.cumprod(one[: len(other)] == other[: len(one)]).sum())
     return shared if shared >= SHORTEST_SHARED_PREFIX else 0
+
+
+def _in_chunks(example: Item, chunk: int) -> int:
+    """Round an example's length up, or that of each answer of a pair."""
+    return sum(math.ceil(len(ids) / chunk) * chunk for ids in example.to_arrays()[::2])
 
 
 def _shared_prefixes(examples: Sequence[Item]) -> tuple[list[int], list[int]]:

@@ -6,7 +6,7 @@ from typing import Any
 from dstrain.data.dealing import Dealer
 from dstrain.data.prices import Prices
 from dstrain.models.blueprint import Blueprint
-from dstrain.models.mixers import mixers_of
+from dstrain.models.mixers import chunk_of_mixers
 from dstrain.models.paths import ForwardPath
 from dstrain.planning.batch import Batch
 
@@ -20,8 +20,7 @@ def dealer_for(
         batch.world_size,
         batch.micro_size,
         longest,
-        # A mixer runs a shared prefix again for every example.
-        Prices.of(config, blueprint.shape(), shares_prefixes=not mixers_of(model)),
+        Prices.of(config, blueprint.shape(), chunk_of_mixers(model)),
         packed=bool(path and path.packed),
         longest_in_company=_longest_in_company(config),
         limits_padding=bool(path and not path.packed and blueprint.options.packing),

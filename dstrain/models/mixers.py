@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from dstrain.models.documents import Documents
 from dstrain.models.layers import body_of, decoder_layers
 
+_DELTA_RULE_CHUNK = 64  # fixed in its kernels, where Mamba-2 has a setting
+
 
 def mixers_of(model: nn.Module) -> list[nn.Module]:
     """Return a decoder's mixers. Every kind has a short convolution, which is how it is known."""
@@ -29,6 +31,16 @@ def _with_a_convolution(parent: nn.Module) -> Iterator[nn.Module]:
             yield module
         else:
             yield from _with_a_convolution(module)
+
+
+def chunk_of_mixers(model: nn.Module) -> int | None:
+    """Return the multiple to which the mixers pad each document, or None if there are none."""
+    return max(map(_chunk_of, mixers_of(model)), default=None)
+
+
+def _chunk_of(mixer: nn.Module) -> int:
+    is_delta_rule = "Delta" in type(mixer).__name__
+    return getattr(mixer, "chunk_size", _DELTA_RULE_CHUNK if is_delta_rule else 1)
 
 
 def separate_documents(model: nn.Module, is_on: bool) -> None:
