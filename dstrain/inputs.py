@@ -22,6 +22,7 @@ from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.encoders.preference import PreferenceEncoder
 from dstrain.data.encoders.seq2seq import Seq2SeqEncoder
 from dstrain.data.guessing import task_suggested_by_rows
+from dstrain.data.vocabulary import tokens_in
 from dstrain.distributed import hardware
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
@@ -132,6 +133,8 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     blueprint = Blueprint(
         blueprint.source, settings.options, getattr(corpus.encoder, "classes", None)
     )
+    if blueprint.options.use_peft and task in ("causal_lm", "dpo"):
+        blueprint = replace(blueprint, token_ids=tokens_in(corpus))
     if blueprint.replaces_head and blueprint.source.adapter:
         raise UserError(
             f"the adapter in {blueprint.source.name} has other classes than the rows\n"
