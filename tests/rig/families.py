@@ -47,12 +47,14 @@ GRANITE = DENSE | {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual
 GRANITE |= {"attention_multiplier": 0.2}
 GRANITE_4 = GRANITE | {"shared_intermediate_size": 24}
 
-GEMMA = WIDE | WINDOW | CAPPED
 GEMMA_3 = WIDE | WINDOW | {"query_pre_attn_scalar": 12}
 SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 SHARED_KEYS |= {"layer_types": WINDOW["layer_types"] * 2}
 SHARED_KEYS |= {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 8}
-GEMMA_4 = GEMMA | {"global_head_dim": 24}
+# These do not scale their attention scores. Wider heads or larger weights would magnify rounding.
+GEMMA_3N = DENSE | WINDOW | {"head_dim": 8, "initializer_range": 0.02}
+GEMMA_3N |= {"final_logit_softcapping": 0.3}
+GEMMA_4 = GEMMA_3N | {"global_head_dim": 16}
 GEMMA_4_SMALL = GEMMA_4 | SHARED_KEYS | {"use_double_wide_mlp": True}
 GEMMA_4_LARGE = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 LLAMA_4 = WIDE | LOCAL_EXPERTS | {"intermediate_size_mlp": 40, "interleave_moe_layer_step": 2}
@@ -103,10 +105,10 @@ FAMILIES = {
     "qwen3_5_moe_text": QWEN_3_5 | SHARED_EXPERT,
     "qwen3_5_moe": multimodal(QWEN_3_5 | SHARED_EXPERT, QWEN_VISION),
     "gemma": WIDE,
-    "gemma2": GEMMA | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 12},
+    "gemma2": GEMMA_3 | CAPPED | {"attn_logit_softcapping": 0.5},
     "gemma3_text": GEMMA_3,
     "gemma3": multimodal(GEMMA_3, VISION, mm_tokens_per_image=4),
-    "gemma3n_text": GEMMA
+    "gemma3n_text": GEMMA_3N
     | SHARED_KEYS
     | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
     "gemma4_text-shared_keys": GEMMA_4_SMALL,
@@ -116,6 +118,7 @@ FAMILIES = {
     "gemma4": multimodal(
         GEMMA_4_SMALL | {"pad_token_id": 0},
         VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+        initializer_range=0.02,
     ),
     "gemma4_unified_text": GEMMA_4_LARGE,
     "gpt_oss": WIDE | WINDOW | LOCAL_EXPERTS | {"swiglu_limit": 0.5, "rope_parameters": YARN},
