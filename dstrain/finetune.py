@@ -1,6 +1,7 @@
 """`dstrain.train`: a run from its options to its exported model."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from dstrain import demo
 from dstrain.build.finetuning import build_finetuning
 from dstrain.build.job import Job, Workload
 from dstrain.build.tasks import metric_names
+from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
 from dstrain.distributed.failure import failing_as_one
@@ -15,14 +17,17 @@ from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.errors import UserError
 from dstrain.inputs import Inputs, machine_of, open_inputs, plan_for, settle_options
 from dstrain.logs import chatter
+from dstrain.models.adapters import LoraTargets
 from dstrain.planning.advice import refusal
 from dstrain.planning.settings import Settings
 from dstrain.protocols import Progress
 from dstrain.running import TrainResult, check_may_run, claimed_folder, run, with_seed
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.identity import identify
-from dstrain.runs.resume import find_start
+from dstrain.runs.resume import find_start, open_named
 from dstrain.sizing import watch
+
+_LORA_TARGET_OPTIONS = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
 
 
 @chatter.diverted()
@@ -38,7 +43,7 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     ranks = join_as_asked(asked)
     inputs = open_run(asked, ranks)
     with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
-        job = prepare(inputs, folder, ranks, began)
+        inputs, job = prepare(inputs, folder, ranks, began)
         question = inputs.question(job.start.position, job.start.batch_size)
         with watch.within_memory(job.plan, question, ranks), failing_as_one(ranks):
             result = run(job, partial(_build, job, inputs))
@@ -72,9 +77,11 @@ def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
 
 def prepare(
     inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float, must_fit: bool = True
-) -> Job:
+) -> tuple[Inputs, Job]:
+    """Find where the run starts, and plan it. The inputs come back fitted to that start."""
     options = inputs.settings.options
     start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
+    inputs = _with_earlier_lora_targets(inputs, start.checkpoint, ranks)
     with ranks.together():
         question = inputs.question(start.position, start.batch_size)
         plan = plan_for(question)
@@ -109,4 +116,21 @@ def prepare(
         watched_by_default=next(iter(metrics), "eval_loss"),
     )
     check_may_run(job)
-    return job
+    return inputs, job
+
+
+def _with_earlier_lora_targets(inputs: Inputs, resumed: Checkpoint | None, ranks: Ranks) -> Inputs:
+    """A checkpoint's adapter keeps its parameters, whatever the defaults and the data are now."""
+    options = inputs.settings.options
+    if not options.use_peft or inputs.blueprint.source.adapter:
+        return inputs
+    borrowed = options.load_weights_from
+    checkpoint = resumed or (open_named(borrowed, ranks) if borrowed else None)
+    if not (checkpoint and checkpoint.has_adapter):
+        return inputs
+    before, now = checkpoint.run["options"], options.as_json()
+    if any(before.get(name, []) != now[name] for name in _LORA_TARGET_OPTIONS):
+        return inputs  # and the run is refused later, by what differs
+    with ranks.together():
+        targets = LoraTargets.of_checkpoint(checkpoint)
+    return replace(inputs, blueprint=replace(inputs.blueprint, lora_targets=targets))

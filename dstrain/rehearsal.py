@@ -87,7 +87,7 @@ def rehearsing(command: str, given: RunConfig, must_fit: bool = True) -> Iterato
     with chatter.diverted(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
         inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)
         with failing_as_one(ranks):
-            job = prepare(inputs, RunFolder(path), ranks, time.monotonic(), must_fit)
+            inputs, job = prepare(inputs, RunFolder(path), ranks, time.monotonic(), must_fit)
             announce(job)
             watch.announce(job.plan, job.folder, ranks)
             question = inputs.question(job.start.position, None)

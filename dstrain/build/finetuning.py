@@ -13,6 +13,7 @@ from dstrain.build.job import Job, Trainee, Workload
 from dstrain.build.loop import watched_metric
 from dstrain.build.predicting import Predictor, build_samples
 from dstrain.build.tasks import Mounted, announce_task, for_evaluation, score_by_another
+from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.pinned import pin
 from dstrain.data.feed import EvaluationFeed, StepMaker, TrainingFeed, in_groups
 from dstrain.data.order import Examples, Subset
@@ -66,7 +67,7 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
             references, _from_the_start(mounted.scorer(task, roomy), engine, job), job, inputs
         )
     if checkpoint:
-        engine.load_state(checkpoint.engine_state())
+        engine.load_state(_with_plain_names(checkpoint.engine_state()))
 
     extras: dict[str, object] = {"references": references} if options.task == "dpo" else {}
     if predictor:
@@ -84,6 +85,12 @@ def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     evaluation = Evaluation(task, engine, eval_feeds, ranks, engine.averaged)
     work = Workload({MODEL: trainee}, feed, evaluation, loaded.assets, extras)
     return ready_to_export(work, inputs, ranks)
+
+
+def _with_plain_names(state: dict[str, Any]) -> dict[str, Any]:
+    """Earlier versions left peft's wrapper in the name of an embedding with trainable tokens."""
+    parameters = {plain_name(name): one for name, one in state["model"]["parameters"].items()}
+    return state | {"model": state["model"] | {"parameters": parameters}}
 
 
 def _tests(job: Job, inputs: Inputs) -> dict[str, Examples]:

@@ -13,23 +13,21 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 # Not config.json, which would make transformers look for a whole model beside the adapter.
 ADAPTED_CONFIG = "model_config.json"
 _COPY = ".modules_to_save.default"
+_ROWS = ".token_adapter.trainable_tokens_delta.default"
+_OF_THE_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_)")
+_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 
 def plain_name(name: str) -> str:
     """A weight of the model has the name that it has without peft's wrappers."""
-    return name if ".lora_" in name else re.sub(r"\.(base_layer|original_module)\b", "", name)
+    return name if _OF_THE_ADAPTER.search(name) else _WRAPPER.sub("", name)
 
 
 @dataclass(frozen=True)
 class Merged:
     """Stands in for a stored weight, and adds the adapter to it when it is read."""
 
-    base: StoredTensor
-    down: StoredTensor
-    up: StoredTensor
-    magnitude: StoredTensor | None  # DoRA's
-    scale: float
-    transposed: bool  # stored as [in, out]
+    base: "StoredTensor | Merged"
 
     @property
     def numel(self) -> int:
@@ -41,45 +39,127 @@ class Merged:
 
     def read_whole(self, dtype: torch.dtype) -> torch.Tensor:
         weight = self.base.read_whole(torch.float32)
-        rows = weight.T if self.transposed else weight
-        rows += self.scale * self.up.read_whole(torch.float32) @ self.down.read_whole(torch.float32)
-        if self.magnitude:
-            rows *= (self.magnitude.read_whole(torch.float32) / rows.norm(dim=1))[:, None]
+        self._update(weight)
         return weight.to(dtype)
+
+    def _update(self, weight: torch.Tensor) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _LowRank(Merged):
+    """A matrix, or a stack of one matrix for each expert, plus `scale * up @ down`."""
+
+    down: StoredTensor
+    up: StoredTensor
+    magnitude: StoredTensor | None  # DoRA's
+    scale: float
+    transposed: bool  # stored as [in, out]
+
+    def _update(self, weight: torch.Tensor) -> None:
+        stack = weight.view(-1, *weight.shape[-2:])
+        stack = stack.mT if self.transposed else stack
+        experts, outputs, inputs = stack.shape
+        # peft stores `down` as [experts * rank, in], but `up` as [out, rank * experts].
+        down = self.down.read_whole(torch.float32).view(experts, -1, inputs)
+        up = self.up.read_whole(torch.float32).view(outputs, -1, experts).permute(2, 0, 1)
+        for matrix, left, right in zip(stack, up, down, strict=True):
+            matrix += self.scale * left @ right
+        if self.magnitude:
+            stack *= (self.magnitude.read_whole(torch.float32) / stack.norm(dim=2))[..., None]
+
+
+@dataclass(frozen=True)
+class _Bias(Merged):
+    """A bias plus that of peft's `lora_bias`."""
+
+    addend: StoredTensor
+    scale: float
+
+    def _update(self, weight: torch.Tensor) -> None:
+        weight += self.scale * self.addend.read_whole(torch.float32)
+
+
+@dataclass(frozen=True)
+class _TokenRows(Merged):
+    """An embedding or a head in which the adapter replaces some tokens' rows."""
+
+    token_ids: list[int]
+    rows: StoredTensor
+
+    def _update(self, weight: torch.Tensor) -> None:
+        weight[self.token_ids] = self.rows.read_whole(torch.float32)
 
 
 def adapter_weights(model: dict[str, Any]) -> dict[str, StoredTensor]:
-    weights = _under_every_name(model)
-    return {key: weights[name] for key, name in model["adapter"]["keys"].items()}
+    tensors = _under_every_name(model) | _plainly_named(model["buffers"])
+    return {key: tensors[plain_name(name)] for key, name in model["adapter"]["keys"].items()}
 
 
 def merged_weights(model: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The weights, and whether the adapter has made tied ones differ."""
+    """The weights, and whether the adapter has made tied ones differ. It is merged or refused."""
     stored = _under_every_name(model)
-    weights: dict[str, Any] = {
-        name: tensor for name, tensor in stored.items() if not re.search(rf"\.lora_|{_COPY}", name)
-    }
-    weights |= {name.replace(_COPY, ""): tensor for name, tensor in stored.items() if _COPY in name}
+    unmerged = {name: one for name, one in stored.items() if _OF_THE_ADAPTER.search(name)}
+    weights = _with_trained_copies({n: one for n, one in stored.items() if n not in unmerged})
     for layer, rule in model["adapter"]["layers"].items():
-        if rule is None:
-            raise UserError(
-                f"dstrain cannot merge the kind of adapter that {layer} has\n"
-                "Export without --merge, and call peft's merge_and_unload()."
-            )
-        down, up = (
-            stored.get(f"{layer}.lora_{half}.default.weight")
-            or stored[f"{layer}.lora_embedding_{half}.default"]
-            for half in "AB"
-        )
-        magnitude = stored.get(f"{layer}.lora_magnitude_vector.default.weight")
-        weights[f"{layer}.weight"] = Merged(weights[f"{layer}.weight"], down, up, magnitude, **rule)
-    ties = {alias: first for alias, first in model["aliases"].items() if alias in weights}
-    if any(weights[alias] is not weights[first] for alias, first in ties.items()):
+        _merge_layer(layer, rule, weights, unmerged)
+    for layer, token_ids in model["adapter"].get("tokens", {}).items():
+        name = f"{layer}.weight"
+        weights[name] = _TokenRows(weights[name], token_ids, unmerged.pop(layer + _ROWS))
+    if unmerged:
+        raise _refusal(f"the adapter's {min(unmerged)}")
+    aliases = {plain_name(alias): plain_name(first) for alias, first in model["aliases"].items()}
+    ties = {alias: first for alias, first in aliases.items() if alias in weights}
+    if any(weights[alias] != weights[first] for alias, first in ties.items()):
         return weights, True
     return {name: tensor for name, tensor in weights.items() if name not in ties}, False
+
+
+def merged_buffers(model: dict[str, Any]) -> dict[str, StoredTensor]:
+    """The buffers under the names that they have without peft's wrappers."""
+    return _with_trained_copies(_plainly_named(model["buffers"]))
+
+
+def _merge_layer(
+    layer: str, rule: dict[str, Any] | None, weights: dict[str, Any], unmerged: dict[str, Any]
+) -> None:
+    """Move the layer's tensors out of `unmerged`, and into the weights that they adapt."""
+    if rule is None:
+        raise _refusal(f"the kind of adapter that {layer} has")
+    down, up = (
+        unmerged.pop(f"{layer}.lora_{half}.default.weight", None)
+        or unmerged.pop(f"{layer}.lora_embedding_{half}.default")
+        for half in "AB"
+    )
+    magnitude = unmerged.pop(f"{layer}.lora_magnitude_vector.default.weight", None)
+    name, scale = rule.get("weight", f"{layer}.weight"), rule["scale"]
+    weights[name] = _LowRank(weights[name], down, up, magnitude, scale, rule["transposed"])
+    if addend := unmerged.pop(f"{layer}.lora_B.default.bias", None):
+        if (name := f"{layer}.bias") not in weights:
+            raise UserError(
+                f"the adapter adds a bias to {layer}, which has none to merge it into\n"
+                "Export without --merge, and serve the adapter with peft."
+            )
+        weights[name] = _Bias(weights[name], addend, scale)
+
+
+def _refusal(what: str) -> UserError:
+    return UserError(
+        f"dstrain cannot merge {what}\nExport without --merge, and call peft's merge_and_unload()."
+    )
+
+
+def _with_trained_copies(tensors: dict[str, StoredTensor]) -> dict[str, Any]:
+    """Each of peft's `modules_to_save` takes the place of the module that it is a copy of."""
+    originals = {name: tensor for name, tensor in tensors.items() if _COPY not in name}
+    return originals | {n.replace(_COPY, ""): one for n, one in tensors.items() if _COPY in n}
 
 
 def _under_every_name(model: dict[str, Any]) -> dict[str, StoredTensor]:
     parameters = model["parameters"]
     aliases = {alias: parameters.get(first) for alias, first in model["aliases"].items()}
-    return dict(parameters | {alias: tensor for alias, tensor in aliases.items() if tensor})
+    return _plainly_named(parameters | {alias: one for alias, one in aliases.items() if one})
+
+
+def _plainly_named(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return {plain_name(name): tensor for name, tensor in tensors.items()}

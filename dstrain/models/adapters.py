@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ import transformers
 from safetensors import safe_open
 from transformers.utils import cached_file
 
-from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, plain_name
+from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.options import RunConfig, options_where
 from dstrain.data.classes import Classes
 from dstrain.errors import UserError
@@ -20,11 +23,42 @@ _OTHER_FILES = (
     *(ADAPTED_CONFIG, "tokenizer_config.json", "tokenizer.json", "tokenizer.model"),
     *("special_tokens_map.json", "chat_template.jinja"),
 )
+_UNTRAINABLE = {
+    "alora_invocation_tokens": "which dstrain cannot apply\nUse peft itself for this adapter.",
+    "layer_replication": "which changes the model's layers\n"
+    "Merge it into its model with peft, and name that.",
+}
 _KEYS = {
     "lora_r": "r",
     "lora_target_modules": "target_modules",
+    "lora_target_parameters": "target_parameters",
     "lora_modules_to_save": "modules_to_save",
 }
+# Before transformers fused the experts, these layers made up each of the weights.
+_FUSED_FROM = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+
+
+def whole_patterns(words: Sequence[str]) -> list[str]:
+    """Options are split at commas, so join again the pieces of an expression like `a{1,2}`."""
+    patterns: list[str] = []
+    for word in words:
+        last = re.sub(r"\\.", "", patterns[-1]) if patterns else ""
+        if sum(map(last.count, "([{")) > sum(map(last.count, ")]}")):
+            patterns[-1] += f",{word}"
+        else:
+            patterns.append(word)
+    return patterns
+
+
+def is_plain_name(word: str) -> bool:
+    return re.fullmatch(r"[\w.-]+", word) is not None
+
+
+def matches(word: str, name: str) -> bool:
+    """As in peft, a plain word is the end of a name, and a regular expression is all of it."""
+    if is_plain_name(word):
+        return f".{name}".endswith(f".{word}")
+    return re.fullmatch(word, name) is not None
 
 
 @dataclass(frozen=True)
@@ -36,6 +70,21 @@ class LoraTargets:
     rank_pattern: dict[str, int] = field(default_factory=dict)
     alpha_pattern: dict[str, int] = field(default_factory=dict)
     trainable_token_indices: dict[str, list[int]] | None = None
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> "LoraTargets":
+        """Return those that a run began with, which another version might not choose."""
+        config = json.loads(dict(checkpoint.assets())[ADAPTER_CONFIG])
+        parameters = config.get("target_parameters") or []
+        # The config's own list is shortened, so it can stand for more than was adapted.
+        layers = {plain_name(name) for name in checkpoint.model()["adapter"]["layers"]}
+        return cls(
+            sorted(layers - {name.rpartition(".")[0] for name in parameters}),
+            parameters,
+            config["rank_pattern"],
+            config["alpha_pattern"],
+            config.get("trainable_token_indices"),
+        )
 
 
 @dataclass(frozen=True)
@@ -66,8 +115,11 @@ class Adapter:
         ):
             raise UserError(
                 f"{name} is an adapter for {adapter.base or 'no model'}, which does not exist\n"
-                f"Mend base_model_name_or_path in its {ADAPTER_CONFIG}."
+                f"Fix base_model_name_or_path in its {ADAPTER_CONFIG}."
             )
+        for key, why in _UNTRAINABLE.items():
+            if adapter.config.get(key):
+                raise UserError(f"the adapter in {name} has {key}, {why}")
         for other in _OTHER_FILES:
             fetch(other)
         return adapter
@@ -104,9 +156,7 @@ class Adapter:
 
     def holds(self, name: str) -> bool:
         """Whether it brings its own value for this weight of the model."""
-        module, _, leaf = name.rpartition(".")
-        spellings = {f"{KEY_PREFIX}{name}", f"{KEY_PREFIX}{module}.base_layer.{leaf}"}
-        return not spellings.isdisjoint(self.keys)
+        return KEY_PREFIX + name in self._plain_keys
 
     @functools.cached_property
     def keys(self) -> set[str]:
@@ -118,12 +168,15 @@ class Adapter:
         problems = []
         for option in set(options_where("group", "LoRA")) - {"use_peft"}:
             own, asked = self.config.get(_KEYS.get(option, option)), getattr(options, option)
+            if not options.is_given(option) or not (own or asked):
+                continue
             if isinstance(asked, tuple):
-                own, asked = (
-                    sorted({name.rpartition(".")[2] for name in names or ()})
-                    for names in (own, asked)
-                )
-            if options.is_given(option) and asked not in (own, ["all-linear"]) and (own or asked):
+                asked = whole_patterns(asked)
+                agrees = asked in ([own], ["all-linear"]) or self._is_named_by(asked, option)
+                own = own if isinstance(own, str) else sorted(_leaves(own or ()))
+            else:
+                agrees = asked == own
+            if not agrees:
                 problems.append(f"--{option} is {asked}, but the adapter has {own}")
         if options.is_given("use_peft") and not options.use_peft:
             problems.append("--use_peft is false; to train in full, first `dstrain export --merge`")
@@ -131,7 +184,35 @@ class Adapter:
             heading = f"the options disagree with the adapter in {options.model_name_or_path}"
             raise UserError.listing(heading, sorted(problems), "Leave them out.")
 
+    @functools.cached_property
+    def _plain_keys(self) -> set[str]:
+        return set(map(plain_name, self.keys))
+
+    def _is_named_by(self, words: Sequence[str], option: str) -> bool:
+        """Whether the words stand for what the adapter has, as they did in the run that made it."""
+        own = self.config.get(_KEYS[option]) or ()
+        if option != "lora_target_modules":
+            return _leaves(words) == _leaves(own) or _covers(words, own)
+        layers = {key.removeprefix(KEY_PREFIX).partition(".lora_")[0] for key in self.keys}
+        layers = {name for name in layers if any(matches(one, name) for one in _as_list(own))}
+        fused = _leaves(self.config.get("target_parameters") or ())
+        known = _leaves(layers) | fused | {n for one in fused for n in _FUSED_FROM.get(one, ())}
+        unknown = _leaves(filter(is_plain_name, words)) - known
+        return _leaves(words) == _leaves(own) or (_covers(words, layers) and not unknown)
+
     def _rows_of(self, *modules: str) -> list[int]:
         with safe_open(self.weights, "pt") as file:
             keys = [key for key in self.keys if any(map(key.__contains__, modules))]
             return [file.get_slice(key).get_shape()[0] for key in keys if "lora_" not in key]
+
+
+def _leaves(names: Iterable[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in names}
+
+
+def _covers(words: Sequence[str], names: Collection[str]) -> bool:
+    return bool(names) and all(any(matches(word, name) for word in words) for name in names)
+
+
+def _as_list(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names

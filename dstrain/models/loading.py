@@ -35,7 +35,7 @@ class Loader:
         source, options = self._blueprint.source, self._blueprint.options
         model, new = self._read(dtype)
         draw_weights(model, self._twin, new, options.seed, self._whole)
-        new |= self._fit_vocabulary(model)
+        new |= fit_vocabulary(model, self._blueprint)
         self._untie_head(model, dtype)
         if self._blueprint.classes and source.tokenizer.pad_token is None:
             source.tokenizer.pad_token_id = model.config.pad_token_id
@@ -49,11 +49,12 @@ class Loader:
             from dstrain.models import lora  # peft is slow to import
 
             names = dict(model.named_parameters(remove_duplicate=False))
-            wrapped = lora.add_adapter(model, source, options, new)
+            wrapped = lora.add_adapter(model, self._blueprint, new, self._whole)
             assets[ADAPTER_CONFIG] = lora.adapter_config(wrapped, source)
             # peft stores resized embeddings even where it does not train them.
             carried = {name for name in names if source.adapter and source.adapter.holds(name)}
-            adapter, new = lora.describe_adapter(wrapped, carried), new | carried
+            adapter = lora.describe_adapter(wrapped, carried)
+            new |= carried | lora.rewritten_weights(wrapped)
             freeze_all_but_the_text_model(model)
             if options.disable_dropout and source.adapter:
                 disable_dropout(model)
@@ -107,18 +108,19 @@ class Loader:
         modules = self._twin.named_modules()
         return [str(name) for name, module in modules if isinstance(module, nn.Linear)][-1]
 
-    def _fit_vocabulary(self, model: Any) -> set[str]:
-        """Return the weights with rows for new tokens, which start at the mean of the old."""
-        options = self._blueprint.options
-        rows = self._blueprint.source.vocabulary_size(options)
-        if rows > model.config.get_text_config().vocab_size:
-            torch.manual_seed(options.seed)
-            model.resize_token_embeddings(rows)
-        elif not getattr(self._blueprint.source.tokenizer, GREW, False):
-            return set()
-        ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-        grown = {parameter for module in ends for parameter in module.parameters()}
-        return {name for name, p in model.named_parameters(remove_duplicate=False) if p in grown}
+
+def fit_vocabulary(model: Any, blueprint: Blueprint) -> set[str]:
+    """Return the weights with rows for new tokens, which start at the mean of the old."""
+    source, options = blueprint.source, blueprint.options
+    rows = source.vocabulary_size(options)
+    if rows > model.config.get_text_config().vocab_size:
+        torch.manual_seed(options.seed)
+        model.resize_token_embeddings(rows, mean_resizing=model.device.type != "meta")
+    elif not getattr(source.tokenizer, GREW, False):
+        return set()
+    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    grown = {parameter for module in ends for parameter in module.parameters()}
+    return {name for name, p in model.named_parameters(remove_duplicate=False) if p in grown}
 
 
 def freeze_all_but_the_text_model(model: Any) -> None:

@@ -3,144 +3,195 @@
 import copy
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from typing import Any
 
 import peft
 import torch
 from peft.tuners import lora
+from peft.utils.other import TrainableTokensWrapper
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers,
+)
+from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.config.options import RunConfig
-from dstrain.errors import UserError, first_line, suggest
-from dstrain.models.adapters import KEY_PREFIX, Adapter
+from dstrain.errors import UserError, first_line
+from dstrain.models import token_rows
+from dstrain.models.adapters import KEY_PREFIX, Adapter, LoraTargets
+from dstrain.models.blueprint import Blueprint
+from dstrain.models.fresh import Whole
+from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
 from dstrain.models.source import ModelSource
 
 _TASK_TYPES = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}
 _HEADS = ("classifier", "score")  # which peft trains in full of its own accord
 _ADAPTER = "default"
+# Every other named initialisation, such as PiSSA, subtracts the adapter from the base weight.
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def add_adapter(model: Any, source: ModelSource, options: RunConfig, new: Collection[str]) -> Any:
+def add_adapter(model: Any, blueprint: Blueprint, new: Collection[str], whole: Whole) -> Any:
     """Change `model` in place. `new` names weights that its files lack, which must be saved."""
-    torch.manual_seed(options.seed)
-    try:
-        # Quiet, because it warns of tied weights and transposed layers, which the export handles.
-        with warnings.catch_warnings(action="ignore"):
-            # Not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
-            if source.adapter:
+    source = blueprint.source
+    torch.manual_seed(blueprint.options.seed)
+    # Not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
+    with _refusals_explained(source), token_rows.reading_gathered_rows():
+        if adapter := source.adapter:
+            has_rows = bool(adapter.config.get("trainable_token_indices"))
+            with _gathered(model, whole, has_rows, adapter):
                 wrapped = peft.PeftModel.from_pretrained(
-                    model, source.adapter.folder, is_trainable=True, autocast_adapter_dtype=False
+                    model, adapter.folder, is_trainable=True, autocast_adapter_dtype=False
                 )
-                _check_all_loaded(wrapped, source.adapter, source)
-                return wrapped
-            config = _config(model, options, new)
-            return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
-    except (ValueError, TypeError, RuntimeError) as error:
-        fix = "Check that it was made for" if source.adapter else "Mend the LoRA options for"
-        detail = first_line(error).removesuffix(":")
-        raise UserError(f"peft refuses the adapter: {detail}\n{fix} {source.base}.") from None
+            _check_all_loaded(wrapped, adapter, source)
+        else:
+            config = _config(model, blueprint, new)
+            with _gathered(model, whole, bool(config.trainable_token_indices)):
+                wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    token_rows.replace_only_the_rows(model)
+    return wrapped
 
 
 def adapter_config(wrapped: Any, source: ModelSource) -> bytes:
     config = copy.copy(wrapped.peft_config[_ADAPTER])
     config.base_model_name_or_path, config.revision = source.location, source.commit
     config.inference_mode = True
+    if fused_experts(model := wrapped.get_base_model()):
+        # peft shortens a long list to names like up_proj, which on loading take in the experts.
+        config.target_modules = [
+            name for name, layer in _layers(model) if not isinstance(layer, lora.ParamWrapper)
+        ]
     return json.dumps(config.to_dict(), indent=2, default=sorted).encode()
 
 
 def describe_adapter(wrapped: Any, carried: Collection[str] = ()) -> dict[str, Any]:
-    """Each weight's key in peft's file, and how the layers are merged."""
-    names = [name for name, _ in wrapped.named_parameters(remove_duplicate=False)]
+    """Each weight's key in peft's file, and how the layers and the token rows are merged."""
+    model = wrapped.get_base_model()
+    names = list(wrapped.state_dict(keep_vars=True))
     marks = {name: torch.tensor([number]) for number, name in enumerate(names)}
     saved = peft.get_peft_model_state_dict(wrapped, marks, save_embedding_layers=False)
-    layers = wrapped.get_base_model().named_modules()
-    return {
-        "keys": {KEY_PREFIX + name: name for name in carried}
+    wrapped_names = {plain_name(name.removeprefix(KEY_PREFIX)): name for name in names}
+    description = {
+        "keys": {_carried_key(name, wrapped_names[name]): name for name in carried}
         | {
             key: plain_name(names[int(mark)].removeprefix(KEY_PREFIX))
             for key, mark in saved.items()
         },
-        "layers": {
-            name: _merge_rule(layer) for name, layer in layers if isinstance(layer, lora.LoraLayer)
+        "layers": {name: _merge_rule(name, layer) for name, layer in _layers(model)},
+        "tokens": {
+            name: list(module.token_adapter.token_indices[_ADAPTER])
+            for name, module in model.named_modules(remove_duplicate=False)
+            if isinstance(module, TrainableTokensWrapper)
         },
     }
+    return {key: part for key, part in description.items() if part or key == "layers"}
+
+
+def rewritten_weights(wrapped: Any) -> set[str]:
+    """Return the frozen weights that the adapter's initialisation has changed."""
+    if wrapped.peft_config[_ADAPTER].init_lora_weights in _INITS_THAT_KEEP_THE_BASE:
+        return set()
+    return {_weight_name(name, layer) for name, layer in _layers(wrapped.get_base_model())}
+
+
+def _config(model: Any, blueprint: Blueprint, new: Collection[str]) -> Any:
+    options = blueprint.options
+    task_type = _TASK_TYPES.get(str(options.task), "CAUSAL_LM")
+    modules = dict(model.named_modules())
+    heads = [name for name in modules if name.endswith(_HEADS) and task_type == "SEQ_CLS"]
+    saved = modules_named(model, options.lora_modules_to_save, "--lora_modules_to_save")
+    saved += sorted({name.rpartition(".")[0] for name in new})
+    saved = [name for name in dict.fromkeys(saved) if not is_within(name, heads)]
+    targets = blueprint.lora_targets
+    if not (targets and _fits(targets, modules)):
+        targets = choose_targets(model, options, heads + saved)
+        rows = token_rows.choose_rows(model, blueprint, saved + targets.target_modules)
+        targets = replace(targets, trainable_token_indices=rows)
+    return peft.LoraConfig(
+        task_type=task_type,
+        r=options.lora_r,
+        lora_alpha=options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        modules_to_save=saved or None,
+        use_rslora=options.use_rslora,
+        use_dora=options.use_dora,
+        **asdict(targets) | {"target_parameters": targets.target_parameters or None},
+    )
+
+
+def _fits(targets: LoraTargets, modules: Collection[str]) -> bool:
+    """If not, the checkpoint is of another model, and is refused later in those words."""
+    return all(name in modules for name in targets.target_modules)
+
+
+@contextmanager
+def _refusals_explained(source: ModelSource) -> Iterator[None]:
+    try:
+        # Quiet, because it warns of tied weights and transposed layers, which the export handles.
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (ValueError, TypeError, RuntimeError, KeyError) as error:
+        fix = "Check that it was made for" if source.adapter else "Fix the LoRA options for"
+        detail = first_line(error).removesuffix(":")
+        raise UserError(f"peft refuses the adapter: {detail}\n{fix} {source.base}.") from None
+
+
+@contextmanager
+def _gathered(
+    model: Any, whole: Whole, has_rows: bool, adapter: Adapter | None = None
+) -> Iterator[None]:
+    """Under ZeRO-3, gather the base weights that peft is about to read rows of or to overwrite."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if has_rows else ()
+    weights = [module.weight for module in ends if module is not None]
+    named = model.named_parameters(remove_duplicate=False)
+    weights += [weight for name, weight in named if adapter and adapter.holds(name)]
+    with ExitStack() as stack:
+        for weight in dict.fromkeys(weights):
+            stack.enter_context(whole(weight))
+        yield
 
 
 def _check_all_loaded(wrapped: Any, adapter: Adapter, source: ModelSource) -> None:
     """peft only warns of a weight that has no place, and would leave the model as it was."""
     places = describe_adapter(wrapped)["keys"]
-    if strays := [key for key in adapter.keys - places.keys() if ".lora_" in key]:
+    strays = {key for key in adapter.keys - places.keys() if ".lora_" in key}
+    if strays:  # peft renames and fuses the weights of an adapter made with an older transformers
+        converted = convert_peft_adapter_state_dict_for_transformers(
+            wrapped, wrapped.peft_config[_ADAPTER], load_file(adapter.weights)
+        )
+        strays = {key for key in converted.keys() - places.keys() if ".lora_" in key}
+    if strays:
         raise UserError(
             f"{source.base} has no place for {min(strays)} of the adapter\n"
             "Merge the adapter into its model with peft, and name that."
         )
 
 
-def _merge_rule(layer: Any) -> dict[str, Any] | None:
-    is_plain = not (layer.lora_bias[_ADAPTER] or (layer.lora_variant and not _is_dora(layer)))
-    if type(layer) not in (lora.Linear, lora.Embedding) or not is_plain:
+def _carried_key(name: str, wrapped_name: str) -> str:
+    """peft loads a base weight by its name inside the wrappers, but a saved module's by its own."""
+    return KEY_PREFIX + name if ".original_module." in wrapped_name else wrapped_name
+
+
+def _layers(model: nn.Module) -> list[tuple[str, Any]]:
+    return [(name, one) for name, one in model.named_modules() if isinstance(one, lora.LoraLayer)]
+
+
+def _weight_name(name: str, layer: Any) -> str:
+    return plain_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}")
+
+
+def _merge_rule(name: str, layer: Any) -> dict[str, Any] | None:
+    """None stands for a kind of layer that the export cannot merge."""
+    rule = {"scale": layer.scaling[_ADAPTER]}
+    if type(layer) is lora.ParamWrapper:
+        is_stack = layer.num_experts > 1
+        is_transposed = is_stack and not layer._did_swap_in_out_features
+        return rule | {"transposed": is_transposed, "weight": _weight_name(name, layer)}
+    is_known = not layer.lora_variant or _ADAPTER in layer.lora_magnitude_vector  # or DoRA
+    if type(layer) not in (lora.Linear, lora.Embedding) or not is_known:
         return None
-    is_transposed = isinstance(layer.get_base_layer(), Conv1D | nn.Embedding)
-    return {"scale": layer.scaling[_ADAPTER], "transposed": is_transposed}
-
-
-def _is_dora(layer: Any) -> bool:
-    return _ADAPTER in layer.lora_magnitude_vector
-
-
-def _config(model: Any, options: RunConfig, new: Collection[str]) -> Any:
-    task_type = _TASK_TYPES.get(str(options.task), "CAUSAL_LM")
-    heads = [name for name, _ in model.named_modules() if name.endswith(_HEADS)]
-    heads = heads if task_type == "SEQ_CLS" else []
-    saved = _named(model, options.lora_modules_to_save, "--lora_modules_to_save")
-    saved += sorted({name.rpartition(".")[0] for name in new})
-    saved = [name for name in dict.fromkeys(saved) if not _is_within(name, heads)]
-    if options.lora_target_modules in ((), ("all-linear",)):
-        targets = [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D)
-            and module is not model.get_output_embeddings()
-        ]
-    else:
-        targets = _named(model, options.lora_target_modules, "--lora_target_modules")
-    targets = [
-        name
-        for name in targets
-        if not _is_within(name, heads + saved)
-        if all(parameter.requires_grad for parameter in model.get_submodule(name).parameters())
-    ]
-    if not targets:
-        raise UserError("no module is left for LoRA to adapt\nMend --lora_target_modules.")
-    return peft.LoraConfig(
-        task_type=task_type,
-        r=options.lora_r,
-        lora_alpha=options.lora_alpha,
-        lora_dropout=options.lora_dropout,
-        target_modules=targets,
-        modules_to_save=saved or None,
-        use_rslora=options.use_rslora,
-        use_dora=options.use_dora,
-    )
-
-
-def _named(model: Any, endings: Collection[str], flag: str) -> list[str]:
-    """peft would pass over a misspelt name if any other matched."""
-    names = [
-        name for name, module in model.named_modules() if any(True for _ in module.parameters())
-    ]
-    found = []
-    for ending in endings:
-        if not (matches := [name for name in names if f".{name}".endswith(f".{ending}")]):
-            leaves = {name.rpartition(".")[2] for name in names}
-            known = sorted(leaf for leaf in leaves if leaf and not leaf.isdigit())
-            raise UserError(f"{flag}: the model has no module {ending}; {suggest(ending, known)}")
-        found += matches
-    return found
-
-
-def _is_within(name: str, modules: Collection[str]) -> bool:
-    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+    return rule | {"transposed": isinstance(layer.get_base_layer(), Conv1D | nn.Embedding)}

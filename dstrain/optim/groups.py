@@ -28,4 +28,6 @@ def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """The matrices that are neither an embedding nor the output head."""
     ends: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     ends += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
-    return {p for p in model.parameters() if p.ndim == 2} - {module.weight for module in ends}
+    named = model.named_parameters()
+    matrices = {p for name, p in named if p.ndim == 2 and ".trainable_tokens_" not in name}
+    return matrices - {module.weight for module in ends}

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from dstrain.messages import muted
 from dstrain.models import loading
 from dstrain.models.blueprint import Blueprint
 from dstrain.parameters import whole_shape
@@ -18,13 +20,14 @@ def trainable_twin(blueprint: Blueprint) -> Any:
     source, options = blueprint.source, blueprint.options
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         twin = blueprint.twin()
-        if (rows := source.vocabulary_size(options)) > twin.config.get_text_config().vocab_size:
-            twin.resize_token_embeddings(rows, mean_resizing=False)
+        grown = loading.fit_vocabulary(twin, blueprint)
         loading.freeze_all_but_the_text_model(twin)
         if options.use_peft or source.adapter:
             from dstrain.models import lora  # peft is slow to import
 
-            lora.add_adapter(twin, source, options, new=())
+            with muted():  # the real model's adapter gives the same notices
+                lora.add_adapter(twin, blueprint, grown, nullcontext)
+            loading.freeze_all_but_the_text_model(twin)
     if options.disable_dropout:
         loading.disable_dropout(twin)
     loading.freeze(twin, options.freeze)

@@ -1,0 +1,110 @@
+"""Training a few rows of a frozen embedding and head: peft's `trainable_token_indices`."""
+
+import fnmatch
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+
+from dstrain.messages import notice, one_line
+from dstrain.models.blueprint import Blueprint
+from dstrain.models.head import TrainedRows
+from dstrain.models.untrained import untrained_tokens
+
+_ADAPTER = "default"
+_TOKENS_SHOWN = 6
+
+
+def choose_rows(
+    model: Any, blueprint: Blueprint, taken: Collection[str]
+) -> dict[str, list[int]] | None:
+    """Return the rows to train, by module. `taken` names modules that are trained another way."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not blueprint.token_ids or head is None:
+        return None
+    ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
+    free = [name for name in ends if name not in taken and not _is_frozen(name, blueprint)]
+    # peft would wrap a tied head along with its embedding, whatever else is done to the head.
+    if len(free) == 1 and ends[free[0]] is embedding and head.weight is embedding.weight:
+        return None
+    ids = untrained_tokens(model, blueprint.source, blueprint.token_ids) if free else []
+    if not ids:
+        return None
+    tokens = blueprint.source.tokenizer.convert_ids_to_tokens(ids[:_TOKENS_SHOWN])
+    shown = one_line(" ".join(map(str, tokens))) + (" and more" * (len(ids) > _TOKENS_SHOWN))
+    fact = f"{len(ids)} token(s) of the data have an untrained embedding or head row: {shown}"
+    if not all(_is_supported(ends[name]) for name in free):
+        notice(
+            f"{fact}. LoRA cannot learn them, and peft cannot train single rows of this model; "
+            f"pass --lora_modules_to_save {','.join(free)}"
+        )
+        return None
+    notice(
+        f"{fact}. Their rows are trained too and saved in the adapter; most servers need such an "
+        f"adapter merged first. To leave them as they are, pass --freeze {','.join(free)}"
+    )
+    return dict.fromkeys(free, ids)
+
+
+@contextmanager
+def reading_gathered_rows() -> Iterator[None]:
+    """Have peft copy rows from a weight that is gathered. Its own way for ZeRO-3 needs CUDA."""
+    original = TrainableTokensLayer._collect_token_weights
+    TrainableTokensLayer._collect_token_weights = lambda _, weight, rows, __: weight[rows]
+    try:
+        yield
+    finally:
+        TrainableTokensLayer._collect_token_weights = original
+
+
+def replace_only_the_rows(model: nn.Module) -> None:
+    """peft's forward pass copies the whole matrix, and takes a gradient of all of it."""
+    for wrapper in model.modules():
+        if isinstance(wrapper, TrainableTokensWrapper) and _is_supported(wrapper.original_module):
+            layer = wrapper.original_module
+            ids = torch.tensor(wrapper.token_adapter.token_indices[_ADAPTER])
+            wrapper.register_buffer("token_ids", ids.to(layer.weight.device), persistent=False)
+            wrapper.forward = partial(_embed if isinstance(layer, nn.Embedding) else _head, wrapper)
+
+
+def _embed(wrapper: Any, input_ids: Tensor) -> Tensor:
+    layer, (token_ids, weight) = wrapper.original_module, _rows_of(wrapper)
+    slots = input_ids.new_full((layer.num_embeddings,), -1)
+    slots[token_ids] = torch.arange(len(token_ids), dtype=slots.dtype, device=slots.device)
+    slots = slots[input_ids]
+    trained = F.embedding(slots.clamp(min=0), weight)
+    if layer.padding_idx is not None:
+        trained = torch.where(input_ids[..., None] == layer.padding_idx, trained.detach(), trained)
+    if (scale := wrapper.token_adapter._get_embed_scale()) is not None:
+        trained = trained * scale.to(trained.dtype)
+    return torch.where(slots[..., None] >= 0, trained, layer(input_ids))
+
+
+def _head(wrapper: Any, hidden: Tensor, *loss_arguments: Any) -> Any:
+    layer, rows = wrapper.original_module, _rows_of(wrapper)
+    if loss_arguments:
+        return layer(hidden, *loss_arguments, rows=rows)
+    logits = layer(hidden)
+    bias = None if layer.bias is None else layer.bias[rows.token_ids]
+    return logits.index_copy(-1, rows.token_ids, F.linear(hidden, rows.weight, bias))
+
+
+def _rows_of(wrapper: Any) -> TrainedRows:
+    return TrainedRows(wrapper.token_ids, wrapper.token_adapter.trainable_tokens_delta[_ADAPTER])
+
+
+def _is_supported(layer: nn.Module) -> bool:
+    """peft replaces the layer's forward pass by a plain one, which knows only Gemma's scaling."""
+    is_scaled = isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale")
+    return is_scaled or type(layer).forward in (nn.Embedding.forward, nn.Linear.forward)
+
+
+def _is_frozen(name: str, blueprint: Blueprint) -> bool:
+    patterns = (one for pattern in blueprint.options.freeze for one in (pattern, f"{pattern}.*"))
+    return any(fnmatch.fnmatch(f"{name}.weight", pattern) for pattern in patterns)
