@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import nn
 
 from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
@@ -85,7 +86,8 @@ class Loader:
             parameter for name, parameter in names.items() if name not in report["missing_keys"]
         }
         missing = {name for name, parameter in names.items() if parameter not in read}
-        missing |= {name for name in names if name.rpartition(".")[0] == head}
+        replaced = {name for name in names if name.rpartition(".")[0] == head}
+        missing = self._read_dropped(model, missing - replaced) | replaced
         if lacking := {
             name for name in missing if not (source.adapter and source.adapter.holds(name))
         }:
@@ -95,6 +97,23 @@ class Loader:
                 "they start random"
             )
         return model, missing
+
+    @torch.no_grad()
+    def _read_dropped(self, model: Any, missing: set[str]) -> set[str]:
+        """Read the missing weights that the files do hold, and return the rest.
+
+        transformers' renaming of old keys garbles a few that are right already. Its plain loader
+        then falls back to the key as it was, but its ZeRO-3 loader drops the tensor.
+        """
+        paths = self._blueprint.source.fetch_weights() if missing else []
+        for path in (one for one in paths if one.suffix == ".safetensors"):
+            with safe_open(path, "pt") as file:
+                found = missing.intersection(file.keys())
+                for name in sorted(found):
+                    with self._whole(parameter := model.get_parameter(name)):
+                        parameter.copy_(file.get_tensor(name))
+            missing = missing - found
+        return missing
 
     def _untie_head(self, model: Any, dtype: torch.dtype) -> None:
         """transformers ties it all the same under ZeRO-3, and whenever the vocabulary grows."""
