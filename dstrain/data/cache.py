@@ -21,7 +21,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from dstrain import messages
 from dstrain.data.classes import MOST_CLASSES
 from dstrain.data.encoders.base import Encoded, Encoder
-from dstrain.data.examples import Item, Labelled
+from dstrain.data.examples import Item, Labelled, unpacked
 from dstrain.data.parallel import encode_in_parallel
 from dstrain.data.sources import Source
 from dstrain.errors import UserError
@@ -133,7 +133,8 @@ def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
             counts.update(chunk.counts)
             summary.first_skipped = summary.first_skipped or chunk.first_skipped
             for example in chunk.examples:
-                counts.update(examples=1, tokens=len(example), targets=example.num_targets)
+                tokens = sum(map(len, unpacked([example])))
+                counts.update(examples=1, tokens=tokens, targets=example.num_targets)
                 summary.longest = max(summary.longest, len(example))
                 if isinstance(example, Labelled) and len(labels) <= MOST_CLASSES:
                     labels.add(example.label)
