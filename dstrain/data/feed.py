@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dstrain.data.dealing import Dealer
+from dstrain.data.examples import unpacked
 from dstrain.data.order import Draw, Examples, Sampler
 from dstrain.planning.facts import Position
 from dstrain.protocols import Callback, CollatingTask, Progress, Step
@@ -82,7 +83,7 @@ class EvaluationFeed:
             in_groups(self.examples, self.make_step.dealer.group_size), start=1
         ):
             done += len(group)
-            yield self.make_step(group, number, done / count, done == count)
+            yield self.make_step(unpacked(group), number, done / count, done == count)
 
 
 def in_groups(examples: Examples, size: int) -> Iterator[list[Any]]:
