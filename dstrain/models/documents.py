@@ -172,7 +172,7 @@ class Documents:
             asking, asked = (
                 to_device(self.positions[rows], like.device) for rows in (queries, keys)
             )
-            first = asking.new_zeros(())
+            first = asking.new_zeros(1, 1)  # indexing with a scalar would wait for the device
             visible &= rule.allows(first, first, asking[:, None], asked[None, :])
         return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
 
