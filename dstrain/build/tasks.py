@@ -22,7 +22,6 @@ from dstrain.models.balance import has_balance_loss
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.dealer import dealer_for
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
-from dstrain.models.generation import Generator
 from dstrain.models.loading import Loader
 from dstrain.models.probe import Probe
 from dstrain.planning.plan import Plan
@@ -32,8 +31,6 @@ from dstrain.tasks.causal_lm import CausalLM
 from dstrain.tasks.classification import Classification, Regression
 from dstrain.tasks.references import References
 from dstrain.tasks.seq2seq import Seq2Seq
-
-Predictor = Callable[[list[Any]], list[dict[str, Any]]]
 
 
 def metric_names(blueprint: Blueprint) -> tuple[str, ...]:
@@ -72,24 +69,6 @@ class Mounted:
         if options.task == "dpo":
             return dpo.DPO(path, device, options, references, self._balance_weight())
         return CausalLM(path, device, self._balance_weight())
-
-    def predictor(self) -> Predictor:
-        """Ask for it before the task, which may replace the model's attention."""
-        source, options = self.blueprint.source, self.blueprint.options
-        predict: Callable[..., list[dict[str, Any]]]
-        if options.task == "classification":
-            predict = self._classifier().predict
-        else:
-            longest_prompt, new_tokens = source.room_to_generate(options)
-            predict = Generator(
-                source.tokenizer,
-                new_tokens,
-                longest_prompt,
-                self.ranks.device,
-                self.model.config._attn_implementation,
-                in_lockstep=self.plan.shards_weights and self.ranks.size > 1,
-            )
-        return lambda examples: self.engine.infer(partial(predict, examples=examples))
 
     def flop_counter(self) -> Callable[[Sequence[Any]], float]:
         task = self.blueprint.options.task
