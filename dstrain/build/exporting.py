@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dstrain.build.job import Workload
-from dstrain.data.examples import Example, Preference
+from dstrain.data.examples import Example, Preference, unpacked
 from dstrain.distributed.ranks import Ranks
 from dstrain.inputs import Inputs
 from dstrain.models.serving import ready_to_serve
@@ -36,5 +36,5 @@ def ready_to_export(work: Workload, inputs: Inputs, ranks: Ranks) -> Workload:
 def _sample(inputs: Inputs) -> list[Example]:
     """Return the run's first examples if it trains a language model, on any layout the same."""
     first = next(inputs.corpus.training.draws(Position(), _SAMPLE_SIZE)).examples
-    examples = (one.chosen if isinstance(one, Preference) else one for one in first)
+    examples = (one.chosen if isinstance(one, Preference) else one for one in unpacked(first))
     return [example for example in examples if isinstance(example, Example)]

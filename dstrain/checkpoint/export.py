@@ -85,6 +85,11 @@ def is_part_of_a_model(name: str) -> bool:
     return is_named_so or bool(_WEIGHTS.fullmatch(name))
 
 
+def may_replace(name: str) -> bool:
+    """Whether an export's file replaces one of that name. The source's LICENSE, say, does not."""
+    return is_part_of_a_model(name) or name == CARD or name.endswith(".py")
+
+
 def open_verified(path: Path) -> Checkpoint:
     folder = locate(path)
     try:
@@ -150,7 +155,7 @@ def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_byte
     weights, is_untied = (
         merged_weights(model) if "adapter" in model else (model["parameters"], False)
     )
-    cast = {name: _Cast(weight, weight.shape, dtype) for name, weight in weights.items()}
+    cast = {name: _Cast(weight, tuple(weight.shape), dtype) for name, weight in weights.items()}
     tensors: _Shard = dict(sorted((cast | model["buffers"]).items()))
     if (folder / "config.json").exists():
         _update_config(folder / "config.json", dtype_name, is_untied)
@@ -238,9 +243,8 @@ def _move_in(draft: Path, folder: Path) -> None:
     for file in sorted(filter(Path.is_file, draft.rglob("*")), key=_turn):
         name = file.relative_to(draft).as_posix()
         target = folder / name
-        is_renewed = is_part_of_a_model(name) or name == CARD or name.endswith(".py")
-        if target.exists() and not is_renewed:
-            continue  # the source's LICENSE, say, never replaces the user's own
+        if target.exists() and not may_replace(name):
+            continue
         target.parent.mkdir(exist_ok=True)
         flush_to_disk(file)
         file.replace(target)

@@ -25,13 +25,19 @@ def as_published(
     source, aliases = stored.get("source", {}), stored["aliases"]
     shapes = source.get("shapes", {})
     unloaded = source.get("unloaded", {}) | pinned_tensors(source.get("pinned"))
+    ties = {alias: tensors[first] for alias, first in aliases.items() if first in tensors}
+    merged = {
+        name: one for name, one in {**ties, **tensors}.items() if name not in stored["buffers"]
+    }
     # An export runs no code that came with a model, and transformers converts no such model.
     if source.get("is_remote_code", any(folder.glob("*.py"))):
+        if "adapter" in stored and "parameters" in source:
+            _check_merge(merged, dict.fromkeys(source["parameters"]))
         return dict(tensors) | unloaded
     model = _meta_model(folder)
-    ties = {alias: tensors[first] for alias, first in aliases.items() if first in tensors}
     if "adapter" in stored:
-        _check_merge(ties | dict(tensors), model)
+        parameters = model.named_parameters(remove_duplicate=False)
+        _check_merge(merged, {name: tuple(parameter.shape) for name, parameter in parameters})
     names = SourceNames.match(model, shapes) if shapes else SourceNames.usual(model)
     if not source.get("is_pickled"):
         tensors = {name: ties[name] for name in ties if name in names.keys} | dict(tensors)
@@ -54,15 +60,16 @@ def _meta_model(folder: Path) -> Any:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _check_merge(tensors: Mapping[str, LazyTensor], model: Any) -> None:
+def _check_merge(
+    merged: Mapping[str, LazyTensor], needed: Mapping[str, tuple[int, ...] | None]
+) -> None:
     """`from_pretrained` would fill a gap with random numbers, and drop what is left over."""
-    needed = dict(model.named_parameters(remove_duplicate=False))
-    problems = [f"{name} is missing" for name in needed if name not in tensors]
-    problems += [f"{name} has no place" for name in tensors.keys() - model.state_dict().keys()]
+    problems = [f"{name} is missing" for name in needed if name not in merged]
+    problems += [f"{name} has no place" for name in merged if name not in needed]
     problems += [
-        f"{name} has the shape {list(tensors[name].shape)}, not {list(parameter.shape)}"
-        for name, parameter in needed.items()
-        if name in tensors and tensors[name].shape != parameter.shape
+        f"{name} has the shape {merged[name].shape}, not {shape}"
+        for name, shape in needed.items()
+        if name in merged and shape not in (None, merged[name].shape)
     ]
     if problems:
         others = f", and {len(problems) - 1} more weight(s) are wrong" if len(problems) > 1 else ""

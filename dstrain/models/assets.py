@@ -1,4 +1,4 @@
-"""The files that an export needs besides its weights."""
+"""The files that transformers writes for a model and its tokenizer, besides the weights."""
 
 import tempfile
 from pathlib import Path
@@ -6,14 +6,11 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from dstrain.data.chat import ChatTemplate
 from dstrain.models.blueprint import Blueprint
 
 
 def export_assets(model: Any, blueprint: Blueprint) -> dict[str, bytes]:
     tokenizer = blueprint.source.tokenizer
-    if blueprint.options.chat_template_path:
-        _stop_where_turns_end(model, tokenizer)
     with tempfile.TemporaryDirectory() as folder:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
@@ -25,11 +22,3 @@ def export_assets(model: Any, blueprint: Blueprint) -> dict[str, bytes]:
             custom_object_save(model, folder)
         files = filter(Path.is_file, Path(folder).rglob("*"))
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-
-
-def _stop_where_turns_end(model: Any, tokenizer: Any) -> None:
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or [])
-    model.generation_config.eos_token_id = [
-        *dict.fromkeys([*ChatTemplate(tokenizer).stop_ids(), *stops])
-    ]

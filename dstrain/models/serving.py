@@ -8,23 +8,22 @@ import copy
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
-from dstrain.data.chat import ChatTemplate
+from dstrain.data.chat import ChatTemplate, probes
+from dstrain.data.chat.renderer import Renderer
 from dstrain.data.examples import IGNORED, Example
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.tokenizer import VISIBLE
 
 _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
-_REASONING, _ANSWER = "\ue001", "\ue002"  # from the private use area, so no template writes them
-_USER, _ASSISTANT = {"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}
-_PROBES = (
-    [_USER, _ASSISTANT, _USER],
-    [{"role": "system", "content": "."}, _USER],
-    [_USER, _ASSISTANT, {"role": "tool", "content": "."}],
+_EVERY_ROLE = (
+    [probes.ASKING, probes.ANSWERING, probes.ASKING_AGAIN],
+    [probes.ASKING | {"role": "system"}, probes.ASKING],
+    [probes.ASKING, probes.ANSWERING, probes.RETURNING],
 )
 
 
@@ -48,12 +47,12 @@ def ready_to_serve(
         eos = tokenizer.convert_ids_to_tokens(stops[0]) if stops else eos
         markers = _markers(tokenizer, options.added_tokens, stops, sample)
     _write_tokenizer(files, tokenizer, eos, markers)
-    has_same_template = not options.chat_template_path and not options.tokenizer_name_or_path
-    if eos != tokenizer.eos_token and _keep_eos_of_templates(files, tokenizer.eos_token):
-        has_same_template = False
-    if not has_same_template or isinstance(tokenizer.chat_template, dict):
+    is_rewritten = eos != tokenizer.eos_token and _keep_eos_of_templates(files, tokenizer.eos_token)
+    is_borrowed = options.chat_template_path or tokenizer.name_or_path != blueprint.source.base
+    is_several = isinstance(tokenizer.chat_template, dict)  # which a processor refuses to mix
+    if tokenizer.chat_template and (is_rewritten or is_borrowed or is_several):
         _drop_other_templates(files, own)
-    if not has_same_template or options.added_tokens:
+    if options.chat_template_path or options.added_tokens:
         files.pop("tekken.json", None)  # its readers take neither a template nor added tokens
     return files
 
@@ -104,9 +103,8 @@ def _write_stops(files: dict[str, bytes], stops: list[int], blueprint: Blueprint
 
 def _ids_after_reasoning(tokenizer: Any) -> set[int]:
     """Return the tokens between a reply's reasoning and its answer, where it must not stop."""
-    reply = _ASSISTANT | {"reasoning_content": _REASONING, "thinking": _REASONING}
-    text = _rendered(tokenizer, [_USER, reply], as_prompt=False)
-    between = text.partition(_REASONING)[2].rpartition(_ANSWER)[0]
+    text = Renderer(tokenizer).probe([probes.ASKING, probes.ANSWERING | probes.THINKING])
+    between = text.partition(probes.THOUGHT)[2].rpartition(probes.ANSWER)[0]
     return set(tokenizer.encode(between, add_special_tokens=False))
 
 
@@ -114,7 +112,8 @@ def _markers(
     tokenizer: Any, added: Collection[str], stops: Sequence[int], sample: Sequence[Example]
 ) -> set[str]:
     """Return the tokens that only frame turns. Servers hide special tokens from their users."""
-    frame = "".join(_rendered(tokenizer, probe, as_prompt=True) for probe in _PROBES)
+    render = Renderer(tokenizer)
+    frame = "".join(render.probe(messages, as_prompt=True) for messages in _EVERY_ROLE)
     replies = [example.labels for example in sample if (example.labels[1:] == IGNORED).any()]
     in_replies = {token for labels in replies for token in labels.tolist()}
     markers = {
@@ -124,14 +123,6 @@ def _markers(
         if tokenizer.convert_tokens_to_ids(token) not in in_replies
     }
     return markers | set(tokenizer.convert_ids_to_tokens(stops))
-
-
-def _rendered(tokenizer: Any, messages: list[dict[str, str]], as_prompt: bool) -> str:
-    with suppress(Exception):  # there may be no template, and one may refuse any role
-        return str(
-            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=as_prompt)
-        )
-    return ""
 
 
 def _write_tokenizer(

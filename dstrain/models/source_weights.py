@@ -23,6 +23,8 @@ def describe_source(blueprint: Blueprint) -> dict[str, Any]:
         "is_remote_code": bool(model.is_remote_code()),
         "vocab_size": getattr(source.config.get_text_config(), "vocab_size", None),
     }
+    if model.is_remote_code():  # which an export does not run, so it cannot ask for these
+        record["parameters"] = list(dict(model.named_parameters(remove_duplicate=False)))
     classes = source.config.architectures or [type(model).__name__] * (not blueprint.classes)
     if source.from_scratch or type(model).__name__ not in classes:
         return record

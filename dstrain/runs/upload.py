@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from dstrain.checkpoint.card import CARD, is_written_by_hand
-from dstrain.checkpoint.export import is_part_of_a_model
+from dstrain.checkpoint.export import is_part_of_a_model, may_replace
 from dstrain.config.options import RunConfig
 from dstrain.errors import UserError, first_line
 from dstrain.messages import notice, say
@@ -51,10 +51,11 @@ def upload(options: RunConfig, folder: RunFolder) -> None:
     with _explained("the upload failed", again):
         name = _repository(options)
         there = hub.list_repo_files(name)
+        names = [file for file in names if file not in there or may_replace(file)]
         if _may_send_card(folder.path / CARD, name, there):
             names = [*names, CARD]
         additions = [hub.CommitOperationAdd(file, folder.path / file) for file in names]
-        # An earlier model's weights would be loaded in place of these, if they had other names.
+        # An earlier model's weights or tokenizer files would be loaded beside these, or instead.
         stale = [file for file in there if is_part_of_a_model(file) and file not in names]
         hub.create_commit(
             name,

@@ -148,12 +148,18 @@ def a_slow_machine():
 
 
 def lost_chat_template():
-    from dstrain.models import loading
+    from dstrain.build import exporting
 
     def assets(own, *arguments):
         return {name: file for name, file in own(*arguments).items() if "template" not in name}
 
-    return _wrapped(loading, "export_assets", assets)
+    return _wrapped(exporting, "ready_to_serve", assets)
+
+
+def lost_stop_tokens():
+    from dstrain.build import exporting
+
+    return mock.patch.object(exporting, "ready_to_serve", lambda assets, *_: assets)
 
 
 def no_gradient_for_lora_a():

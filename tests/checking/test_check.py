@@ -154,11 +154,10 @@ def test_a_stop_token_that_is_not_trained(check):
     assert "Raise --max_length" in failures(check(DDP1, max_length=11))["stop token"]
 
 
-def test_a_turn_that_ends_in_no_stop_token_and_the_fix_that_is_named(check, job):
-    cause = failures(check(DDP1, rows=chats(9, seed=0)))["stop token"]
+def test_the_export_stops_where_the_models_own_template_ends_a_turn(check):
+    assert check(DDP1, rows=chats(9, seed=0)).passed
+    cause = failures(check(DDP1, faults.lost_stop_tokens, rows=chats(9, seed=0)))["stop token"]
     assert "they end in <|end|>, but a server stops only at </s>" in cause
-    template = job["model_name_or_path"]
-    assert check(DDP1, rows=chats(9, seed=0), chat_template_path=template).passed
 
 
 def test_tokens_that_are_not_those_served(check):

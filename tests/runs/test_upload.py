@@ -109,11 +109,14 @@ def test_a_failed_upload_loses_nothing_and_a_rerun_sends_it(push, hub, tmp_path)
     assert hub.repositories["tester/named"].files.keys() == MODEL
 
 
-def test_an_earlier_models_weights_go_and_its_owners_files_stay(push, hub):
+def test_an_earlier_models_files_go_and_its_owners_stay(push, hub, model, tmp_path):
+    source = shutil.copytree(model, tmp_path / "source")
+    (source / "LICENSE").write_text("The source's")
     kept = {"README.md": b"# Mine", "LICENSE": b"Mine"}
     old = {"config.json": b"{}", "model-00001-of-00002.safetensors": b"old"}
+    old |= {"special_tokens_map.json": b"{}"}
     hub.repositories["tester/out"] = repository = Repository(files=kept | old)
-    push(use_peft=True)
+    push(use_peft=True, model_name_or_path=source)
     assert repository.files.items() >= kept.items()
     assert "adapter_model.safetensors" in repository.files
     assert not repository.files.keys() & old.keys()
