@@ -93,11 +93,12 @@ class Turns:
     def to_arrays(self) -> Sequence[Tokens]:
         input_ids, labels = zip(*(example.to_arrays() for example in self.examples), strict=True)
         ends = np.cumsum(list(map(len, self.examples)), dtype=np.int32)
-        return np.concatenate(input_ids), np.concatenate(labels), ends
+        # Negated, so that a scan of the cache for token ids passes over them, as over IGNORED.
+        return np.concatenate(input_ids), np.concatenate(labels), -ends
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
-        input_ids, labels = (np.split(array, arrays[2][:-1]) for array in arrays[:2])
+        input_ids, labels = (np.split(array, -arrays[2][:-1]) for array in arrays[:2])
         return cls(tuple(map(Example, input_ids, labels)))
 
     def as_json(self) -> dict[str, Any]:

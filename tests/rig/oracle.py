@@ -1,5 +1,6 @@
 """The reference: one process, plain PyTorch, one example at a time, and no code of dstrain's."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,7 +54,8 @@ def train(
     weight_decay=0.0,
     max_grad_norm=1.0,
     max_grad_value=None,
-    make_optimizer=torch.optim.AdamW,
+    adam_epsilon=1e-8,
+    make_optimizer=None,
     rate_at=None,
     frozen=lambda name: False,
     network=None,
@@ -70,6 +72,7 @@ def train(
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
+    make_optimizer = make_optimizer or functools.partial(torch.optim.AdamW, eps=adam_epsilon)
     optimizer = make_optimizer(groups, lr=learning_rate)
     starts = range(0, len(examples), global_batch_size)
     outcome = Outcome()

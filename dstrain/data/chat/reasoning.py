@@ -88,7 +88,7 @@ class ReasoningFormat:
         if closer in prefill:
             return answer
         if closer in reply and reasoning in reply:
-            return reply
+            return reply.split(opener, 1)[-1].lstrip() if is_open else reply
         if is_open and not prefill.endswith("\n"):
             return reasoning + closer + answer
         start = "" if is_open else f"{opener}\n"
