@@ -43,25 +43,27 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _print_json(config: RunConfig, limit: int | None) -> None:
-    from dstrain.data.corpus import training_sources
+    from dstrain.data.examples import unpacked
     from dstrain.inputs import open_model
 
     stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
         _, encoder = open_model(config)
-        sources = [_examples(source, encoder) for source in training_sources(encoder)]
-        for example in itertools.islice(itertools.chain(*sources), limit):
+        items = itertools.chain(*(_examples(one, encoder) for one in _open_sources(encoder)[0]))
+        examples = (example for item in items for example in unpacked([item]))
+        for example in itertools.islice(examples, limit):
             print(json.dumps(example.as_json()), file=stdout)
 
 
 def _show(config: RunConfig, count: int) -> None:
     from dstrain.data import preview
-    from dstrain.data.corpus import evaluation_sources, tokenised, training_sources
+    from dstrain.data.corpus import tokenised
     from dstrain.inputs import open_model
 
     _, encoder = open_model(config)
     labels: set[str] = set()
-    for source in training_sources(encoder):
+    sources, tests = _open_sources(encoder)
+    for source in sources:
         if config.streaming:
             head = list(itertools.islice(_examples(source, encoder), _STREAM_EXAMPLES_COUNTED))
             print(f"{source.name}: the first {len(head):,} examples of the stream")
@@ -71,8 +73,17 @@ def _show(config: RunConfig, count: int) -> None:
             labels.update(examples.summary.labels)
             first = [examples[index] for index in range(min(count, len(examples)))]
             preview.show(first, examples.lengths(), encoder.tokenizer)
-    for source in evaluation_sources(encoder).values():
+    for source in tests:
         tokenised(source, encoder.knowing(None if config.streaming else labels))
+
+
+def _open_sources(encoder: "Encoder") -> tuple[list["Source"], list["Source"]]:
+    """Return the training and evaluation sources, refusing what `train` would refuse of them."""
+    from dstrain.data.corpus import check_options_apply, evaluation_sources, training_sources
+
+    sources, tests = training_sources(encoder), list(evaluation_sources(encoder).values())
+    check_options_apply(encoder.options, sources, tests)
+    return sources, tests
 
 
 def _examples(source: "Source", encoder: "Encoder") -> Iterator["Item"]:

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from dstrain.data.cells import as_text
 from dstrain.data.rows import BadRow
-from dstrain.data.turns import as_text
 from dstrain.errors import UserError, nearest
 from dstrain.messages import notice
 

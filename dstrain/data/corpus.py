@@ -3,19 +3,19 @@
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dstrain.config.options import RunConfig
 from dstrain.data.cache import CachedExamples, cached_examples
+from dstrain.data.cells import folded
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Epochs, Examples, Joined, Sampler, hold_out
 from dstrain.data.rows import BadRow
 from dstrain.data.sources import Source, SourceOpener
 from dstrain.data.stream import Stream, Streams
 from dstrain.data.summary import describe_counts, nothing_to_train_on, remarks
-from dstrain.data.turns import folded
 from dstrain.distributed.hardware import core_count
 from dstrain.errors import UserError
 from dstrain.files import fingerprint
@@ -72,21 +72,31 @@ def open_corpus(encoder: Encoder) -> Corpus:
 
 def training_sources(encoder: Encoder) -> list[Source]:
     options = encoder.options
-    opener = SourceOpener(options.dataset_config, options.streaming, encoder.is_row)
-    sources = [
-        opener.open(one, options.dataset_train_split) for one in by_name(options.dataset).values()
-    ]
+    may_reorder = options.shuffle and not encoder.is_predicting
+    opener = replace(_opener(encoder), streaming=options.streaming, may_reorder=may_reorder)
+    sources = opener.open_all(by_name(options.dataset).values(), options.dataset_train_split)
     _check_named_columns(sources, encoder)
     return sources
 
 
 def evaluation_sources(encoder: Encoder) -> dict[str, Source]:
+    named = by_name(encoder.options.eval_dataset)
+    sources = _opener(encoder).open_all(named.values(), encoder.options.dataset_test_split)
+    prefixes = (f"eval_{name}".removesuffix("_") for name in named)
+    return dict(zip(prefixes, sources, strict=True))
+
+
+def _opener(encoder: Encoder) -> SourceOpener:
     options = encoder.options
-    opener = SourceOpener(options.dataset_config, False, encoder.is_row)
-    return {
-        f"eval_{name}".removesuffix("_"): opener.open(source, options.dataset_test_split)
-        for name, source in by_name(options.eval_dataset).items()
-    }
+    classifies_lines = encoder.is_predicting and encoder.task == "classification"
+    return SourceOpener(
+        options.dataset_config,
+        streaming=False,
+        is_row=encoder.is_row,
+        max_rows=options.max_samples,
+        ignored=options.ignore_columns,
+        line_column=(options.text_column or "text") if classifies_lines else None,
+    )
 
 
 def tokenised(source: Source, encoder: Encoder) -> CachedExamples:
@@ -145,7 +155,10 @@ def check_options_apply(options: RunConfig, training: list[Source], tests: list[
     }
     for name, has_effect in applies.items():
         if not has_effect and getattr(options, name) != RunConfig.model_fields[name].default:
-            raise UserError(f"--{name} is for a hub data set, and none is given\nLeave it out.")
+            raise UserError(
+                f"--{name} is for a hub data set or a folder that has {getattr(options, name)}, "
+                "and none is given\nLeave it out."
+            )
 
 
 def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
@@ -165,5 +178,5 @@ def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
         if found and column.strip().lower() not in folded(dict.fromkeys(found, "")):
             raise UserError(
                 f"the data has no column {column}; its columns are {', '.join(found)}\n"
-                f"Mend --{option}."
+                f"Fix --{option}."
             )

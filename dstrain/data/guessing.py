@@ -5,12 +5,12 @@ from typing import Any
 
 from dstrain import messages
 from dstrain.config.options import RunConfig
+from dstrain.data.cells import folded
 from dstrain.data.corpus import by_name
 from dstrain.data.encoders.labelled import TEXT_COLUMNS
 from dstrain.data.encoders.preference import answer_columns
 from dstrain.data.shapes import Recogniser
 from dstrain.data.sources import SourceOpener
-from dstrain.data.turns import folded
 
 _ROWS_LOOKED_AT = 20
 
@@ -33,8 +33,13 @@ def task_suggested_by_rows(options: RunConfig, is_encoder: bool) -> str:
     first = next(iter(by_name(options.dataset if is_training else options.eval_dataset).values()))
     split = options.dataset_train_split if is_training else options.dataset_test_split
     opener = SourceOpener(
-        options.dataset_config, options.streaming, lambda row: bool(suggestion(row))
+        options.dataset_config,
+        options.streaming,
+        lambda row: bool(suggestion(row)),
+        ignored=options.ignore_columns,
     )
+    # Finding where a slice begins may take a pass over the data, and any rows will do here.
+    split = split.partition("[")[0]
     with messages.muted():
         rows = list(itertools.islice(opener.open(first, split).rows(), _ROWS_LOOKED_AT))
     suggestions = (suggestion(row.fields) for row in rows if isinstance(row.fields, dict))

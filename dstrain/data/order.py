@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dstrain.data.examples import unpacked
 from dstrain.planning.facts import Position
 
 
@@ -86,7 +87,7 @@ class Epochs:
             order = self._order(epoch)
             for first in range(offset, len(order), batch_size):
                 step, end = step + 1, min(first + batch_size, len(order))
-                examples = [self.examples[index] for index in order[first:end]]
+                examples = unpacked(self.examples[index] for index in order[first:end])
                 position = Position(step, epoch, end)
                 yield Draw(examples, position, epoch + end / len(order), end == len(order))
             offset = 0

@@ -7,12 +7,23 @@ from typing import Any
 import numpy as np
 
 from dstrain.config.options import RunConfig
+from dstrain.data.cells import Fields as Fields
+from dstrain.data.cells import (
+    as_list,
+    as_text,
+    folded,
+    from_json,
+    is_empty,
+    refuse_plain_text,
+)
 from dstrain.data.chat import Conversation, Message
 from dstrain.data.examples import IGNORED, Example
-from dstrain.data.rows import BadRow, Text
-from dstrain.data.turns import as_list, as_messages, as_text, folded
+from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
+from dstrain.data.rows import BadColumns, BadRow, Text
+from dstrain.data.tools import tool_schemas
+from dstrain.data.turns import as_messages, structured
 
-Fields = dict[str, Any]
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
 
 
 @dataclass(frozen=True)
@@ -41,10 +52,11 @@ class Recogniser:
                 self._named.append((read, (column.strip().lower(),)))
         self._usual: list[tuple[Callable[..., Shape], tuple[str, ...]]] = [
             (self._tokens, ("input_ids",)),
-            *((self._chat, (column,)) for column in ("messages", "conversations", "conversation")),
+            *((self._chat, (column,)) for column in CHAT_COLUMNS),
             *((self._pair, ("prompt", column)) for column in ("completion", "response")),
             *((self._alpaca, ("instruction", column)) for column in ("output", "response")),
             (self._text, ("text",)),
+            (self._query, ("query", "response")),
         ]
 
     def is_row(self, fields: Any) -> bool:
@@ -60,36 +72,48 @@ class Recogniser:
         for read, columns in sorted(rules, key=lambda rule: not fields.keys() >= set(rule[1])):
             if fields.keys() >= set(columns[: self._needed]):
                 shape = read(dict.fromkeys(columns, "") | fields, *columns)
-                if isinstance(shape, Conversation) and self._options.train_on == "last_turn":
-                    return replace(shape, trained=shape.trained[-1:])
-                return shape
+                self._check_other_columns(fields, columns, shape)
+                return self._as_asked(shape) if isinstance(shape, Conversation) else shape
         found = ", ".join(map(str, written)) or "none"
         for _, columns in rules:
             if keys >= set(columns) or (len(rules) == 1 and keys & set(columns)):
                 missing = next(column for column in columns if column not in fields)
-                raise BadRow(
-                    f"{missing} is missing or null; the columns are {found}\nMend the row."
-                )
+                raise BadRow(f"{missing} is missing or null; the columns are {found}\nFix the row.")
         raise no_shape(
             written, "--prompt_column and --completion_column, --messages_column or --text_column"
         )
 
+    def _check_other_columns(self, fields: Fields, read: tuple[str, ...], shape: Shape) -> None:
+        has_prompt = isinstance(shape, Conversation | Pair)
+        if self._needed == 1:
+            if has_prompt:
+                check_prompt_row(fields, read)
+        elif has_prompt:
+            check_reply_row(fields, read)
+        else:
+            check_text_row(fields, read)
+
+    def _as_asked(self, conversation: Conversation) -> Conversation:
+        """Apply --train_on, and refuse a mark that disagrees with it."""
+        if self._needed == 2:
+            check_marked_turns(conversation, trains_all=self._options.train_on == "all")
+        if self._options.train_on == "last_turn":
+            return replace(conversation, trained=conversation.trained[-1:])
+        return conversation
+
     def _text(self, fields: Fields, column: str) -> Text:
         text = fields[column]
         if isinstance(text, Text) and self._needed == 1:
-            raise BadRow("a file of plain text has no rows\nPut the prompts in JSONL or CSV.")
+            raise BadColumns("a file of plain text has no rows\nPut the prompts in JSONL or CSV.")
         return text if isinstance(text, Text) else Text(as_text(text, column))
 
     def _pair(self, fields: Fields, prompt_column: str, completion_column: str) -> Shape:
         prompt, completion = fields[prompt_column], fields[completion_column]
         has_messages = any(isinstance(part, list | dict) for part in (prompt, completion))
         if not has_messages and not self._options.wrap_in_chat_template:
-            if fields.get("system"):
-                raise BadRow(
-                    "system has no place in a pair of strings\nPass --wrap_in_chat_template."
-                )
+            refuse_chat_columns(fields, "a pair of strings")
             return Pair(as_text(prompt, prompt_column), as_text(completion, completion_column))
-        context = as_turns(prompt, "user", prompt_column)
+        context = prompt_turns(fields, prompt_column, prompt)
         reply = as_turns(completion, "assistant", completion_column)
         return conversation_of(fields, context, reply if self._needed == 2 else [])
 
@@ -100,21 +124,70 @@ class Recogniser:
         reply = as_turns(fields[output_column], "assistant", output_column)
         return conversation_of(fields, [], alpaca_prompt(fields) + reply)
 
+    def _query(self, fields: Fields, query_column: str, response_column: str) -> Conversation:
+        asked = prompt_turns(fields, query_column, fields[query_column])
+        reply = as_turns(fields[response_column], "assistant", response_column)
+        return conversation_of({"system": fields.get("system_prompt")} | fields, [], asked + reply)
+
     def _tokens(self, fields: Fields, column: str) -> Example:
         input_ids = as_integers(fields, column)
         length = len(input_ids)
         labels = as_integers(fields, "labels", length) if "labels" in fields else input_ids
         for mask in fields.keys() & {"completion_mask", "assistant_masks"}:
             labels = np.where(as_integers(fields, mask, length), labels, IGNORED)
+        real: Any = slice(None)
         if "attention_mask" in fields:
             real = as_integers(fields, "attention_mask", length) != 0
-            input_ids, labels = input_ids[real], labels[real]
-        return Example(input_ids, labels)
+        _refuse_packed(fields, length, real)
+        return Example(input_ids[real], labels[real])
+
+
+def _refuse_packed(fields: Fields, length: int, real: Any) -> None:
+    """Refuse tokens that another program packed, since their documents would see each other."""
+    if "seq_lengths" in fields and len(as_list(fields["seq_lengths"], "seq_lengths")) > 1:
+        column = "seq_lengths"
+    elif "position_ids" in fields and 0 in as_integers(fields, "position_ids", length)[real][1:]:
+        column = "position_ids"
+    else:
+        return
+    raise BadColumns(
+        f"the column {column} says that the row holds several documents\nGive each a row of its "
+        f"own; dstrain packs them. To train the row as one, pass --ignore_columns {column}."
+    )
 
 
 def no_shape(written: Fields, flags: str) -> BadRow:
+    refuse_plain_text(written.get("text"))
     found = ", ".join(map(str, written)) or "none"
-    return BadRow(f"no known shape fits the columns {found}\nName them with {flags}.")
+    return BadColumns(f"no known shape fits the columns {found}\nName them with {flags}.")
+
+
+def refuse_chat_columns(fields: Fields, row: str) -> None:
+    """Refuse a row of plain strings that has a column which only a chat template could write."""
+    if fields.get("system"):
+        raise BadRow(f"system has no place in {row}\nPass --wrap_in_chat_template.")
+    for column in sorted(fields.keys() & {"history", "tools"}):
+        if isinstance(from_json(fields[column]), list) and not is_empty(fields[column]):
+            raise BadRow(
+                f"{column} has no place in {row}\n"
+                f"Pass --wrap_in_chat_template, or --ignore_columns {column}."
+            )
+
+
+def check_marked_turns(conversation: Conversation, trains_all: bool = False) -> None:
+    """Refuse a turn that is marked to be trained and will not be, or the reverse."""
+    for number, message in enumerate(conversation.messages, start=1):
+        weight = message.get("weight")
+        if weight == 1 and not trains_all:
+            raise BadRow(
+                f"message {number} is the {message['role']}'s, but a train, loss or weight mark "
+                "asks to train it\nRemove the mark, or train every turn with --train_on all."
+            )
+        if weight == 0 and trains_all:
+            raise BadRow(
+                f"a train, loss or weight mark keeps message {number} from being trained, but "
+                "--train_on all trains every turn\nRemove the mark, or leave that option out."
+            )
 
 
 def conversation_of(fields: Fields, context: list[Message], rest: list[Message]) -> Conversation:
@@ -124,24 +197,38 @@ def conversation_of(fields: Fields, context: list[Message], rest: list[Message])
     trained = [
         index
         for index, message in enumerate(rest, start=len(context))
-        if message["role"] == "assistant" and message.get("weight", 1) not in (0, "0")
+        if message["role"] == "assistant" and message.get("weight") != 0
     ]
-    variables = fields.get("chat_template_kwargs")
+    variables = from_json(fields.get("chat_template_kwargs"))
     variables = dict(variables) if isinstance(variables, dict) else {}
-    if fields.get("tools"):
-        variables["tools"] = as_list(fields["tools"], "tools") or None
+    for holder in (variables, fields):
+        if ("tools" in holder or "functions" in holder) and (tools := tool_schemas(holder)):
+            variables["tools"] = tools
     return Conversation(context + rest, tuple(trained), variables)
 
 
 def alpaca_prompt(fields: Fields) -> list[Message]:
+    parts = [as_text(fields.get(key, ""), key) for key in ("instruction", "input", "context")]
+    return _history(fields) + as_turns("\n\n".join(filter(None, parts)), "user", "instruction")
+
+
+def prompt_turns(fields: Fields, column: str, prompt: Any) -> list[Message]:
+    """Read a prompt. If it is one string, the row's history comes before it."""
+    has_history = isinstance(prompt, str) and isinstance(from_json(fields.get("history")), list)
+    return (_history(fields) if has_history else []) + as_turns(prompt, "user", column)
+
+
+def _history(fields: Fields) -> list[Message]:
+    history = structured(fields.get("history") or [])
+    if isinstance(history, list) and history and isinstance(history[0], dict):
+        return as_messages(history, "history")
     turns = []
-    for exchange in as_list(fields.get("history") or [], "history"):
+    for exchange in as_list(history, "history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
-            raise BadRow("history should list pairs of an instruction and a reply\nMend the row.")
+            raise BadRow("history should list pairs of an instruction and a reply\nFix the row.")
         turns += as_turns(exchange[0], "user", "history")
         turns += as_turns(exchange[1], "assistant", "history")
-    parts = [as_text(fields.get(key, ""), key) for key in ("instruction", "input", "context")]
-    return turns + as_turns("\n\n".join(filter(None, parts)), "user", "instruction")
+    return turns
 
 
 def as_turns(value: Any, role: str, field: str) -> list[Message]:
@@ -153,7 +240,7 @@ def as_turns(value: Any, role: str, field: str) -> list[Message]:
 def as_integers(fields: Fields, column: str, length: int | None = None) -> Any:
     values = as_list(fields.get(column), column)
     if not all(isinstance(value, int) and abs(value) < 2**31 for value in values):
-        raise BadRow(f"{column} holds something that is not a token id\nMend the row.")
+        raise BadRow(f"{column} holds something that is not a token id\nFix the row.")
     if length not in (None, len(values)):
-        raise BadRow(f"{column} has {len(values)} items, but input_ids has {length}\nMend the row.")
+        raise BadRow(f"{column} has {len(values)} items, but input_ids has {length}\nFix the row.")
     return np.array(values, np.int32)

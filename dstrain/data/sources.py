@@ -2,28 +2,20 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from dstrain.data.formats.delimited import delimited_rows
-from dstrain.data.formats.json_rows import json_rows
-from dstrain.data.formats.lines import COMPRESSED, text_rows
-from dstrain.data.formats.tables import arrow_rows, dataset_rows, parquet_rows
+from dstrain.data.dataset_shards import dataset_shards, is_stream, join_datasets, slice_dataset
+from dstrain.data.file_shards import FORMATS, count_rows, format_of, slice_shards
+from dstrain.data.file_shards import FileShard as FileShard
+from dstrain.data.folders import choose_config, data_among, files_of_split, no_such_split
 from dstrain.data.rows import Bookmark, Row
+from dstrain.data.splits import SplitSlice, parse_split
 from dstrain.errors import UserError, first_line
-from dstrain.files import checksum, sampled_checksum
 from dstrain.messages import notice
-
-_JSON, _DELIMITED, _TEXT = (
-    (".jsonl", ".json", ".ndjson"),
-    (".csv", ".tsv"),
-    (".txt", ".text", ".md"),
-)
-_FORMATS = (*_JSON, *_DELIMITED, *_TEXT, ".parquet", ".arrow")
-_HELD_OUT = "test|validation|valid|val|dev|eval"
-_NOT_DATA = re.compile(r"(readme|license|licence|notice|dataset_infos?)\b", re.IGNORECASE)
 
 
 class Shard(Protocol):
@@ -35,10 +27,10 @@ class Shard(Protocol):
 
 @dataclass(frozen=True)
 class Source:
-    name: str
-    shards: list[Shard]
-    has_splits: bool = False
-    has_configs: bool = False
+    name: str  # with the slice and the limit, if it has them
+    shards: Sequence[Shard]
+    has_splits: bool = False  # whether the split that was asked for had an effect
+    has_configs: bool = False  # and the config
 
     def rows(self) -> Iterator[Row]:
         for shard in self.shards:
@@ -46,105 +38,162 @@ class Source:
 
 
 @dataclass(frozen=True)
-class FileShard:
-    path: Path
-    is_row: Callable[[Any], bool]  # tells a header from a title, and a row from a wrapper
-
-    def rows(self, start: Bookmark) -> Iterator[Row]:
-        kind = _format_of(self.path)
-        if kind in _JSON:
-            return json_rows(self.path, start, self.is_row)
-        if kind in _DELIMITED:
-            return delimited_rows(self.path, start, self.is_row)
-        reader = {".parquet": parquet_rows, ".arrow": arrow_rows}.get(kind, text_rows)
-        return reader(self.path, start)
-
-    def fingerprint(self, thorough: bool) -> str:
-        try:
-            content = checksum(self.path) if thorough else sampled_checksum(self.path, samples=4)
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}\nCheck the file.") from None
-        return _format_of(self.path) + content
-
-
-@dataclass(frozen=True)
-class DatasetShard:
-    name: str
-    dataset: Any
-
-    def rows(self, start: Bookmark) -> Iterator[Row]:
-        return dataset_rows(self.name, self.dataset, start)
-
-    def fingerprint(self, thorough: bool) -> str | None:
-        return getattr(self.dataset, "_fingerprint", None) if thorough else None
-
-
-@dataclass(frozen=True)
 class SourceOpener:
     config: str | None
     streaming: bool
     is_row: Callable[[Any], bool]
+    max_rows: int | None = None  # of each source
+    ignored: tuple[str, ...] = ()  # columns
+    line_column: str | None = None  # if set, each line of plain text is a row with this column
+    may_reorder: bool = False  # whether the rows will be shuffled, so that their order is free
+
+    def open_all(self, sources: Iterable[Any], split: str) -> list[Source]:
+        """Open a run's sources. If some have splits, `split` is for those, and files are whole."""
+        sources = list(sources)
+        some_have_splits = any(map(_has_splits, sources))
+        opened = []
+        for source in sources:
+            if some_have_splits and not _has_splits(source):
+                opened.append(self.open(source, "train"))
+                if "[" in split:
+                    notice(f"{opened[-1].name} has no splits, so {split} does not apply to it")
+            else:
+                opened.append(self.open(source, split))
+        return opened
 
     def open(self, source: Any, split: str) -> Source:
         if not isinstance(source, str):
-            return _from_datasets("the data set object", source, split)
+            return self._from_datasets("the data set object", source, split)
         path = Path(source)
-        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-            return _from_datasets(source, _call_datasets("load_from_disk", source), split)
+        if _is_saved(path):
+            return self._from_datasets(source, _call_datasets("load_from_disk", source), split)
+        if _is_hub_name(source):
+            return self._loaded(source, self.config, split)
         if path.is_dir():
-            files = _files_of_split(path, split)
-        elif path.exists():
+            config = choose_config(path, self.config)
+            if config and config.needs_datasets:
+                opened = self._loaded(source, config.name, split)
+            else:
+                files_of = config.files if config else partial(files_of_split, path)
+                opened = self._from_files(source, files_of, parse_split(split), split)
+            has_config = config is not None and config.name == self.config
+            return replace(opened, has_splits=True, has_configs=has_config)
+        if path.exists():
             files = [path]
         elif glob.has_magic(source):
-            files = _data_among(map(Path, glob.glob(source, recursive=True)))  # noqa: PTH207
-        elif _format_of(path) not in _FORMATS and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-            where = {"name": self.config, "split": split, "streaming": self.streaming}
-            shards = _shards_of(source, _call_datasets("load_dataset", source, **where))
-            return Source(source, shards, has_splits=True, has_configs=True)
+            files = data_among(map(Path, glob.glob(source, recursive=True)))  # noqa: PTH207
         else:
             raise UserError(f"the data set {source} does not exist\nCheck the path.")
-        if not files or _format_of(files[0]) not in _FORMATS:
-            raise UserError(
-                f"{source} holds no data in a known format\n"
-                f"A data file's name ends in {', '.join(_FORMATS)}, and then .gz or .zst if packed."
-            )
-        return Source(source, [FileShard(file, self.is_row) for file in files], path.is_dir())
+        return self._from_files(source, lambda _: files, _slices_of_one_split(source, split), split)
 
+    def _from_files(
+        self,
+        source: str,
+        files_of: Callable[[str], list[Path]],
+        slices: list[SplitSlice],
+        split: str,
+    ) -> Source:
+        shards = []
+        for part in slices:
+            files = files_of(part.split)
+            if not files or format_of(files[0]) not in FORMATS:
+                raise UserError(
+                    f"{source} holds no data in a known format\nA data file's name ends in "
+                    f"{', '.join(FORMATS)}, and then .gz or .zst if packed."
+                )
+            whole = [FileShard(file, self.is_row, self.ignored, self.line_column) for file in files]
+            shards += slice_shards(whole, *part.bounds(partial(count_rows, whole)))
+        shards = slice_shards(shards, 0, self.max_rows)
+        return Source(self._named(source, split), shards, has_splits="[" in split)
 
-def _format_of(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
-
-
-def _data_among(paths: Iterable[Path]) -> list[Path]:
-    """Beside files of rows, a README or any Markdown is taken for a note."""
-    files = [path for path in sorted(paths) if path.is_file() and _format_of(path) in _FORMATS]
-    files = [file for file in files if not _NOT_DATA.match(file.name)]
-    has_rows = any(_format_of(file) not in _TEXT for file in files)
-    return [file for file in files if not (has_rows and _format_of(file) == ".md")]
-
-
-def _files_of_split(folder: Path, split: str) -> list[Path]:
-    """The files named after the split; failing that, those that are not of another."""
-    names = [file.relative_to(folder).as_posix() for file in _data_among(folder.rglob("*"))]
-    names = [name for name in names if "/." not in f"/{name}"]
-
-    def named_after(words: str) -> list[str]:
-        return [name for name in names if re.search(rf"(^|[/_.-])({words})[/_.\d-]", name, re.I)]
-
-    chosen = named_after(re.escape(split))
-    if not chosen and split == "train":
-        held_out = named_after(_HELD_OUT)
-        chosen = [name for name in names if name not in held_out]
-    elif not chosen and split == "test" and not named_after("train"):
-        chosen = named_after(_HELD_OUT) or names
-    if names and not chosen:
-        raise UserError(
-            f"{folder} has data files, but none of {split}\n"
-            "Name the files, or set --dataset_train_split or --dataset_test_split."
+    def _loaded(self, source: str, config: str | None, split: str) -> Source:
+        """Open a data set with `load_dataset`, which slices a split unless it streams it."""
+        load = partial(
+            _call_datasets, "load_dataset", source, name=config, streaming=self.streaming
         )
-    if len(chosen) < len(names):
-        notice(f"{folder}: {len(chosen)} of {len(names)} files are read as the {split} split")
-    return [folder / name for name in chosen]
+        if self.streaming and "[" in split:
+            parts = []
+            for part in parse_split(split):
+                stream = load(split=part.split)
+                count = partial(_listed_length, source, stream, part.split)
+                parts.append(slice_dataset(stream, *part.bounds(count)))
+            dataset = join_datasets(source, parts)
+        else:
+            dataset = load(split=split)
+        return replace(self._sharded(source, dataset, split), has_splits=True, has_configs=True)
+
+    def _from_datasets(self, name: str, dataset: Any, split: str) -> Source:
+        has_splits = isinstance(dataset, Mapping)
+        parts = []
+        for part in parse_split(split) if has_splits else _slices_of_one_split(name, split):
+            if has_splits and part.split not in dataset:
+                raise no_such_split(name, part.split, dataset)
+            whole = dataset[part.split] if has_splits else dataset
+            parts.append(slice_dataset(whole, *part.bounds(partial(_length, name, whole))))
+        opened = self._sharded(name, join_datasets(name, parts), split)
+        return replace(opened, has_splits=has_splits or "[" in split)
+
+    def _sharded(self, source: str, dataset: Any, split: str) -> Source:
+        name, first = self._named(source, split), slice_dataset(dataset, 0, self.max_rows)
+        return Source(name, dataset_shards(name, first, self.ignored, self.may_reorder))
+
+    def _named(self, source: str, split: str) -> str:
+        """A resume knows a stream of `datasets` by this name, so it says which rows are read."""
+        notes = [split] if "[" in split else []
+        if self.max_rows:
+            notes.append(f"--max_samples {self.max_rows}")
+        return f"{source} ({', '.join(notes)})" if notes else source
+
+
+def _is_saved(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _is_hub_name(source: str) -> bool:
+    path = Path(source)
+    is_a_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) is not None
+    return is_a_name and format_of(path) not in FORMATS and not path.exists()
+
+
+def _has_splits(source: Any) -> bool:
+    if not isinstance(source, str):
+        return isinstance(source, Mapping)
+    path = Path(source)
+    return _is_hub_name(source) or (path.is_dir() and not (path / "state.json").is_file())
+
+
+def _slices_of_one_split(name: str, split: str) -> list[SplitSlice]:
+    """A file or a lone data set is one split, which a slice may call train or test."""
+    slices = parse_split(split)
+    if all(part.is_whole for part in slices):
+        return slices[:1]
+    if {part.split for part in slices} not in ({"train"}, {"test"}):
+        raise UserError(
+            f"{name} is a single split, so it has no {split}\n"
+            "Slice it under the name train, such as train[:90%]."
+        )
+    return slices
+
+
+def _length(name: str, dataset: Any) -> int:
+    if is_stream(dataset):
+        raise _unknown_length(name)
+    return len(dataset)
+
+
+def _listed_length(name: str, stream: Any, split: str) -> int:
+    """Return the number of rows that a hub data set's card gives for a split."""
+    splits = stream.info.splits or {}
+    if split not in splits or not splits[split].num_examples:
+        raise _unknown_length(name)
+    return int(splits[split].num_examples)
+
+
+def _unknown_length(name: str) -> UserError:
+    return UserError(
+        f"{name} is a stream whose length is not known, so it cannot be sliced by percent or from "
+        "its end\nGive rows from the start, such as train[:1000]."
+    )
 
 
 def _call_datasets(function: str, source: str, **arguments: Any) -> Any:
@@ -157,20 +206,3 @@ def _call_datasets(function: str, source: str, **arguments: Any) -> Any:
             f"{source} is not a file, and cannot be loaded as a data set: {first_line(error)}\n"
             "Check the path or the hub name, --dataset_config, and --dataset_train_split."
         ) from None
-
-
-def _from_datasets(name: str, dataset: Any, split: str) -> Source:
-    if has_splits := isinstance(dataset, Mapping):
-        if split not in dataset:
-            raise UserError(
-                f"{name} has no split {split}; it has {', '.join(dataset)}\n"
-                "Set --dataset_train_split or --dataset_test_split."
-            )
-        dataset = dataset[split]
-    return Source(name, _shards_of(name, dataset), has_splits)
-
-
-def _shards_of(name: str, dataset: Any) -> list[Shard]:
-    count = getattr(dataset, "num_shards", 1)
-    parts = [dataset.shard(count, index) for index in range(count)] if count > 1 else [dataset]
-    return [DatasetShard(name, part) for part in parts]

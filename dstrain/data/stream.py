@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dstrain.data.encoders.base import Encoder
+from dstrain.data.examples import unpacked
 from dstrain.data.order import Draw, permutation
 from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import Bookmark
 from dstrain.data.sources import Source
-from dstrain.data.summary import nothing_to_train_on
+from dstrain.data.summary import nothing_to_train_on, template_remarks
 from dstrain.messages import notice
 from dstrain.planning.facts import Position
 
@@ -75,6 +76,10 @@ class Stream:
                     f"{self.source.name}: {counts[kind]} of {counts['rows']} rows in a window were "
                     f"{kind}{example}"
                 )
+        for kind, remark in template_remarks(counts, self._encoder).items():
+            if kind not in self._reported:
+                self._reported.add(kind)
+                notice(f"{self.source.name}: in a window of {counts['rows']:,} rows, {remark}")
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,7 @@ class Streams:
                 for cursor, stream in zip(cursors, self.streams, strict=True)
             )
             saved = [(count, *cursor) for count, cursor in zip(drawn, cursors, strict=True)]
-            yield Draw(examples, Position(step, streams=saved), epoch, ends_epoch)
+            yield Draw(unpacked(examples), Position(step, streams=saved), epoch, ends_epoch)
 
     def _furthest_behind(self, drawn: Sequence[int]) -> int:
         weights = self.weights or [1.0]

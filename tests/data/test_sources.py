@@ -232,7 +232,7 @@ def test_a_folder_of_splits_does_not_train_on_its_test_set(tmp_path, name):
 def test_hub_options_are_not_ignored_for_a_file(tmp_path):
     rows = tiny.write_rows(tmp_path / "train.jsonl", ROWS)
     with pytest.raises(UserError, match="--dataset_train_split is for a hub data set"):
-        corpus(rows, dataset_train_split="train[:1]")
+        corpus(rows, dataset_train_split="validation")
     with pytest.raises(UserError, match="none of test"):
         corpus(rows, eval_dataset=str(tmp_path))
 

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -40,6 +41,25 @@ def test_a_shuffled_stream_resumes_on_any_world_size(train, job, tmp_path):
     folder = train(DDP2, options, [partial(after_step, 2, interrupt)]).output_dir
     train(DDP3, options, output_dir=folder)
     assert_same(outcome_of(folder), outcome_of(train(DDP1, options).output_dir))
+
+
+@on(DDP2, ZERO3)
+def test_a_slice_and_max_samples_match_the_oracle_on_those_rows(train, job, layout, tmp_path):
+    rows = tiny.pairs(40)
+    whole = tiny.write_rows(tmp_path / "whole.jsonl", rows)
+    run = train(layout, job, dataset=whole, dataset_train_split="train[25%:]", max_samples=13)
+    chosen = tiny.write_rows(tmp_path / "chosen.jsonl", rows[10:23])
+    assert_same(outcome_of(run.output_dir), oracle.train(**job | {"dataset": chosen}))
+
+
+def test_a_streams_skip_and_take_hold_across_a_resume_on_other_ranks(train, job, tmp_path):
+    rows = tiny.pairs(40)
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset(4).skip(7).take(20)
+    options = job | {"dataset": stream, "streaming": True}
+    folder = train(DDP2, options, [partial(after_step, 2, interrupt)]).output_dir
+    train(DDP3, options, output_dir=folder)
+    chosen = tiny.write_rows(tmp_path / "chosen.jsonl", rows[7:27])
+    assert_same(outcome_of(folder), oracle.train(**job | {"dataset": chosen}))
 
 
 def test_a_bad_row_deep_in_a_stream_loses_no_training(train, job, tmp_path):

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from dstrain.data.cells import Fields, as_text, folded
 from dstrain.data.classes import Classes, as_label
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import Item, Labelled
+from dstrain.data.marks import check_text_row
 from dstrain.data.rows import BadRow
-from dstrain.data.shapes import Fields, no_shape
-from dstrain.data.turns import as_text, folded
+from dstrain.data.shapes import no_shape
 from dstrain.errors import UserError
 
 TEXT_COLUMNS = (
@@ -63,6 +64,7 @@ class LabelledEncoder(Encoder):
         column = next((name for name in candidates if name in keys), None)
         if column is None:
             raise no_shape(fields, "--label_column")
+        check_text_row(present, read=(column,))
         label = as_label(present.get(column, ""), column)
         if self.classes:
             self.classes.target(label)
@@ -72,7 +74,7 @@ class LabelledEncoder(Encoder):
     def _query(self, fields: Fields, counts: Counter[str]) -> Labelled:
         example, was_cut = self._text(fields)
         if not len(example):
-            raise BadRow("the text is empty\nMend the row.")
+            raise BadRow("the text is empty\nFix the row.")
         self._is_kept(was_cut, counts)
         return example
 

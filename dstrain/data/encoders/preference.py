@@ -1,4 +1,4 @@
-"""A prompt with a chosen and a rejected answer, as TRL, Axolotl and LLaMA-Factory write them."""
+"""A prompt with a chosen and a rejected answer, as TRL, OpenAI and other trainers write them."""
 
 from collections import Counter
 from dataclasses import replace
@@ -7,24 +7,45 @@ from typing import Any
 import numpy as np
 
 from dstrain.config.options import RunConfig
+from dstrain.data.cells import Fields, as_text, folded, from_json, is_empty
 from dstrain.data.chat import Conversation, Message, shared_length
 from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.examples import IGNORED, Example, Item, Preference
+from dstrain.data.marks import REJECTED_COLUMNS, check_preference_row, check_prompt_row
 from dstrain.data.rows import BadRow
-from dstrain.data.shapes import Fields, Pair, alpaca_prompt, as_turns, conversation_of, no_shape
-from dstrain.data.turns import as_text, folded, structured
+from dstrain.data.shapes import (
+    CHAT_COLUMNS,
+    Pair,
+    alpaca_prompt,
+    as_turns,
+    check_marked_turns,
+    conversation_of,
+    no_shape,
+    prompt_turns,
+    refuse_chat_columns,
+)
+from dstrain.data.turns import structured
 
-_ANSWER_COLUMNS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_ANSWER_COLUMNS = (
+    *(("chosen", "rejected"), ("chosen_response", "rejected_response")),
+    *(("chosen_messages", "rejected_messages"), ("preferred_output", "non_preferred_output")),
+)
+# ms-swift adds a rejected answer to a row of any shape, whose own answer is then the chosen one.
+_OWN_ANSWER_COLUMNS = (*CHAT_COLUMNS, "response", "output", "completion")
 _PROMPT_COLUMNS = (
-    *("prompt", "messages", "conversations", "conversation"),
-    *("instruction", "question", "input"),
+    *("prompt", *CHAT_COLUMNS, "instruction", "question", "input"),
+    *("query", "prompt_messages"),
 )
 
 
 def answer_columns(fields: Fields, options: RunConfig) -> tuple[str, ...] | None:
     named = (options.chosen_column or "chosen", options.rejected_column or "rejected")
     candidates = (tuple(column.strip().lower() for column in named), *_ANSWER_COLUMNS)
-    return next((pair for pair in candidates if fields.keys() >= set(pair)), None)
+    if pair := next((pair for pair in candidates if fields.keys() >= set(pair)), None):
+        return pair
+    rejected = next((name for name in REJECTED_COLUMNS if not is_empty(fields.get(name))), None)
+    chosen = next((name for name in _OWN_ANSWER_COLUMNS if name in fields), None)
+    return (chosen, rejected) if chosen and rejected else None
 
 
 class PreferenceEncoder(LanguageEncoder):
@@ -39,8 +60,9 @@ class PreferenceEncoder(LanguageEncoder):
         return 2 * self.max_length
 
     def is_row(self, fields: Any) -> bool:
-        has_answers = bool(answer_columns(folded(fields), self.options))
-        return has_answers or (self.is_predicting and super().is_row(fields))
+        present = folded(fields)
+        has_answers = answer_columns(present, self.options) or present.keys() & REJECTED_COLUMNS
+        return bool(has_answers) or (self.is_predicting and super().is_row(fields))
 
     def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
         shapes = self._answers(fields)
@@ -90,16 +112,17 @@ class PreferenceEncoder(LanguageEncoder):
         columns = answer_columns(fields, self.options)
         if not columns:
             raise no_shape(written, "--chosen_column, --rejected_column and --prompt_column")
+        if columns[0] == "preferred_output":
+            fields = _with_input_unwrapped(fields)
         answers = [structured(fields[column]) for column in columns]
-        column = self._prompt_column(fields)
+        column = self._prompt_column(fields, columns)
+        check = check_prompt_row if self.is_predicting else check_preference_row
+        check(fields, (column, *columns))
         prompt = structured(fields[column]) if column else None
         are_strings = not any(isinstance(part, list | dict) for part in (prompt, *answers))
         is_chat = self.options.wrap_in_chat_template or column not in ("prompt", self._named, None)
         if are_strings and not is_chat:
-            if fields.get("system"):
-                raise BadRow(
-                    "system has no place in a row of strings\nPass --wrap_in_chat_template."
-                )
+            refuse_chat_columns(fields, "a row of strings")
             texts = [as_text(*both) for both in zip(answers, columns, strict=True)]
             if column is None:
                 return _split_texts(*texts)
@@ -107,21 +130,41 @@ class PreferenceEncoder(LanguageEncoder):
 
         context = alpaca_prompt(fields) if column == "instruction" else []
         if column and not context:
-            context = as_turns(prompt, "user", column)
+            context = prompt_turns(fields, column, prompt)
         chosen, rejected = (
             as_turns(answer, "assistant", name)
             for answer, name in zip(answers, columns, strict=True)
         )
+        if columns[0] in CHAT_COLUMNS and rejected and rejected[0]["role"] == "assistant":
+            context, chosen = _split_at_last_user(chosen)
         context, chosen, rejected = _split_turns(context, chosen, rejected)
-        return [conversation_of(fields, context, answer) for answer in (chosen, rejected)]
+        conversations = [conversation_of(fields, context, answer) for answer in (chosen, rejected)]
+        if not self.is_predicting:
+            for conversation in conversations:
+                check_marked_turns(conversation)
+        return conversations
 
     @property
     def _named(self) -> str | None:
         named = self.options.prompt_column or self.options.messages_column
         return named and named.strip().lower()
 
-    def _prompt_column(self, fields: Fields) -> str | None:
-        return next((name for name in (self._named, *_PROMPT_COLUMNS) if name in fields), None)
+    def _prompt_column(self, fields: Fields, answers: tuple[str, ...]) -> str | None:
+        candidates = (self._named, *_PROMPT_COLUMNS)
+        return next((name for name in candidates if name in fields and name not in answers), None)
+
+
+def _with_input_unwrapped(fields: Fields) -> Fields:
+    """OpenAI's preference files keep the prompt's messages and tools in an object, `input`."""
+    request = from_json(fields.get("input"))
+    return fields | folded(request) if isinstance(request, dict) else fields
+
+
+def _split_at_last_user(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Return the prompt and the answer, which may be several turns with tool results between."""
+    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    length = users[-1] + 1 if users else 0
+    return messages[:length], messages[length:]
 
 
 def _split_texts(chosen: str, rejected: str) -> list[Pair]:

@@ -3,17 +3,18 @@
 from collections import Counter
 from typing import Any
 
+from dstrain.data.cells import Fields, as_text, folded, is_empty
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Item, Transduction
+from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
 from dstrain.data.rows import BadRow
-from dstrain.data.shapes import Fields, alpaca_prompt, as_integers, no_shape
-from dstrain.data.turns import as_text, folded
+from dstrain.data.shapes import alpaca_prompt, as_integers, no_shape
 
 _COLUMNS = (
     *(("input_ids", "labels"), ("prompt", "completion"), ("prompt", "response")),
     *(("instruction", "output"), ("instruction", "response")),
     *(("source", "target"), ("input", "output"), ("input", "target"), ("question", "answer")),
-    *(("document", "summary"), ("text", "summary")),
+    *(("document", "summary"), ("text", "summary"), ("query", "response")),
 )
 
 
@@ -55,18 +56,27 @@ class Seq2SeqEncoder(Encoder):
         if not columns:
             raise no_shape(written, "--prompt_column and --completion_column")
         column, target_column = columns
+        is_prompt = column in ("prompt", "instruction", "query")
+        if self.is_predicting:
+            check_prompt_row(fields, columns)
+        elif is_prompt:
+            check_reply_row(fields, columns)
+        else:
+            check_text_row(fields, columns)
         if column == "input_ids":
             whole = as_integers(fields, column)
             if "attention_mask" in fields:
                 whole = whole[as_integers(fields, "attention_mask", len(whole)) != 0]
             ids, was_cut = whole[self._kept], len(whole) > self.max_length
         else:
+            if is_prompt:
+                _refuse_earlier_turns(fields)
             is_alpaca = column == "instruction"
             text = alpaca_prompt(fields)[-1]["content"] if is_alpaca else fields.get(column)
             tokens, was_cut = self._encoder_input(as_text(text, column))
             ids = tokens["input_ids"]
         if not len(ids):
-            raise BadRow(f"{column} is empty\nMend the row.")
+            raise BadRow(f"{column} is empty\nFix the row.")
         return self._checked(ids), was_cut, target_column
 
     def _columns(self, written: Any) -> tuple[str, ...] | None:
@@ -77,3 +87,12 @@ class Seq2SeqEncoder(Encoder):
         whole = [pair for pair in candidates if keys >= set(pair)]
         halves = [pair for pair in candidates if pair[0] in keys and self.is_predicting]
         return next(iter(whole + halves), None)
+
+
+def _refuse_earlier_turns(fields: Fields) -> None:
+    for column in ("system", "history"):
+        if not is_empty(fields.get(column)):
+            raise BadRow(
+                f"{column} has no place in an encoder-decoder's input, which is one text\n"
+                f"Write it into the prompt, or pass --ignore_columns {column}."
+            )

@@ -26,6 +26,11 @@ class Lines:
         self.bookmark = start
         self._path, self._longest = path, longest
 
+    @classmethod
+    def of_plain_text(cls, path: Path, start: Bookmark) -> "Lines":
+        """Return lines in which one that is too long to tokenise at once is cut into several."""
+        return cls(path, start, _PIECE_CHARACTERS)
+
     def __iter__(self) -> Iterator[str]:
         try:
             yield from self._read()
@@ -66,9 +71,18 @@ def row_lines(lines: Lines, path: Path) -> Iterator[str]:
         yield line
 
 
-def text_rows(path: Path, start: Bookmark) -> Iterator[Row]:
+def line_rows(path: Path, start: Bookmark, column: str) -> Iterator[Row]:
+    """Yield a row for each line that is not blank."""
+    lines = Lines(path, start)
+    for line in row_lines(lines, path):
+        if line.strip():
+            fields = {column: line.removesuffix("\n")}
+            yield Row(f"{path}, line {lines.bookmark.line}", fields, lines.bookmark)
+
+
+def text_rows(path: Path, start: Bookmark, end: Bookmark | None = None) -> Iterator[Row]:
     """A file of plain text is one document, in pieces that end at line ends where there are any."""
-    lines = Lines(path, start, _PIECE_CHARACTERS)
+    lines = Lines.of_plain_text(path, start)
     piece: list[str] = []
     size, before, after = 0, start, start
 
@@ -77,6 +91,8 @@ def text_rows(path: Path, start: Bookmark) -> Iterator[Row]:
         return Row(f"{path}, line {before.line + 1}", {"text": text}, after)
 
     for line in lines:
+        if end and after >= end:
+            break
         if size >= _PIECE_CHARACTERS:
             yield row(closes=False)
             piece, size, before = [], 0, after

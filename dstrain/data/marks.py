@@ -1,0 +1,127 @@
+"""The marks by which a data set says what is to be learnt. Each is obeyed, or named in an error."""
+
+from typing import Any
+
+from dstrain.data.cells import Fields, from_json, is_empty
+from dstrain.data.rows import BadColumns, BadRow
+
+# On a message or a content part. All but "masked" mean that it is trained when true or 1.
+_SWITCHES = (
+    *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", "masked"),
+)
+_BY_CHARACTER = ("train_detail", "training_detail", "reasoning_training_detail")
+_MEDIA_LISTS = ("images", "videos", "audios", "rejected_images", "pixel_values", "input_features")
+_MEDIA = ("image", "video", "audio", *_MEDIA_LISTS)
+TURN_MARKS = frozenset((*_SWITCHES, *_BY_CHARACTER, *_MEDIA))
+
+# On a row. Beside plain text, a `label`, `weight` or `image` only describes the text.
+REJECTED_COLUMNS = ("rejected_response", "rejected_messages", "non_preferred_output")
+_WEIGHTS = ("sample_weight", "loss_weight", "loss_weights", "loss_scale", "loss_mask")
+_BESIDE_TEXT = frozenset((*_MEDIA_LISTS, *_WEIGHTS))
+_BESIDE_A_PAIR = _BESIDE_TEXT | {*_MEDIA, "weight", "margin", "rejected_tools"}
+_BESIDE_A_REPLY = _BESIDE_TEXT | {*_MEDIA, *REJECTED_COLUMNS, "weight", "label", "kto_tag"}
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def pop_mark(turn: Fields, field: str) -> bool | None:
+    """Take the marks off a message or a part. Return whether it is trained, or None if unmarked."""
+    marks = []
+    for key in sorted(turn.keys() & TURN_MARKS):
+        value = turn.pop(key)
+        if is_empty(value):
+            continue
+        if key in _MEDIA:
+            raise BadRow(f"{field} has {key}, and only text can be trained\nRemove it.")
+        if key in _BY_CHARACTER:
+            raise BadRow(
+                f"{field}.{key} marks characters, but a turn is trained whole or not at all\n"
+                'Mark the turn with "train": true or false instead.'
+            )
+        if (number := _as_number(value)) not in (0, 1):
+            raise BadRow(
+                f"{field}.{key} is {value!r:.40}, but a turn is either trained or not\n"
+                "Write 1 or true to train it, and 0 or false to keep it as context."
+            )
+        marks.append(bool(number) != (key == "masked"))
+    return all(marks) if marks else None
+
+
+def check_text_row(fields: Fields, read: tuple[str | None, ...] = ()) -> None:
+    """Refuse a row of text or tokens if a column that is not `read` would change what is learnt."""
+    _check(fields, _BESIDE_TEXT, read)
+
+
+def check_reply_row(fields: Fields, read: tuple[str | None, ...]) -> None:
+    """Do the same for a row whose replies would be imitated."""
+    _check(fields, _BESIDE_A_REPLY, read)
+
+
+def check_preference_row(fields: Fields, read: tuple[str | None, ...]) -> None:
+    """Do the same for a row with a chosen and a rejected answer."""
+    _check(fields, _BESIDE_A_PAIR, read)
+
+
+def check_prompt_row(fields: Fields, read: tuple[str | None, ...]) -> None:
+    """Refuse a row to predict for if the model would not be shown all of its prompt."""
+    _check(fields, frozenset(_MEDIA), read)
+
+
+def _check(fields: Fields, suspects: frozenset[str], read: tuple[str | None, ...]) -> None:
+    if suspects.isdisjoint(fields):  # as nearly always, so this is all that a row pays
+        return
+    for column in sorted(suspects.intersection(fields).difference(read)):
+        if not is_empty(fields[column]):
+            _check_column(column, fields[column])
+
+
+def _check_column(column: str, value: Any) -> None:
+    ignore = f"pass --ignore_columns {column}"
+    if column in _MEDIA:
+        if _as_number(value) is None:  # a number is a count or a flag
+            raise BadRow(
+                f"the column {column} holds media, and dstrain reads only text\n"
+                f"To use the text without it, {ignore}."
+            )
+    elif column in REJECTED_COLUMNS:
+        raise BadColumns(
+            f"the column {column} makes this row a preference pair, but the task is not dpo\n"
+            f"Pass --task dpo. To fine-tune on the preferred answers alone, {ignore}."
+        )
+    elif column in ("label", "kto_tag"):
+        if column == "kto_tag" or _as_number(value) in (0, 1):
+            raise BadColumns(
+                f"the column {column} marks a reply as good or bad, as for KTO, which dstrain "
+                "does not have\nTo fine-tune on the good replies, keep only their rows and remove "
+                f"the column. To train every row whatever it says, {ignore}."
+            )
+    elif column == "margin":
+        if _as_number(value) != 0:
+            raise BadColumns(
+                "the column margin shifts each pair's loss, which dstrain cannot do\n"
+                f"To train without margins, {ignore}."
+            )
+    elif column == "rejected_tools":
+        raise BadRow(
+            "the column rejected_tools gives the two answers different prompts\n"
+            f"To give both the row's tools, {ignore}."
+        )
+    elif _has_a_weight_other_than_one(from_json(value)):
+        raise BadColumns(
+            f"the column {column} weights a row or its tokens, which dstrain cannot do\n"
+            "Weight whole sources with --dataset_weights, and mask tokens with labels of -100. "
+            f"To train without it, {ignore}."
+        )
+
+
+def _has_a_weight_other_than_one(value: Any) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return any(_as_number(one) not in (1, None) for one in values)
+
+
+def _as_number(value: Any) -> float | None:
+    """Return the number that a cell stands for, where true is 1. A CSV holds these as text."""
+    try:
+        return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
