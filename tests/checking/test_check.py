@@ -150,7 +150,7 @@ def test_a_stop_token_that_is_not_trained(check):
     # Rows of their own, so that no other test meets these examples in the cache.
     found = failures(check(DDP1, faults.masked_stop_token, rows=tiny.pairs(9, seed=901)))
     assert found.keys() == {"stop token"}
-    assert "not trained in 9 of 9 replies: </s> follows the reply, but" in found["stop token"]
+    assert "not trained in 9 of 9 replies: </s> or <|end|> follows the reply" in found["stop token"]
     assert "Raise --max_length" in failures(check(DDP1, max_length=11))["stop token"]
 
 
