@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -71,12 +71,15 @@ class CachedExamples:
     def lengths(self) -> NDArray[Any]:
         return self._lengths
 
-    def token_ids(self) -> set[int]:
-        """Return every id that occurs, for a kind of example whose arrays are tokens and labels."""
-        found: set[int] = set()
-        for start in range(0, len(self._values), _VALUES_SCANNED_AT_ONCE):
-            values = self._values[start : start + _VALUES_SCANNED_AT_ONCE]
-            found.update(np.flatnonzero(np.bincount(values[values >= 0])).tolist())
+    def distinct_values(self, arrays: Sequence[int]) -> set[int]:
+        """Return what occurs in these arrays of any example, without building the examples."""
+        parts, found = len(self._ends) // len(self), set()
+        block = parts * max(1, _VALUES_SCANNED_AT_ONCE * len(self) // len(self._values))
+        for first in range(0, len(self._ends), block):
+            start, ends = self._ends[first - 1] if first else 0, self._ends[first : first + block]
+            is_wanted = np.isin(np.arange(len(ends)) % parts, arrays)
+            values = self._values[start : ends[-1]][is_wanted.repeat(np.diff(ends, prepend=start))]
+            found.update(np.flatnonzero(np.bincount(values)).tolist())
         return found
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dstrain.data.corpus import Corpus
+from dstrain.data.examples import Preference
 from dstrain.data.order import Epochs, Subset
 from dstrain.planning.facts import Position
 
@@ -17,17 +18,19 @@ def tokens_in(corpus: Corpus) -> frozenset[int]:
     A stream is not known ahead, so its first examples stand in for it, together with the EOS token
     and every marker that the chat template can write.
     """
+    inputs = (0, 2) if corpus.encoder.kind is Preference else (0,)  # among an example's arrays
     if isinstance(corpus.training, Epochs):
-        return frozenset().union(*map(_tokens_in_file, corpus.training.examples.parts))
+        files = map(_whole_file, corpus.training.examples.parts)
+        return frozenset().union(*(file.distinct_values(inputs) for file in files))
     first = next(corpus.training.draws(Position(), EXAMPLES_READ_AHEAD)).examples
-    values = np.concatenate([array for example in first for array in example.to_arrays()])
-    return frozenset(np.unique(values[values >= 0]).tolist()) | _markers(corpus.encoder.tokenizer)
+    ids = np.concatenate([example.to_arrays()[index] for example in first for index in inputs])
+    return frozenset(np.unique(ids).tolist()) | _markers(corpus.encoder.tokenizer)
 
 
-def _tokens_in_file(examples: Any) -> set[int]:
+def _whole_file(examples: Any) -> Any:
     while isinstance(examples, Subset):  # held-out rows count too: the cache is scanned as a whole
         examples = examples.examples
-    return set(examples.token_ids())
+    return examples
 
 
 def _markers(tokenizer: Any) -> set[int]:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import dstrain
 from dstrain import UserError
 from tests.rig import oracle, tiny
+from tests.rig.adapters import TOKENS, adapter_outcome, expected
 from tests.rig.runs import (
     DDP1,
     DDP2,
@@ -17,34 +18,16 @@ from tests.rig.runs import (
     ZERO3,
     ZERO3_OFFLOAD,
     assert_same,
-    metrics,
     on,
     stop_after,
 )
 
 CAUSAL = transformers.AutoModelForCausalLM
-TOKENS = torch.tensor([[9, 10, 11, 12]])
 
 
 @pytest.fixture(scope="module")
 def job(sgd_job):
     return sgd_job | {"use_peft": True, "lora_r": 3, "lora_alpha": 6}
-
-
-def adapter_outcome(folder):
-    lines = metrics(folder)
-    losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))
-    return oracle.Outcome(losses, norms, load_file(folder / "adapter_model.safetensors"))
-
-
-def expected(train, job):
-    """Plain peft, from the adapter that dstrain starts with on one plain process."""
-    start = train(DDP1, job, learning_rate=0, max_steps=1).output_dir
-    base = CAUSAL.from_pretrained(job["model_name_or_path"])
-    network = peft.PeftModel.from_pretrained(base, start, is_trainable=True)
-    outcome = oracle.train(**job, network=network, make_optimizer=torch.optim.SGD)
-    outcome.weights = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
-    return outcome
 
 
 @on(DDP2, ZERO1, ZERO2, ZERO3, ZERO3_OFFLOAD)

@@ -2,13 +2,16 @@ import copy
 import json
 import math
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
+import dstrain
 from dstrain import UserError
 from tests.rig import oracle, tiny
+from tests.rig.adapters import LORA, adapter_outcome
 from tests.rig.runs import (
     DDP1,
     DDP2,
@@ -59,8 +62,8 @@ def log_ratios(network, reference, row):
         yield own, own - theirs.detach(), len(tokens) - len(prompt)
 
 
-def expected(job, kind="sigmoid", smoothing=0.0, sft=0.0, beta=0.1, reference=None):
-    network = load(job["model_name_or_path"])
+def expected(job, kind="sigmoid", smoothing=0.0, sft=0.0, beta=0.1, reference=None, network=None):
+    network = network or load(job["model_name_or_path"])
     reference = load(reference) if reference else copy.deepcopy(network)
 
     def loss_of(network, rows):
@@ -124,6 +127,46 @@ def test_a_resume_reuses_the_references(train, job, reference_run, tmp_path):
     train(DDP1, job, stop_after(3))
     assert "scoring the pairs" not in train.output
     assert_same(outcome_of(train(ZERO2, job).output_dir), reference_run)
+
+
+@pytest.mark.deepspeed
+def test_lora_on_a_model_with_dropout_follows_peft_across_resumes(train, job, tmp_path):
+    job, out = job | LORA | {"max_steps": 3}, tmp_path / "out"
+    start = train(DDP1, job, learning_rate=0, max_steps=1).output_dir
+    network = peft.PeftModel.from_pretrained(
+        load(job["model_name_or_path"]), start, is_trainable=True
+    )
+    wanted = expected(job, network=network)
+    wanted.weights = peft.get_peft_model_state_dict(network)
+    train(DDP2, job, stop_after(1), output_dir=out)
+    train(ZERO3, job, output_dir=out)
+    assert_same(outcome := adapter_outcome(out), wanted)
+    assert outcome.losses[0] == pytest.approx(math.log(2), abs=1e-7)
+    assert all(weight.any() for weight in outcome.weights.values())
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(DDP1, DDP2), pytest.param(ZERO3, ZERO2, marks=[pytest.mark.deepspeed, pytest.mark.slow])],
+    ids=str,
+)
+def test_bf16_follows_the_oracle_across_a_resume(
+    train, job, reference_run, tmp_path, first, second
+):
+    """The tolerances are those of bf16 for every task."""
+    job = job | {"precision": "bf16", "output_dir": tmp_path / "out"}
+    train(first, job, stop_after(2))
+    train(second, job)
+    dstrain.export(tmp_path / "out", tmp_path / "master", dtype="fp32")
+    outcome = outcome_of(tmp_path / "out", model_folder=tmp_path / "master")
+    assert outcome.losses == pytest.approx(reference_run.losses, rel=2**-8)
+    assert outcome.grad_norms == pytest.approx(reference_run.grad_norms, rel=5 * 2**-8)
+    start = load(job["model_name_or_path"]).state_dict()
+    updates = [
+        torch.cat([(one.weights[name] - start[name]).flatten() for name in start])
+        for one in (outcome, reference_run)
+    ]
+    assert torch.cosine_similarity(*updates, dim=0) > 0.98
 
 
 @on(DDP1, ZERO3)
