@@ -25,7 +25,7 @@ NEW_TOKENS = 6
 FULL = {"optim": "sgd", "learning_rate": 1.0, "weight_decay": 0.0, "max_steps": 1}
 FULL |= {"global_batch_size": 5, "shuffle": False, "precision": "fp32"}
 # An adapter's B starts at zero, so only a second step has a gradient for A.
-LORA = FULL | {"use_peft": True, "lora_r": 3, "lora_alpha": 6, "max_steps": 2, "learning_rate": 0.5}
+LORA = FULL | {"use_peft": True, "lora_r": 3, "lora_alpha": 6, "max_steps": 2, "learning_rate": 0.1}
 
 
 class Run(NamedTuple):

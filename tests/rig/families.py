@@ -44,7 +44,7 @@ DELTA_NET = HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
 GRANITE = DENSE | {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}
-GRANITE |= {"attention_multiplier": 0.2}
+GRANITE |= {"attention_multiplier": 0.2, "initializer_range": 0.3}
 GRANITE_4 = GRANITE | {"shared_intermediate_size": 24}
 
 GEMMA_3 = WIDE | WINDOW | {"query_pre_attn_scalar": 12}
