@@ -1,5 +1,6 @@
 """What plain transformers and peft do with a family, one example at a time and with no dstrain."""
 
+import functools
 from pathlib import Path
 
 import peft
@@ -21,6 +22,14 @@ def load(family, folder):
 
 def load_adapter(family, source, folder, **settings):
     return peft.PeftModel.from_pretrained(load(family, source), folder, **settings)
+
+
+@functools.cache
+def fused_experts(family):
+    """The endings of the weights that hold a matrix for each routed expert, if there are any."""
+    named = families.build(family).named_parameters()
+    names = [name for name, weight in named if ".experts." in name and weight.ndim == 3]
+    return sorted({name[name.index("experts.") :] for name in names})
 
 
 def stored_shapes(folder):

@@ -53,6 +53,10 @@ class Trial:
     def lora(self):
         return self._train(self._layout, LORA, gradient_checkpointing=self._layout == DDP1)
 
+    @functools.cached_property
+    def lora_on_experts(self):
+        return self._train(self._layout, LORA | self._experts_option)
+
     def check_full(self):
         expected = plain.train(plain.load(self.family, self.source), self._data | FULL)
         weights = plain.load(self.family, self.full.folder).state_dict()
@@ -62,21 +66,19 @@ class Trial:
         assert plain.stored_shapes(self.full.folder) == plain.stored_shapes(self.source)
 
     def check_lora(self):
-        start = self._train(DDP1, LORA, learning_rate=0.0, max_steps=1).folder
-        network = plain.load_adapter(self.family, self.source, start, is_trainable=True)
-        expected = plain.train(network, self._data | LORA)
-        expected.weights = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
-        weights = load_file(self.lora.folder / "adapter_model.safetensors")
-        assert_same(_outcome(self.lora.folder, weights), expected)
+        self._check_adapter(self.lora.folder, LORA)
 
     def check_merge(self):
-        merged = self._new_folder()
-        dstrain.export(self.lora.folder, merged, merge=True)
-        adapted = plain.logits(plain.load_adapter(self.family, self.source, self.lora.folder))
-        assert (adapted - plain.logits(plain.load(self.family, self.source))).abs().max() > 1e-3
-        logits = plain.logits(plain.load(self.family, merged))
-        torch.testing.assert_close(logits, adapted, atol=1e-5, rtol=0)
-        assert plain.stored_shapes(merged) == plain.stored_shapes(self.source)
+        self._check_merge(self.lora.folder)
+
+    def check_experts(self):
+        """LoRA on the fused experts, besides the default targets, and its merge."""
+        folder = self.lora_on_experts.folder
+        self._check_adapter(folder, LORA | self._experts_option)
+        weights = load_file(folder / "adapter_model.safetensors")
+        on_experts = [weight for name, weight in weights.items() if ".experts." in name]
+        assert on_experts and all(weight.any() for weight in on_experts)
+        self._check_merge(folder)
 
     def check_generation(self):
         """Prompts of unequal length share a batch, and the window fills during one's reply."""
@@ -94,6 +96,27 @@ class Trial:
         expected = [plain.reply(network, folder, prompt, NEW_TOKENS) for prompt in PROMPTS]
         assert any(expected)
         assert [row["prediction"] for row in oracle.read_rows(output)] == expected
+
+    def _check_adapter(self, folder, job):
+        """Plain peft starts from the adapter that dstrain draws, as saved before it has moved."""
+        start = self._train(DDP1, job, learning_rate=0.0, max_steps=1).folder
+        network = plain.load_adapter(self.family, self.source, start, is_trainable=True)
+        expected = plain.train(network, self._data | job)
+        expected.weights = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+        assert_same(_outcome(folder, load_file(folder / "adapter_model.safetensors")), expected)
+
+    def _check_merge(self, folder):
+        merged = self._new_folder()
+        dstrain.export(folder, merged, merge=True)
+        adapted = plain.logits(plain.load_adapter(self.family, self.source, folder))
+        assert (adapted - plain.logits(plain.load(self.family, self.source))).abs().max() > 1e-3
+        logits = plain.logits(plain.load(self.family, merged))
+        torch.testing.assert_close(logits, adapted, atol=1e-5, rtol=0)
+        assert plain.stored_shapes(merged) == plain.stored_shapes(self.source)
+
+    @property
+    def _experts_option(self):
+        return {"lora_target_parameters": ",".join(plain.fused_experts(self.family))}
 
     def _train(self, layout, job, **changes):
         pool, folder = self._pools[layout.ranks], self._new_folder()

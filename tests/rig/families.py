@@ -51,7 +51,7 @@ GEMMA_3 = WIDE | WINDOW | {"query_pre_attn_scalar": 12}
 SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 SHARED_KEYS |= {"layer_types": WINDOW["layer_types"] * 2}
 SHARED_KEYS |= {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 8}
-# These do not scale their attention scores. Wider heads or larger weights would magnify rounding.
+# Larger weights would magnify rounding, since these normalise nearly every product.
 GEMMA_3N = DENSE | WINDOW | {"head_dim": 8, "initializer_range": 0.02}
 GEMMA_3N |= {"final_logit_softcapping": 0.3}
 GEMMA_4 = GEMMA_3N | {"global_head_dim": 16}
@@ -183,7 +183,8 @@ FAMILIES = {
     | TOP_2
     | {"n_routed_experts": 4, "moe_intermediate_size": 16, "logits_mup_width_multiplier": 2.0}
     | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 8}
-    | {"sliding_window_size": 12, "local_layer_ids": [0], "d_rel": 4, "rel_extent": 20},
+    | {"sliding_window_size": 12, "local_layer_ids": [0], "d_rel": 4, "rel_extent": 20}
+    | {"initializer_range": 0.2},
     "muse_glimmer": multimodal(MUSE, MUSE_VISION, **MUSE_PROJECTOR),
     "muse_spark": multimodal(
         MUSE
@@ -232,6 +233,8 @@ def build(family, **changes):
             tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, :2])
         elif tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
+        if "q_norm" in name and family.startswith(("gemma3n", "gemma4")):
+            tensor.mul_(0.3)  # these do not scale their scores, and a sharp softmax is unstable
     return model
 
 
