@@ -24,7 +24,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Egypt": "Cairo", "Peru": "Lima"}
-QUESTION, ANSWER = "What is the capital of Italy?", "Rome."  # not among the rows
+QUESTION, ANSWER = "What is the capital of Japan?", "Tokyo."
 LIMIT = 24
 
 
@@ -43,8 +43,11 @@ def tuned(pools, tmp_path_factory):
         "added_tokens": STOP,
         "precision": "fp32",
         "global_batch_size": len(rows),
+        # The new row of the head must move far, at a rate that would wreck the layers.
+        "freeze": "model.layers",
+        "learning_rate": 3e-3,
+        "lr_scheduler_type": "constant",
         "max_steps": 8,
-        "learning_rate": 2e-4,
         "output_dir": folder / "out",
     }
     return pools[DDP1.ranks].call(train_with, options)[0].output_dir

@@ -19,6 +19,7 @@ from dstrain.checkpoint.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     adapter_weights,
+    merged_buffers,
     merged_weights,
 )
 from dstrain.checkpoint.card import CARD, is_written_by_hand, model_card
@@ -152,9 +153,10 @@ def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None
 def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_bytes: int) -> None:
     (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
     model, dtype = checkpoint.all_models(), getattr(torch, dtype_name)
-    weights, is_untied = (
-        merged_weights(model) if "adapter" in model else (model["parameters"], False)
-    )
+    weights, is_untied = model["parameters"], False
+    if "adapter" in model:
+        weights, is_untied = merged_weights(model)
+        model["buffers"] = merged_buffers(model)
     cast = {name: _Cast(weight, tuple(weight.shape), dtype) for name, weight in weights.items()}
     tensors: _Shard = dict(sorted((cast | model["buffers"]).items()))
     if (folder / "config.json").exists():
