@@ -69,7 +69,10 @@ def _next_commands(job: Job, progress: Progress, best: Best | None) -> Iterator[
         yield f"tensorboard --logdir {shlex.quote(str(path / 'tensorboard'))}"
     if progress.interruption or not options.model_name_or_path:
         return
-    yield f"dstrain predict --model_name_or_path {folder} --dataset ROWS --output predictions.jsonl"
+    rows = "" if job.metrics else " --dataset ROWS"  # by default, the run's evaluation rows
+    yield f"dstrain predict {folder}{rows} --output predictions.jsonl"
+    if options.task in ("causal_lm", "dpo") and (path / "chat_template.jinja").exists():
+        yield f"dstrain chat {folder}"
     if (path / "adapter_config.json").exists():
         source = path / BEST if options.load_best_model_at_end and best and best.step else path
         yield shlex.join(["dstrain", "export", str(source), str(path / "merged"), "--merge"])

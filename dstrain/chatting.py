@@ -15,16 +15,18 @@ from dstrain.build.tasks import Mounted
 from dstrain.config.options import RunConfig
 from dstrain.data.chat import ChatTemplate, Conversation, Message
 from dstrain.data.rows import BadRow
-from dstrain.distributed.ranks import join_as_asked
+from dstrain.distributed.ranks import Ranks, join_as_asked
+from dstrain.engines.base import DTYPES
 from dstrain.errors import UserError, first_line
 from dstrain.inputs import plan_to_score, quiet_transformers
 from dstrain.messages import notice, say
 from dstrain.models.blueprint import Blueprint
 from dstrain.models.generation import Generator, Request
+from dstrain.models.loading import Loader
 from dstrain.models.source import ModelSource
+from dstrain.planning.plan import Plan
 from dstrain.protocols import Inference
-from dstrain.runs.trained import RecordedRun, is_checkpoint
-from dstrain.selection import Asked, selected
+from dstrain.selection import Asked, selected, with_model
 
 _REPLY_TOKENS = 1024  # by default, and at most half of the model's positions
 
@@ -115,22 +117,27 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
                 "Leave --system out, or set --chat_template_path."
             )
         plan = plan_to_score(blueprint, len(history.prompt_for("?")), ranks)
-        mounted = Mounted.to_infer(blueprint, build_backend(plan, ranks), plan, ranks)
+        mounted = _load(blueprint, plan, ranks)
         generator = build_generator(mounted, follows_model=True)
         say(f"Decoding   {generator.describe()}")
         yield Chat(history, generator, mounted.engine)
+
+
+def _load(blueprint: Blueprint, plan: Plan, ranks: Ranks) -> Mounted:
+    """Load the weights in the plan's precision, where scoring keeps fp32 ones as training does."""
+    backend = build_backend(plan, ranks)
+    blueprint.source.fetch_weights()
+    model = Loader(blueprint, backend.whole)(DTYPES[plan.precision]).model
+    return Mounted(blueprint, model, backend.inference(model), plan, ranks)
 
 
 def _asked(model: str | None, options: dict[str, Any]) -> Asked:
     if model is None:
         return Asked.of(None, options)
     path = Path(model).expanduser()
-    is_file = path.is_file() or path.suffix in (".yaml", ".yml", ".json")
-    if RecordedRun.find(path) or (is_file and not is_checkpoint(path)):
+    if path.exists() or path.suffix in (".yaml", ".yml", ".json"):
         return Asked.of(path, options)
-    if "model_name_or_path" in options:
-        raise UserError(f"{model} and --model_name_or_path both name the model\nKeep one.")
-    return Asked.of(None, options | {"model_name_or_path": model})
+    return Asked.of(None, with_model(options, model))
 
 
 def _open_chat_model(options: RunConfig, name: str) -> Blueprint:

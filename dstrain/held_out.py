@@ -30,24 +30,15 @@ _DECIDING = {
 class Split:
     """How a run draws its held-out examples."""
 
-    ways: Sequence[RunConfig]  # the run's options, with each model that may have its tokenizer
+    options: RunConfig  # the run's
+    has_runs_tokenizer: bool  # whether the model to score does
     data_fingerprint: str | None = None  # None if the run has not happened
-    has_runs_tokenizer: bool = False  # whether the model to score does
+    with_export: RunConfig | None = None  # the same with its export, in case its model is gone
 
     def open(self) -> "HeldOut":
         """Open the data as training did, and check that it gives the same examples."""
-        errors = []
-        for options in self.ways:
-            try:
-                return self._open_with(options)
-            except UserError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _open_with(self, options: RunConfig) -> "HeldOut":
-        kept = {name: getattr(options, name) for name in options.model_fields_set & _DECIDING}
         with messages.muted():
-            corpus = open_corpus(open_model(RunConfig(**kept))[1])
+            corpus = open_corpus(self._encoder())
             sources = training_sources(corpus.encoder)
         names = ", ".join(source.name for source in sources)
         if self.data_fingerprint not in (None, corpus.fingerprint):
@@ -55,9 +46,22 @@ class Split:
                 f"{names} gives other examples than the run had, so those that it held out cannot "
                 "be found\nRestore the data, or name rows with --eval_dataset."
             )
-        name = f"the held-out {100 * (options.validation_split or 0):g}% of {names}"
+        name = f"the held-out {100 * (self.options.validation_split or 0):g}% of {names}"
         longest = corpus.longest_in_evaluation
         return HeldOut(name, corpus.evaluation["eval"], longest, sources, corpus.encoder)
+
+    def _encoder(self) -> Encoder:
+        try:
+            return _encoder_of(self.options)
+        except UserError:
+            if self.with_export is None:
+                raise
+            return _encoder_of(self.with_export)
+
+
+def _encoder_of(options: RunConfig) -> Encoder:
+    kept = {name: getattr(options, name) for name in options.model_fields_set & _DECIDING}
+    return open_model(RunConfig(**kept))[1]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from dstrain.data.sources import Source
 from dstrain.distributed.failure import failing_as_one
 from dstrain.distributed.ranks import Ranks, join_as_asked
 from dstrain.evaluation import Evaluation
+from dstrain.held_out import HeldOut
 from dstrain.inputs import open_to_score, plan_to_score
 from dstrain.messages import notice, one_line, say
 from dstrain.models.blueprint import Blueprint
@@ -97,11 +98,9 @@ def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
 
 def _open_to_evaluate(selection: Selection) -> tuple[Blueprint, dict[str, _Tokenised]]:
     """Return the model, and each set of examples by the prefix that training gives its metrics."""
-    options, split = selection.options, selection.split
-    blueprint, encoder = open_to_score(options, is_predicting=False)
-    sources = evaluation_sources(encoder)
-    held = split and split.open()
-    _announce_rows(selection, [], list(sources.values()), held.name if held else None)
+    blueprint, encoder, held = _open(selection, is_predicting=False)
+    options, split, sources = selection.options, selection.split, evaluation_sources(encoder)
+    _announce_rows(selection, [], list(sources.values()), held)
     sets = {prefix: _tokenised(source, encoder) for prefix, source in sources.items()}
     if split and held:
         own = held.examples_for(options) if split.has_runs_tokenizer else None
@@ -113,10 +112,9 @@ def _open_to_evaluate(selection: Selection) -> tuple[Blueprint, dict[str, _Token
 
 def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
     def open_all() -> tuple[Blueprint, list[Source], list[Source], list[_Tokenised]]:
-        blueprint, encoder = open_to_score(selection.options, is_predicting=True)
+        blueprint, encoder, held = _open(selection, is_predicting=True)
         named, tests = training_sources(encoder), list(evaluation_sources(encoder).values())
-        held = selection.split and selection.split.open()
-        _announce_rows(selection, named, tests, held.name if held else None)
+        _announce_rows(selection, named, tests, held)
         sources = [*named, *tests, *([held.source_for(selection.options)] if held else [])]
         data = [*named, *tests, *(held.sources if held else [])]
         return blueprint, sources, data, [_tokenised(source, encoder) for source in sources]
@@ -137,12 +135,19 @@ def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
     return file
 
 
+def _open(selection: Selection, is_predicting: bool) -> tuple[Blueprint, Encoder, HeldOut | None]:
+    options, held = selection.options, selection.split.open() if selection.split else None
+    if held and not options.task:  # there may be no other rows to infer it from
+        options = options.with_options({"task": held.encoder.task})
+    return *open_to_score(options, is_predicting), held
+
+
 def _announce_rows(
-    selection: Selection, named: list[Source], tests: list[Source], held_out: str | None
+    selection: Selection, named: list[Source], tests: list[Source], held: HeldOut | None
 ) -> None:
-    if not held_out:
+    if not held:
         check_options_apply(selection.for_these_rows, named, tests)
-    for name in filter(None, [*(source.name for source in named + tests), held_out]):
+    for name in [source.name for source in named + tests] + ([held.name] if held else []):
         say(f"Rows       {one_line(name)}")
 
 
@@ -189,5 +194,5 @@ def _reference_of(selection: Selection, blueprint: Blueprint) -> dict[str, Any] 
     if where.get("model_name_or_path") in (None, selection.model):
         notice("the model is its own reference, so every reward is 0; name one with --ref_model")
         return None
-    say(f"Reference  {one_line(where['model_name_or_path'])}")
+    say(f"Reference  {one_line(str(where['model_name_or_path']))}")
     return where

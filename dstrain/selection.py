@@ -8,7 +8,7 @@ nothing else of a run are taken as they are.
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from dstrain.errors import UserError
 from dstrain.held_out import Split
 from dstrain.inputs import output_dir_of
 from dstrain.messages import notice, one_line, say
-from dstrain.runs.trained import RecordedRun, loadable
+from dstrain.runs.trained import RecordedRun, is_checkpoint, loadable
 
 Described = RunConfig | str | os.PathLike[str] | None
 
@@ -45,7 +45,7 @@ class Asked:
     options: RunConfig  # both together
     described: dict[str, Any]
     named: dict[str, Any]
-    form: Literal["file", "folder", "options"]
+    form: Literal["file", "run", "options"]  # a run file, a run's folder, or options alone
 
     @classmethod
     def of(cls, config: Described, options: Mapping[str, Any]) -> "Asked":
@@ -55,9 +55,17 @@ class Asked:
         if isinstance(config, RunConfig):
             return cls(config.with_options(named), _given(config), named, "options")
         path = Path(config).expanduser()
-        described = {"output_dir": str(path)} if path.is_dir() else read_run_file(path)
-        form: Any = "folder" if path.is_dir() else "file"
-        return cls(overlay(described, options), described, named, form)
+        if not (path.is_dir() or is_checkpoint(path)):
+            described = read_run_file(path)
+            return cls(overlay(described, options), described, named, "file")
+        folder = path
+        if not RecordedRun.find(path):  # it is a model or a checkpoint
+            named = with_model(named, str(path))
+            if not (run := RecordedRun.of_model(path)):
+                return cls.of(None, named)
+            folder = run.folder
+        described = {"output_dir": str(folder)}
+        return cls(RunConfig(**described | named), described, named, "run")
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,12 @@ class Selection:
     run: RecordedRun | None
     split: Split | None  # if the rows include those that --validation_split holds out
     for_these_rows: RunConfig  # without the options that a run may have for its other sources
+
+
+def with_model(options: Mapping[str, Any], model: str) -> dict[str, Any]:
+    if "model_name_or_path" in options:
+        raise UserError(f"{model} and --model_name_or_path both name the model\nKeep one.")
+    return {**options, "model_name_or_path": model}
 
 
 @contextlib.contextmanager
@@ -106,27 +120,32 @@ def _find_run(command: str, asked: Asked) -> tuple[RecordedRun | None, bool]:
     options, model = asked.options, asked.options.model_name_or_path
     folders = list(_possible_folders(command, asked))
     run = next(filter(None, map(RecordedRun.find, folders)), None)
-    has_training_options = any(map(options.is_changed, _for_training(command, asked.options)))
-    if run and asked.form != "options":
+    is_named = "model_name_or_path" in asked.named
+    describes_run = asked.form != "options" or _has_training_options(command, options)
+    if run:
+        start = asked.described.get("model_name_or_path")
+        if asked.form == "options" and start and not run.starts_from(start):
+            return run, False
+        if not (describes_run or is_named):
+            notice(f"this is not the model that these options trained, which is in {run.folder}")
+        return run, describes_run
+    if not model:
+        if options.output_dir:
+            raise UserError(
+                f"{options.output_dir} holds no run\n"
+                "Name a run's output folder, or give a model as --model_name_or_path."
+            )
+        return None, False
+
+    # The model may be a run's result, and then that run knows the rows.
+    run = RecordedRun.of_model(Path(model))
+    if run and options.dataset is None and options.eval_dataset is None:
         return run, True
-    start = asked.described.get("model_name_or_path")
-    if run and (start is None or run.starts_from(start)):
-        if has_training_options or "model_name_or_path" in asked.named:
-            return run, has_training_options
-        notice(f"the run in {run.folder} was trained with these options; name it to use its model")
-    if asked.form == "folder" or (options.output_dir and not run and not model):
-        raise UserError(
-            f"{options.output_dir} holds no run\n"
-            "Name a run's output folder, or give a model as --model_name_or_path."
-        )
-    if not run and model and (run := RecordedRun.find(Path(model))):
-        return run, options.dataset is None and options.eval_dataset is None
-    is_training_file = asked.form == "file" and options.dataset is not None
-    may_be_run = has_training_options or (is_training_file and command != "predict")
-    if not run and folders and may_be_run and "model_name_or_path" not in asked.named:
+    run = run if run and run.trained_on(options) else None
+    if folders and describes_run and not is_named and (asked.form == "file" or not run):
         notice(
-            f"there is no run in {folders[0]} yet, so this is {model} before any training. "
-            "If the run is elsewhere, give its --output_dir."
+            f"there is no run in {folders[0]} yet, so this is the model that it would start from, "
+            f"{model}. If the run is elsewhere, give its --output_dir."
         )
     return run, False
 
@@ -144,9 +163,9 @@ def _possible_folders(command: str, asked: Asked) -> Iterator[Path]:
                 yield Path(output_dir_of(options))
 
 
-def _for_training(command: str, options: RunConfig) -> set[str]:
+def _has_training_options(command: str, options: RunConfig) -> bool:
     own_rows = "dataset" if command == "predict" else "eval_dataset"
-    return options.model_fields_set - {own_rows, *READ[command]}
+    return any(map(options.is_changed, options.model_fields_set - {own_rows, *READ[command]}))
 
 
 def _recorded(run: RecordedRun, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,7 +199,7 @@ def _not_for(model: str, asked: Asked, run: RecordedRun | None) -> set[str]:
         names |= set(_IN_THE_EXPORT) - (asked.described.keys() if is_described else set())
     elif run and not run.starts_from(model) and "model_name_or_path" in asked.named:
         names.add("model_revision")
-    if run and asked.named.keys() & {"dataset", "eval_dataset"}:
+    if asked.named.keys() & {"dataset", "eval_dataset"} and (run or "dataset" in asked.described):
         names |= {"max_samples", "dataset_train_split"}
     return names
 
@@ -199,7 +218,7 @@ def _rows(
         if _names_dataset(asked, run, is_run):
             return {"dataset": options["dataset"]}, ()
         if not (tests or holds_out):
-            if run:
+            if is_run:
                 notice(
                     "the run has no evaluation rows, so these are its training rows; name others "
                     "with --dataset"
@@ -216,9 +235,7 @@ def _names_dataset(asked: Asked, run: RecordedRun | None, is_run: bool) -> bool:
     """Return whether `dataset` names rows to predict for, and not those that a run trains on."""
     if "dataset" in asked.named or asked.form != "options":
         return "dataset" in asked.named
-    if not (run and is_run):
-        return True
-    return asked.options.as_json()["dataset"] not in (None, run.options.get("dataset"))
+    return not (run and is_run and (asked.options.dataset is None or run.trained_on(asked.options)))
 
 
 def _split(
@@ -229,9 +246,7 @@ def _split(
     if run is None:
         start = asked.described.get("model_name_or_path")
         start = loaded_from if start in (None, model) else start
-        return Split(
-            [RunConfig(**options | {"model_name_or_path": start})], None, start == loaded_from
-        )
+        return Split(RunConfig(**options | {"model_name_or_path": start}), start == loaded_from)
     if (share := run.options.get("validation_split")) != options["validation_split"]:
         raise UserError(
             f"the run in {run.folder} held out {share or 'none'} of its rows, but "
@@ -241,11 +256,12 @@ def _split(
     trained = {name: run.options[name] for name in run.options.keys() & _TAKEN_FROM_THE_RECORD}
     now = ("dataset", "trust_remote_code", "dataset_num_proc")  # the data may have moved
     trained |= {name: options[name] for name in options.keys() & now}
-    # The export has the run's tokenizer too, for when the starting model is gone.
+    split = Split(RunConfig(**trained), run.starts_from(model), run.record["data_fingerprint"])
+    if run.starts_from(model) or not run.holds(model):
+        return split
     exported = {name: trained[name] for name in trained.keys() - {*_IN_THE_EXPORT, "from_scratch"}}
-    ways = [RunConfig(**trained), RunConfig(**exported | {"model_name_or_path": loaded_from})]
-    is_own = run.holds(model) or run.starts_from(model)
-    return Split(ways, run.record["data_fingerprint"], is_own)
+    with_export = RunConfig(**exported | {"model_name_or_path": loaded_from})
+    return replace(split, has_runs_tokenizer=True, with_export=with_export)
 
 
 def _tell_of_unused(command: str, asked: Asked, run: RecordedRun | None, used: list[str]) -> None:

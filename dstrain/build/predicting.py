@@ -11,7 +11,7 @@ from dstrain.callbacks.samples import Samples
 from dstrain.config.sampling import asks_to_sample
 from dstrain.data.corpus import Corpus
 from dstrain.data.dealing import Dealer
-from dstrain.data.examples import IGNORED, Preference, Tokens, Transduction
+from dstrain.data.examples import IGNORED, Preference, Tokens, Transduction, unpacked
 from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
 from dstrain.run_files import SAMPLES
@@ -75,7 +75,8 @@ def build_generator(mounted: Mounted, follows_model: bool = False) -> Generator:
 def build_samples(predictor: Predictor, dealer: Dealer, job: Job, corpus: Corpus) -> Samples:
     """Return the callback that generates for the first rows of the first evaluation set."""
     rows = next(iter(corpus.evaluation.values()))
-    examples = [rows[index] for index in range(min(len(rows), job.plan.options.eval_samples))]
+    count = min(len(rows), job.plan.options.eval_samples)
+    examples = [unpacked([rows[index]])[-1] for index in range(count)]  # a row's last turn
     decode = corpus.encoder.tokenizer.decode
     return Samples(
         prompts=[decode(example.prompt.tolist()) for example in examples],

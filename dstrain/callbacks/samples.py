@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 
 from dstrain.callbacks.metrics_file import forget_steps_after
@@ -18,16 +17,16 @@ class Samples(Callback):
     """For every rank, since generating is a collective."""
 
     prompts: Sequence[str]
+    references: Sequence[str]  # the answers that the rows give
     generate: Callable[[], Sequence[str]]
     path: Path | None  # on the rank that writes
-    references: Sequence[str] = ()  # the answers that the rows give
 
     def on_start(self, progress: Progress) -> None:
         if self.path:
             forget_steps_after(progress.step, self.path)
 
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
-        samples = zip_longest(self.prompts, self.generate(), self.references, fillvalue="")
+        samples = zip(self.prompts, self.generate(), self.references, strict=True)
         for prompt, reply, reference in samples:
             say(f"  prompt:    {one_line(prompt)[-_CHARACTERS_SHOWN:]}")
             say(f"  reply:     {one_line(reply)[:_CHARACTERS_SHOWN]}")

@@ -10,6 +10,7 @@ from dstrain.config.run_file import overlay, read_run_file
 from dstrain.config.spellings import ALIASES, MASK_SWITCHES, PRECISION_SWITCHES, usual_name
 from dstrain.errors import UserError
 
+_POINTERS = ("latest", "best")  # files that name a checkpoint
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "true|false"}
 
 
@@ -17,7 +18,7 @@ class Parser(argparse.ArgumentParser):
     """Reports a mistake like any other, and takes --max-steps for --max_steps."""
 
     def __init__(self, command: str, description: str | None, takes_folder: bool = False) -> None:
-        """With `takes_folder`, a run's output folder may stand in for its run file."""
+        """With `takes_folder`, the folder of a run or a model may stand in for a run file."""
         super().__init__(f"dstrain {command}", description=description, allow_abbrev=False)
         self.command, self._takes_folder = command, takes_folder
 
@@ -26,7 +27,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_run_options(self) -> None:
         self.usage = "%(prog)s [RUN_FILE] [--option VALUE ...]"
-        forms = "YAML or JSON, or a run's folder" if self._takes_folder else "YAML or JSON"
+        forms = (
+            "YAML or JSON, or a run's folder or checkpoint"
+            if self._takes_folder
+            else "YAML or JSON"
+        )
         self.add_argument(
             "run_file", nargs="?", type=Path, metavar="RUN_FILE", help=f"{forms}; flags win."
         )
@@ -69,8 +74,9 @@ class Parser(argparse.ArgumentParser):
         """Return the run's options. The namespace's `flags` are those that the flags alone give."""
         flags, parsed = self.parse_options(arguments)
         parsed.flags, file = flags, parsed.run_file
-        is_file = file and not (self._takes_folder and file.is_dir())
-        return overlay(read_run_file(file) if is_file else {}, flags), parsed
+        if not file or (self._takes_folder and (file.is_dir() or file.name in _POINTERS)):
+            return overlay({}, flags), parsed
+        return overlay(read_run_file(file), flags), parsed
 
 
 def describe(name: str) -> str:

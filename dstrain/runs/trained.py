@@ -15,6 +15,7 @@ from filelock import FileLock
 from dstrain.checkpoint.export import holds_model, open_verified, write_model
 from dstrain.checkpoint.manifest import MANIFEST, read_manifest
 from dstrain.checkpoint.shelf import BEST, LATEST, locate
+from dstrain.config.options import RunConfig
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.files import cache_folder
@@ -37,6 +38,11 @@ class RecordedRun:
         record = RunFolder(folder).record()
         return cls(folder, record) if record else None
 
+    @classmethod
+    def of_model(cls, model: Path) -> "RecordedRun | None":
+        """Return the run whose folder holds this export or checkpoint."""
+        return cls.find(model) or (cls.find(model.parent) if is_checkpoint(model) else None)
+
     @property
     def options(self) -> dict[str, Any]:
         """Every option that has a value, as JSON. Those that decide the result are as given."""
@@ -50,6 +56,10 @@ class RecordedRun:
     def starts_from(self, model: str | None) -> bool:
         start = self.options.get("model_name_or_path")
         return bool(model and start) and Path(str(model)).resolve() == Path(str(start)).resolve()
+
+    def trained_on(self, options: RunConfig) -> bool:
+        """Return whether the options are known to name the run's training data."""
+        return "dataset" in self.options and self.options["dataset"] == options.as_json()["dataset"]
 
     def holds(self, model: str | None) -> bool:
         """Return whether this is the run's folder, or something in it, such as a checkpoint."""

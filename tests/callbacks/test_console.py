@@ -89,9 +89,10 @@ def test_the_banner_the_summary_and_a_log_for_each_rank(train, job, tmp_path):
     assert "10 examples a step = 2 rank(s) x 1 micro-batch(es) x 5; 5 steps" in said
     assert f"loss {result.metrics['loss']:.4f}  eval_loss {result.metrics['eval_loss']:.4f}" in said
     assert " for 3 step(s), and at most " in said
-    report, predict, export = map(shlex.split, said.partition("\nNext")[2].splitlines())
+    report, predict, chat, export = map(shlex.split, said.partition("\nNext")[2].splitlines())
     assert report == ["dstrain", "report", str(folder)]
-    assert predict[:4] == ["dstrain", "predict", "--model_name_or_path", str(folder)]
+    assert predict == ["dstrain", "predict", str(folder), "--output", "predictions.jsonl"]
+    assert chat == ["dstrain", "chat", str(folder)]
     assert export == ["dstrain", "export", str(folder), str(folder / "merged"), "--merge"]
 
     for rank in range(2):

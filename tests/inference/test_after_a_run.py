@@ -74,6 +74,7 @@ def test_every_way_to_name_a_run_means_its_result(call, start, predicted, tests,
         (folder, {}),
         (RunConfig(**options), {}),
         (None, options),
+        (f"{folder}/latest", {}),
         (None, {"output_dir": folder}),
         (None, {"model_name_or_path": folder}),
     ]:
@@ -106,7 +107,7 @@ def test_a_model_and_rows_alone_are_taken_as_they_are(call, predicted, model, te
     folder = call(train_with, options).output_dir
     assert predicted(**options) == oracle.read_rows(tests)
     assert f"Model      {model}" in call.output
-    assert f"the run in {folder} was trained with these options" in call.output
+    assert f"not the model that these options trained, which is in {folder}" in call.output
     predicted(folder)
     assert "the run has no evaluation rows, so these are its training rows" in call.output
     with pytest.raises(UserError, match="names none to evaluate on\nGive --eval_dataset"):
@@ -180,13 +181,24 @@ def test_a_run_that_has_no_model_is_never_scored_silently(call, start, tests, tm
     options, result = start(eval_dataset=tests)
     base = options["model_name_or_path"]
     assert call(dstrain.evaluate, "run.yaml", learning_rate=0.5) == loss_of(base, tests)
-    assert f"yet, so this is {base} before any training" in call.output
-    for path in (tmp_path / result.output_dir).glob("[cm][hom]*"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert f"yet, so this is the model that it would start from, {base}" in call.output
+    (tmp_path / "begun").mkdir()
+    shutil.copy(tmp_path / result.output_dir / "run.json", tmp_path / "begun")
     with pytest.raises(UserError, match="has saved no model or checkpoint yet"):
-        call(dstrain.evaluate, "run.yaml")
+        call(dstrain.evaluate, "run.yaml", output_dir="begun")
     with pytest.raises(UserError, match="holds no run"):
-        call(dstrain.evaluate, tmp_path)
+        call(dstrain.evaluate, output_dir=tmp_path)
+
+
+def test_a_second_stage_is_not_taken_for_the_run_that_it_starts_from(call, start, tests, tmp_path):
+    options, _ = start(output_dir="first", validation_split=0.2)
+    second = options | {"model_name_or_path": "first", "output_dir": "second", "dataset": tests}
+    (tmp_path / "second.yaml").write_text(json.dumps(second))
+    before = call(dstrain.evaluate, "second.yaml")
+    assert "there is no run in second yet" in call.output
+    call(train_with, second | {"eval_on_start": True})
+    logged = metrics(tmp_path / "second", "eval_loss")[0]["eval_loss"]
+    assert before == {"eval_loss": pytest.approx(logged, abs=1e-5)}
 
 
 def printed(words):

@@ -86,7 +86,7 @@ def test_it_takes_a_run_a_checkpoint_and_an_adapter_and_stops(chat, train, model
     for name in ("out/checkpoint-20", "out/latest", "out"):
         assert chat(tmp_path / name, ["w1"]) == ["w5 w6"]
     train(DDP1, options)
-    assert chat(tmp_path / "run.yaml", ["w1"]) == ["w5 w6"]
+    assert chat(tmp_path / "run.yaml", ["w1"], precision="bf16") == ["w5 w6"]
     assert "the result of the run" in chat.said
     assert "notice" not in chat.said
 

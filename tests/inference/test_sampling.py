@@ -65,11 +65,24 @@ def test_tokens_are_drawn_with_their_probabilities(settings, weights):
 def test_a_run_logs_the_samples_that_predict_gives(train, predict, sgd_job):
     sampling = {"eval_samples": 3, "max_new_tokens": 4, "temperature": 1.5}
     folder = train(DDP2, sgd_job, eval_dataset=sgd_job["dataset"], **sampling).output_dir
-    assert_same(outcome_of(folder), oracle.train(**sgd_job))
+    assert_same(outcome_of(folder), oracle.train(**sgd_job, make_optimizer=torch.optim.SGD))
     logged = oracle.read_rows(folder / "samples.jsonl")
     assert f"  reference: {logged[0]['reference']}\n" in train.output
     assert replies(predict(DDP1, output_dir=folder))[:3] == replies(logged)
     assert replies(predict(DDP1, output_dir=folder, do_sample=False))[:3] != replies(logged)
+
+
+def test_a_conversation_is_sampled_at_its_last_turn(train, evaluate, sgd_job, tmp_path):
+    roles = ["user", "assistant"] * 2
+    turns = [{"role": role, "content": f"w{number}"} for number, role in enumerate(roles)]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": turns}] * 2)
+    options = {"dataset": rows, "validation_split": 0.5, "train_on": "each_turn", "max_steps": 1}
+    run = train(DDP1, sgd_job | options, eval_samples=1, max_new_tokens=1)
+    (sample,) = oracle.read_rows(run.output_dir / "samples.jsonl")
+    assert sample["prompt"].endswith("w2 <|end|> <|assistant|>")
+    assert sample["reference"] == "w3"
+    scored = evaluate(DDP1, output_dir=run.output_dir)
+    assert scored == {"eval_loss": pytest.approx(run.metrics["eval_loss"], abs=1e-5)}
 
 
 @pytest.mark.parametrize(

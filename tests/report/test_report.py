@@ -121,10 +121,12 @@ def test_any_values_can_be_drawn(tmp_path, values):
 def test_names_metrics_options_and_samples_stay_text_and_hold_no_secret(tmp_path):
     lines = [{"step": 1, HOSTILE: 1}]
     folder = write_run(tmp_path / "run", lines, run_name=HOSTILE, dataset="s3://me:hunter2@a/<img")
-    (folder / "samples.jsonl").write_text(json.dumps({"step": 1, "prompt": HOSTILE}))
+    samples = [{"step": 1, "prompt": HOSTILE}, {"step": 1, "reference": "<img answer"}]
+    (folder / "samples.jsonl").write_text("\n".join(map(json.dumps, samples)))
     page = page_of(folder)
     assert "<img" not in page
     assert "s3://***@a/&lt;img" in page
+    assert "&lt;img answer" in page
 
 
 def test_runs_of_one_name_are_told_apart(tmp_path):

@@ -73,6 +73,8 @@ def test_regression_on_pairs(train, predict, jobs, tmp_path, layout):
     run = train(layout, job, eval_dataset=file)
     assert_same(outcome_of(run.output_dir, AUTO), expected(train, job))
     lines = predict(layout, model_name_or_path=run.output_dir, dataset=file, precision="fp32")
+    with pytest.raises(UserError, match="predicts a number, and has no classes"):
+        predict(layout, model_name_or_path=run.output_dir, dataset=file, top_k=2)
     both = torch.tensor([[line["prediction"], line["label"]] for line in lines]).double().T
     assert run.metrics["eval_mse"] == pytest.approx(F.mse_loss(*both).item(), abs=1e-5)
     assert run.metrics["eval_mae"] == pytest.approx(F.l1_loss(*both).item(), abs=1e-5)
@@ -108,6 +110,25 @@ def test_eval_and_predict_agree_with_plain_transformers(
         {"text": row["text"], "prediction": name, "score": pytest.approx(score, abs=1e-5)}
         for row, name, score in zip(rows, said, scores.tolist(), strict=True)
     ]
+
+
+def test_the_top_classes_come_with_their_probabilities(train, predict, jobs):
+    job = jobs["encoder"]
+    folder = train(DDP1, job, validation_split=0.2).output_dir
+    network = AUTO.from_pretrained(folder)
+    for top_k, count in ((2, 2), (9, 3), (0, 3)):
+        lines = predict(DDP1, output_dir=folder, top_k=top_k)
+        assert len(lines) == round(0.2 * len(oracle.read_rows(job["dataset"])))
+        for line in lines:
+            with torch.no_grad():
+                scores, numbers = logits_of(network, line).softmax(0).topk(count)
+            assert line["top_classes"] == [
+                {"label": network.config.id2label[number], "score": pytest.approx(score, abs=1e-5)}
+                for number, score in zip(numbers.tolist(), scores.tolist(), strict=True)
+            ]
+            assert line["prediction"] == line["top_classes"][0]["label"]
+    with pytest.raises(UserError, match="--temperature is for causal_lm"):
+        predict(DDP1, output_dir=folder, temperature=1)
 
 
 @on(ZERO3)

@@ -112,7 +112,7 @@ def test_eval_takes_a_run_file_and_prints_json_once(job, tmp_path):
     loss = oracle.eval_loss(job["model_name_or_path"], job["dataset"])
     assert json.loads(ended.stdout) == {"eval_loss": pytest.approx(loss, abs=1e-5)}
     assert ended.stderr.count("eval has no use for --dataset, --global_batch_size") == 1
-    assert ended.stderr.count(f"so this is {job['model_name_or_path']} before any training") == 1
+    assert ended.stderr.count(f"it would start from, {job['model_name_or_path']}") == 1
 
 
 def test_predict_loses_nothing_to_a_mistake(predict, model, tmp_path):

@@ -40,7 +40,8 @@ def test_each_step_shows_once_however_the_run_went(train, job, tmp_path):
     (shown,) = events.Histograms("weights/model.norm.weight")
     assert shown.histogram_value.bucket == binned["weights"]["model.norm.weight"]["counts"]
     (sample,) = read_metrics(folder / "samples.jsonl")
-    assert f"<pre>{sample['prompt']}</pre>" in texts(events, "samples")[5]
+    for column in ("prompt", "prediction", "reference"):
+        assert f"**{column}**\n\n<pre>{sample[column]}</pre>" in texts(events, "samples")[5]
     config = texts(events, "config")[3].removeprefix("<pre>").removesuffix("</pre>")
     assert json.loads(config)["max_length"] == 128
 
