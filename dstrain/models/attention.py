@@ -10,26 +10,31 @@ import transformers
 from torch import Tensor
 
 from dstrain.models.documents import Block, Documents, LocalRule
+from dstrain.models.layers import decoder_layers
 from dstrain.models.scores import soft_capped_attention, with_sink_key
 from dstrain.models.unsupported import Unsupported
 
 BLOCK_ATTENTION, FLASH_ATTENTION = "dstrain_blocks", "dstrain_varlen"
 _WIDEST_FOR_FLASH = 256  # of a head
 _PICKS_KEYS = "picks or compresses keys, and would do so across examples"
+_ADDS_BIAS = "adds a bias for each distance between tokens"
 # Arguments that change attention's mathematics in ways that the kernels cannot follow.
 _BEYOND_THE_KERNELS = {
-    "position_bias": "adds a bias for each distance between tokens",
+    "position_bias": _ADDS_BIAS,
     "sinks": "computes a sink for each token",
     "indices": _PICKS_KEYS,
     "block_indices": _PICKS_KEYS,
 }
+# Submodules that show the same without a forward pass, which the memory plan cannot run.
+_TELLTALES = {"indexer": _PICKS_KEYS, "compressor": _PICKS_KEYS, "rel_logits_proj": _ADDS_BIAS}
 
 
 def check_attention(model: torch.nn.Module) -> None:
-    """Refuse sparse attention, whose choice of keys a probe's short examples would not show."""
-    for name, _ in model.named_modules():
-        if name.endswith((".indexer", ".compressor")):
-            raise Unsupported(f"its attention {_PICKS_KEYS}")
+    """Raise if it cannot be packed. The probe's short examples would not show a choice of keys."""
+    for layer in decoder_layers(model):
+        for name, _ in layer.named_modules():
+            if effect := _TELLTALES.get(name.rpartition(".")[2]):
+                raise Unsupported(f"its attention {effect}")
 
 
 def _describe_mask(
@@ -156,7 +161,7 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def suits_flash_attention(model: torch.nn.Module) -> bool:
-    """Flash attention has neither sinks nor soft-capping, which such a model has in every layer."""
+    """Flash attention has neither sinks nor soft-capping."""
     return not any(
         hasattr(module, "sinks") or getattr(module, "attn_logit_softcapping", None)
         for module in model.modules()

@@ -97,12 +97,12 @@ def _with_rotary(forward: Any, kernels: Kernels) -> Callable[..., Any]:
     """A copy with other globals: patching the module would reach every model in the process."""
     own = inspect.unwrap(forward)
 
-    def rotate(
-        query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **more: Any
-    ) -> Any:
-        if rest or more or cos.shape[1:] != query.shape[2:]:  # laid out otherwise, or partial
-            return own.__globals__[_ROTARY](query, key, cos, sin, *rest, **more)
-        return kernels.rotate(query, key, cos, sin)
+    def rotate(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) == 4 and not keywords:
+            query, key, cos, sin = arguments
+            if cos.shape[1:] == query.shape[2:]:  # else it is laid out otherwise, or partial
+                return kernels.rotate(query, key, cos, sin)
+        return own.__globals__[_ROTARY](*arguments, **keywords)
 
     names = own.__globals__ | {_ROTARY: rotate}
     copy = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)

@@ -34,7 +34,8 @@ class LogitRule:
         names = ("logit_scale", "lm_head_multiplier", "output_multiplier")
         scale = next(filter(None, (getattr(config, name, None) for name in names)), 1.0)
         divisor = getattr(config, "logits_scaling", None) or 1.0
-        return cls(scale / divisor, getattr(config, "final_logit_softcapping", None))
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(scale / divisor, cap or getattr(config, "logits_soft_cap", None))
 
 
 class TrainedRows(NamedTuple):

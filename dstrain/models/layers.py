@@ -24,8 +24,8 @@ def _stacks(model: nn.Module) -> list[list[nn.Module]]:
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the layers of a Hugging Face model's text decoder. Another module has none."""
-    if not isinstance(model, PreTrainedModel):
+    """Return the layers of a Hugging Face language model's decoder. Other modules have none."""
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         return []
     return [layer for stack in _stacks(model.get_decoder()) for layer in stack]
 

@@ -5,7 +5,7 @@ document ends, so it is never given the packed row. It gets the documents as pad
 length instead, each with its own copy of a shared prefix, and runs its own code on them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from dstrain.models.documents import Documents
-from dstrain.models.layers import body_of, decoder_layers
+from dstrain.models.layers import decoder_layers
 
 _DELTA_RULE_CHUNK = 64  # fixed in its kernels, where Mamba-2 has a setting
 
@@ -44,49 +44,33 @@ def _chunk_of(mixer: nn.Module) -> int:
 
 
 def separate_documents(model: nn.Module, is_on: bool) -> None:
-    """Have the mixers unpack the row in every pass that is given `documents`."""
-    if separator := vars(model).pop("_separator", None):
-        separator.remove()
-    if is_on and (mixers := mixers_of(model)):
-        vars(model)["_separator"] = _Separator(body_of(model), mixers)
+    """Have the mixers unpack the row whenever they are given `documents`."""
+    for mixer in mixers_of(model):
+        vars(mixer).pop("forward", None)
+        if is_on:
+            mixer.forward = partial(_by_document, mixer)
 
 
-class _Separator:
-    def __init__(self, body: nn.Module, mixers: Sequence[nn.Module]) -> None:
-        # Noted at the model's entry, since some families hand their mixers no extra arguments.
-        # They are kept until the next pass, for activation checkpointing.
-        self._documents: Documents | None = None
-        self._hook = body.register_forward_pre_hook(self._note, with_kwargs=True)
-        self._mixers = mixers
-        for mixer in mixers:
-            mixer.forward = partial(self._forward, mixer)
+def _by_document(
+    mixer: nn.Module, *arguments: Any, documents: Documents | None = None, **keywords: Any
+) -> Any:
+    forward = partial(type(mixer).forward, mixer)
+    if documents is None or len(documents.lengths) == 1:
+        return forward(*arguments, **keywords)
+    states = next(one for one in (*arguments, *keywords.values()) if torch.is_tensor(one))
+    batches, packed_order = documents.padded(states.device)
 
-    def remove(self) -> None:
-        self._hook.remove()
-        for mixer in self._mixers:
-            vars(mixer).pop("forward", None)
+    def unpack(rows: Tensor, tensor: Tensor) -> Tensor:
+        if tensor.shape[:2] != (1, len(packed_order)):  # it has no entry for each token
+            return tensor
+        return tensor.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
-    def _note(self, _: nn.Module, __: Any, keywords: dict[str, Any]) -> None:
-        self._documents = keywords.get("documents")
+    def run(rows: Tensor) -> Any:
+        positional, named = tree_map_only(Tensor, partial(unpack, rows), (arguments, keywords))
+        return forward(*positional, **named)
 
-    def _forward(self, mixer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        forward, documents = partial(type(mixer).forward, mixer), self._documents
-        keywords.pop("documents", None)
-        if documents is None or len(documents.lengths) == 1:
-            return forward(*arguments, **keywords)
-        states = next(one for one in (*arguments, *keywords.values()) if torch.is_tensor(one))
-        batches, packed_order = documents.padded(states.device)
+    def pack(*parts: Tensor | None) -> Tensor | None:
+        tokens = [part.flatten(0, 1) for part in parts if part is not None]
+        return torch.cat(tokens).index_select(0, packed_order)[None] if tokens else None
 
-        def unpack(rows: Tensor, tensor: Tensor) -> Tensor:
-            if tensor.shape[:2] != (1, len(packed_order)):  # it has no entry for each token
-                return tensor
-            return tensor.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-        def pack(*parts: Tensor | None) -> Tensor | None:
-            tokens = [part.flatten(0, 1) for part in parts if part is not None]
-            return torch.cat(tokens).index_select(0, packed_order)[None] if tokens else None
-
-        inputs = (
-            tree_map_only(Tensor, partial(unpack, rows), (arguments, keywords)) for rows in batches
-        )
-        return tree_map(pack, *(forward(*positional, **named) for positional, named in inputs))
+    return tree_map(pack, *map(run, batches))

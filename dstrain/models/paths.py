@@ -21,6 +21,7 @@ from dstrain.models.head import LogitRule, teach_loss
 from dstrain.models.kernels import FUSED, Kernels
 from dstrain.models.layers import WANTED, body_of, last_feed_forward, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
+from dstrain.models.relay import relay_documents, unreached_attention
 from dstrain.models.scores import take_over_temperature
 from dstrain.models.unsupported import Unsupported
 from dstrain.transfer import to_device
@@ -80,6 +81,7 @@ class ForwardPath:
         fuse(model, self.kernels)
         separate_documents(model, self.packed)
         take_over_temperature(model, self.packed)
+        relay_documents(model, mixers_of(model) + unreached_attention(model) if self.packed else [])
         skip_unwanted_rows(model, self.skips_rows)
         ours = FLASH_ATTENTION if self.flash else BLOCK_ATTENTION
         attention = ours if self.packed else self.own_attention

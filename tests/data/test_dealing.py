@@ -1,6 +1,7 @@
 """Which rank and micro-batch each example of a step goes to."""
 
 import itertools
+import random
 
 import pytest
 import transformers
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dstrain.data.dealing import Dealer
-from dstrain.data.examples import Example
+from dstrain.data.examples import Example, Preference
 from dstrain.data.prices import Prices
 from dstrain.models.paths import lay_out
 from dstrain.planning.facts import ModelShape
@@ -87,3 +88,78 @@ def test_prices_follow_the_models_sizes():
 def test_a_model_whose_layers_differ_in_their_heads_has_prices():
     config = transformers.Gemma4TextConfig(num_global_key_value_heads=1, attention_k_eq_v=True)
     assert 0 < Prices.of(config, ModelShape(config.hidden_size, 30)).borrowed <= 1 / 8
+
+
+def hands_of(deal, examples):
+    hands = list(itertools.chain(*deal))
+    assert len({len(micro_batch) for micro_batch in deal}) == 1
+    assert sorted(itertools.chain(*hands)) == list(range(len(examples)))
+    return [[examples[position] for position in hand] for hand in hands if hand]
+
+
+@given(
+    lengths=st.lists(st.integers(2, 300), min_size=1, max_size=60),
+    world_size=st.integers(1, 5),
+    micro_size=st.integers(1, 20),
+)
+def test_no_micro_batch_is_a_tenth_padding(lengths, world_size, micro_size):
+    examples = examples_of(lengths)
+    dealer = Dealer(world_size, micro_size, 300, BY_LENGTH, packed=False, limits_padding=True)
+    for hand in hands_of(dealer.deal(examples), examples):
+        assert len(hand) <= micro_size
+        assert sum(map(len, hand)) > 0.9 * len(hand) * max(map(len, hand))
+
+
+def test_examples_of_like_length_are_still_shared_among_the_ranks():
+    dealer = Dealer(4, 16, 50, BY_LENGTH, packed=False, limits_padding=True)
+    (hands,) = dealer.deal(examples_of([50] * 16))
+    assert list(map(len, hands)) == [4] * 4
+
+
+def test_a_pair_is_as_wide_as_its_longer_answer():
+    pairs = [Preference(*examples_of(lengths)) for lengths in [(50, 50), (90, 10), (49, 20)]]
+    dealer = Dealer(1, 8, 100, BY_LENGTH, packed=False, limits_padding=True)
+    assert dealer.deal(pairs) == [[[0, 2]], [[1]]]
+
+
+def conversations(shapes):
+    """For each (turns, length of a turn), an example for every turn, in no order."""
+    examples = [
+        Example.of([number] * (turn * length), turn * length - length // 4)
+        for number, (turns, length) in enumerate(shapes)
+        for turn in range(1, turns + 1)
+    ]
+    return random.Random(0).sample(examples, len(examples))
+
+
+def test_the_turns_of_a_conversation_go_together():
+    examples = conversations([(4, 100)] * 4)
+    hands = hands_of(Dealer(2, 2, 400, Prices(576, borrowed=0.05), True).deal(examples), examples)
+    assert [len({example.input_ids[0] for example in hand}) for hand in hands] == [1] * 4
+
+
+def test_a_large_group_is_split_if_ranks_would_wait_for_it():
+    examples = [Example.of([7] * 40 + [n] * 100, 40) for n in range(8, 16)] + examples_of([20])
+    (hands,) = Dealer(2, 16, 140, BY_LENGTH, packed=True).deal(examples)
+    assert sorted(map(len, hands)) == [4, 5]
+
+
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 6), st.integers(8, 120)), min_size=1, max_size=6),
+    world_size=st.integers(1, 4),
+    micro_size=st.integers(1, 6),
+)
+def test_a_group_never_overfills_a_micro_batch(shapes, world_size, micro_size):
+    examples = conversations(shapes)
+    longest = max(map(len, examples))
+    deal = Dealer(world_size, micro_size, longest, Prices(32, 0.3, 0.1), True).deal(examples)
+    assert len(deal) <= -(-len(examples) // (world_size * micro_size))
+    for hand in hands_of(deal, examples):
+        row = lay_out(hand)[1]
+        assert sum(row.lengths) + 0.1 * sum(row.borrowed) <= micro_size * longest + 1e-6
+
+
+def test_mixers_save_nothing_on_a_shared_prompt_and_take_room_in_whole_chunks():
+    examples, prices = examples_of([10, 30, 80], prompt=60), Prices(576, 0, 0.04, mixer_chunk=64)
+    bill = prices.bill(examples, longest=140)
+    assert (bill.rooms, bill.shared_room, bill.links) == ([128, 128, 140], 0, ())

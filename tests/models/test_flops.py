@@ -10,7 +10,7 @@ from dstrain.data.examples import Example, Labelled, Transduction
 from dstrain.distributed.peak import listed_flops
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
 from tests.models.test_paths import FAMILIES
-from tests.rig import tiny
+from tests.rig import families, tiny
 from tests.rig.runs import DDP1, DDP2, metrics
 
 TOKENS = np.arange(1, 13, dtype=np.int32)
@@ -59,6 +59,23 @@ def test_only_the_chosen_experts_count():
 
     wider_routers = 2 * 12 * 6 * (6 - 3) * 32
     assert count(6) - count(3) == pytest.approx(wider_routers)
+
+
+def test_a_chunked_layer_sees_only_its_own_chunk():
+    def count(chunk):
+        model = families.build("llama4_text", attention_chunk_size=chunk)
+        return DecoderFlops(model)([Example.of(TOKENS, 0)])
+
+    assert count(12) - count(6) == 12 * (4 * 16) * (6 * 6)
+
+
+def test_layers_may_differ_in_their_heads():
+    def count(width):
+        model = families.build("gemma4_unified_text", global_head_dim=width)
+        return DecoderFlops(model)([Example.of(TOKENS, 0)])
+
+    in_matrices, in_attention = 12 * 6 * 32 * (4 + 1 + 4), 12 * 4 * (12 * 13 // 2)
+    assert count(24) - count(16) == 8 * (in_matrices + in_attention)
 
 
 def test_an_encoder():

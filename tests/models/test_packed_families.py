@@ -16,7 +16,7 @@ from tests.tasks.test_dpo import log_ratios
 FAMILIES = [
     *("gpt_oss", "gemma2", "gemma4_text-shared_keys", "gemma3n_text", "llama4_text", "llama4"),
     *("qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h", "falcon_h1"),
-    *("jamba", "mamba"),
+    *("jamba", "mamba", "falcon"),
 ]
 PREFIX = "w1 w2 w3 w4 w5 w6 "
 # The second step has one example, so one of two ranks runs a dummy batch beside it.
@@ -85,8 +85,11 @@ def dpo(train, tmp_path, family, layout):
     assert_same(actual, expected)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text-shared_keys", "llama4_text"])
-def test_a_variant_of_attention_is_packed(train, tmp_path, family):
+@pytest.mark.parametrize(
+    "family",
+    ["gpt_oss", "gemma4_text-shared_keys", "llama4_text", "granitemoehybrid-dense", "falcon"],
+)
+def test_a_family_is_packed(train, tmp_path, family):
     full(train, tmp_path, family, DDP1)
 
 
@@ -108,6 +111,17 @@ def test_every_kind_of_run_is_exact(train, tmp_path, layout, family, run):
 @on(ZERO2)
 def test_a_mixer_is_exact_without_checkpointing(train, tmp_path, layout):
     full(train, tmp_path, "qwen3_5_text", layout, gradient_checkpointing=False)
+
+
+@pytest.mark.slow
+@on(DDP1, ZERO3)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_is_packed_too_and_follows_plain_transformers(train, tmp_path, layout, family):
+    job = job_for(family, tiny.pairs(9), tmp_path) | {"precision": "bf16", "max_steps": 1}
+    actual = train_packed(train, layout, job, lambda _: {})
+    expected = plain.train(plain.load(family, job["model_name_or_path"]), job)
+    assert actual.losses == pytest.approx(expected.losses, rel=2**-8)
+    assert actual.grad_norms == pytest.approx(expected.grad_norms, rel=5 * 2**-8)
 
 
 def test_samples_are_generated_between_packed_steps(train, tmp_path):

@@ -6,6 +6,7 @@ import io
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from inspect import signature
 from typing import Any, TypeVar
 
 import deepspeed
@@ -167,12 +168,13 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
     return engine
 
 
-def _expose_input(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _expose_input(leaf: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """ZeRO-3 reduces a leaf module's gradients when its positional inputs have got theirs.
 
     If there is no such input that needs a gradient, it does so before they have been computed.
     """
-    states, *rest = arguments or [keywords.pop("hidden_states")]
+    _, first, *_ = signature(type(leaf).forward).parameters
+    states, *rest = arguments or [keywords.pop(first)]
     if torch.is_grad_enabled() and not states.requires_grad:
         states = states.detach().requires_grad_()
     return (states, *rest), keywords
