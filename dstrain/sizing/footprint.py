@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from dstrain.data.corpus import Corpus
 from dstrain.data.examples import Example, Transduction
-from dstrain.data.prices import Prices
 from dstrain.engines.base import DTYPES
-from dstrain.errors import first_line
+from dstrain.logs import file as log_file
 from dstrain.models import head
 from dstrain.models.blueprint import Blueprint
+from dstrain.models.dealer import dealer_for
 from dstrain.models.paths import ForwardPath
+from dstrain.models.unsupported import Unsupported
 from dstrain.planning.batch import Batch
 from dstrain.planning.facts import Position
 from dstrain.planning.footprint import Activations, Load, Weights
@@ -54,9 +56,9 @@ class TracedFootprint:
 
     def load(self, batch: Batch, total_steps: int) -> Load:
         if (key := (batch, total_steps)) not in self._loads:
-            prices = Prices.of(self._twin.config.get_text_config(), self._shape)
-            is_packed = bool(self._path and self._path.packed)
-            load = heaviest_load(self._corpus, is_packed, prices, batch, total_steps)
+            longest = self._corpus.shape.longest
+            dealer = dealer_for(self._blueprint, self._twin, self._path, batch, longest)
+            load = heaviest_load(self._corpus, dealer, batch, total_steps)
             if self._path and not self._path.chunked_head:  # every token gets logits
                 load = replace(load, targets=load.tokens, first_step=(load.first_step[0],) * 2)
             self._loads[key] = load
@@ -72,9 +74,7 @@ class TracedFootprint:
         if options.task not in ("causal_lm", "dpo"):
             return None
         tuned = replace(ForwardPath.tuned(self._twin, options), skips_rows=False)
-        padded = replace(tuned, packed=False)
-        is_capped = getattr(self._twin.config.get_text_config(), "attn_logit_softcapping", None)
-        for path in (padded,) if is_capped else (tuned, padded):
+        for path in (tuned, replace(tuned, packed=False)):
             with contextlib.suppress(Exception):
                 path.install(self._twin)
                 return path
@@ -93,9 +93,11 @@ class TracedFootprint:
             return self._tracer.trace(
                 *self._work(), torch.float32 if is_mixed else dtype, dtype if is_mixed else None
             )
-        except Exception as error:  # a model can break in any way on tensors without values
-            why = f"the model cannot be traced: {first_line(error)[:80]}"
-            return replace(guess, untraced_because=why)
+        except Unsupported as reason:
+            return replace(guess, untraced_because=f"the model cannot be traced: {reason}")
+        except Exception:  # a model can break in any way on tensors without values
+            log_file.write(traceback.format_exc())
+            return replace(guess, untraced_because="the model cannot be traced without its weights")
 
     def _with_chunks(self, traced: Activations) -> Activations:
         if not (self._path and self._path.chunked_head):

@@ -10,7 +10,6 @@ from typing import Any
 from dstrain.data.corpus import Corpus
 from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Preference, Transduction
-from dstrain.data.prices import Prices
 from dstrain.models.paths import lay_out
 from dstrain.planning.batch import Batch
 from dstrain.planning.facts import Position
@@ -21,13 +20,12 @@ _HANDS_COLLATED = 8
 _UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step may be
 
 
-def heaviest_load(
-    corpus: Corpus, is_packed: bool, prices: Prices, batch: Batch, total_steps: int
-) -> Load:
+def heaviest_load(corpus: Corpus, dealer: Dealer, batch: Batch, total_steps: int) -> Load:
     """Exact for a short run. For a longer one it allows for the steps that were not dealt."""
     options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
-    dealer = Dealer(batch.world_size, batch.micro_size, longest, prices, is_packed)
-    bound = Load.at_most(batch, longest)
+    prices, is_packed, bound = dealer.prices, dealer.packed, Load.at_most(batch, longest)
+    if dealer.limits_padding and global_size > batch.world_size:  # unlike lengths run apart
+        bound = replace(bound, micro_batches=max(2, bound.micro_batches))
     count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
     if options.streaming or (is_sample and not options.shuffle):
@@ -48,7 +46,7 @@ def heaviest_load(
 
     tokens, targets = _fullest(hands, dealer)
     unseen = longest - max(len(example) for step in steps for example in step)
-    rooms = (prices.bill(step).rooms if is_packed else map(len, step) for step in steps)
+    rooms = (prices.bill(step, longest).rooms if is_packed else map(len, step) for step in steps)
     in_a_step = max(map(sum, rooms)) / dealer.world_size * _UNSEEN_STEPS
     # A lighter step may need a micro-batch less, and so fill the others more.
     heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
@@ -61,7 +59,7 @@ def heaviest_load(
 def _fullest(steps: Sequence[Any], dealer: Dealer) -> tuple[int, int]:
     """The most tokens in any hand of these steps, and the most targets."""
     hands = itertools.chain(*steps)
-    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _unshared(hand, dealer))
+    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _priced(hand, dealer))
     tokens = max((_tokens(hand, dealer) for hand in fullest), default=0)
     return tokens, max(map(_targets, fullest), default=0)
 
@@ -71,8 +69,12 @@ def _targets(hand: Sequence[Any]) -> int:
     return int(len(hand) * max(counts) if isinstance(hand[0], Transduction) else sum(counts))
 
 
-def _unshared(hand: Sequence[Any], dealer: Dealer) -> int:
-    return sum(map(len, hand)) if dealer.packed else len(hand) * max(map(len, hand))
+def _priced(hand: Sequence[Any], dealer: Dealer) -> int:
+    """The tokens that the dealer counts a micro-batch as."""
+    if not dealer.packed:
+        return len(hand) * max(map(len, hand))
+    bill = dealer.prices.bill(hand, dealer.longest)
+    return bill.shared_room + sum(bill.rooms) - sum(link.room for link in bill.links)
 
 
 def _tokens(hand: Sequence[Any], dealer: Dealer) -> int:
@@ -80,9 +82,11 @@ def _tokens(hand: Sequence[Any], dealer: Dealer) -> int:
     if isinstance(hand[0], Transduction):
         sides = zip(*(example.to_arrays() for example in hand), strict=True)
         return len(hand) * sum(max(map(len, side)) for side in sides)
+    if dealer.packed and dealer.prices.mixer_chunk:
+        return _priced(hand, dealer)
     if isinstance(hand[0], Preference):
         hand = [answer for pair in hand for answer in (pair.chosen, pair.rejected)]
     if not dealer.packed:
-        return _unshared(hand, dealer)
+        return _priced(hand, dealer)
     _, row = lay_out(hand)
     return sum(row.lengths) + round(dealer.prices.borrowed * sum(row.borrowed))

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dstrain.models.unsupported import Unsupported
 from dstrain.planning.footprint import Activations
 from dstrain.sizing.twin import layer_stacks
 
@@ -136,7 +137,7 @@ class _Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:
-            raise NotImplementedError("it takes too many operations")
+            raise Unsupported("it takes too many operations")
         result = func(*args, **kwargs or {})
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             if (storage := tensor.untyped_storage()) not in self._known:
