@@ -9,7 +9,6 @@ import functools
 import importlib.util
 import itertools
 import json
-import os
 import re
 from collections import Counter
 from datetime import datetime
@@ -235,12 +234,16 @@ def _judge_whole(name, served, turns, examples, notices):
         header = before.rpartition(word)[2]
         if not any(text.startswith(before.removesuffix(header) + one) for one in headers):
             # The history lacks a part of it, as DeepSeek R1's does from the second call on.
-            headers = {os.path.commonprefix([one, header + reply]) for one in headers}
-            headers = {one.removesuffix(f"<{_BARS}tool▁") for one in headers}
+            headers = {_shared_start(served.tokenizer, one, header + reply) for one in headers}
         assert header in headers, (header, headers)
         default = served.prompts(index)[0]
         assert before == default or not text.startswith(default)
     return _judge_replies(name, served, turns, runs, notices)
+
+
+def _shared_start(tokenizer, first, second):
+    pairs = zip(*(tokenizer.encode(text) for text in (first, second)), strict=False)
+    return tokenizer.decode([one for one, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)])
 
 
 def _judge_each_turn(name, served, turns, examples, notices):

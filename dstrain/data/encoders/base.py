@@ -11,7 +11,7 @@ import numpy as np
 from dstrain.config.options import RunConfig, options_where
 from dstrain.config.tasks import applies
 from dstrain.data.examples import Item, Tokens
-from dstrain.data.rows import BadRow, Row
+from dstrain.data.rows import BadColumns, BadRow, Row
 from dstrain.data.shapes import Fields
 from dstrain.errors import UserError
 from dstrain.files import fingerprint
@@ -70,7 +70,7 @@ class Encoder(ABC):
                 encoded.examples += self._read(row, encoded.counts)
             except BadRow as problem:
                 if not self.options.skip_bad_rows:
-                    may_skip = not (self.is_predicting or "no known shape" in str(problem))
+                    may_skip = not (self.is_predicting or isinstance(problem, BadColumns))
                     hint = " Or pass --skip_bad_rows." if may_skip else ""
                     raise UserError(f"{row.place}: {problem}{hint}") from None
                 encoded.counts["skipped"] += 1
