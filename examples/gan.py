@@ -29,7 +29,12 @@ torch.manual_seed(0)
 # Noise that comes with the data is the same on any layout. Drawn in the step, it would not be.
 points, noise = torch.randn(4096, 2) * 0.5 + torch.tensor([2.0, -1.0]), torch.randn(4096, 2)
 config = dstrain.RunConfig(
-    global_batch_size=64, num_train_epochs=20, learning_rate=1e-2, adam_beta1=0.5, ema_decay=0.99
+    global_batch_size=64,
+    num_train_epochs=20,
+    learning_rate=1e-2,
+    adam_beta1=0.5,
+    ema_decay=0.99,
+    precision="fp32",  # in bf16, these small networks settle less close to the cloud
 )
 models = {"critic": network(1), "generator": network(2)}
 trainer = dstrain.Trainer(models, Adversarial(), (points, noise), config=config)

@@ -14,7 +14,7 @@ from dstrain.files import cache_folder
 from dstrain.inputs import is_installed
 from tests.rig import oracle, tiny
 from tests.rig.pool import Pool
-from tests.rig.runs import SHARED, train_with
+from tests.rig.runs import SGD, SHARED, train_with
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -85,7 +85,11 @@ def job(language_job):
 
 @pytest.fixture(scope="session")
 def language_job(model, tmp_path_factory):
-    """Five steps over 23 rows: they cross an epoch's end, where a step has three examples."""
+    """Five steps over 23 rows: they cross an epoch's end, where a step has three examples.
+
+    Adam divides by a gradient's size, so with its usual epsilon it would magnify the rounding in a
+    gradient near 0 until that reached the tolerance.
+    """
     rows = tiny.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", tiny.pairs(23))
     return {
         "model_name_or_path": model,
@@ -96,18 +100,14 @@ def language_job(model, tmp_path_factory):
         "max_steps": 5,
         "learning_rate": 1e-3,
         "weight_decay": 0.1,
+        "adam_epsilon": 1e-4,
     }
 
 
 @pytest.fixture(scope="session")
 def sgd_job(language_job):
     """SGD shows every gradient as it is, where Adam would magnify the noise in those that are 0."""
-    return language_job | {
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "max_steps": 4,
-        "weight_decay": 0.0,
-    }
+    return language_job | SGD | {"max_steps": 4}
 
 
 @pytest.fixture

@@ -87,15 +87,11 @@ def test_any_layout_resumes_any_other(train, job, expected, half_done, tmp_path,
 def test_resume_through_nvme(train, job, tmp_path, layout):
     # DeepSpeed keeps anything under 1 MB in memory, so this model has larger matrices.
     wide = tiny.llama_config(intermediate_size=16001, num_hidden_layers=1, initializer_range=0.02)
-    job = job | {
-        "model_name_or_path": tiny.save_model(tmp_path / "wide", wide),
-        "adam_epsilon": 1e-6,
-    }
+    job = job | {"model_name_or_path": tiny.save_model(tmp_path / "wide", wide)}
     layout = Layout(2, layout.config, layout.zero | {"sub_group_size": 400_000})
     folder = relay(train, job, (layout, 1), (DDP1, 2), (layout, 4), layout)
     assert any(file.stat().st_size > 2**20 for file in folder.rglob("*.swp"))
-    adam = partial(torch.optim.AdamW, eps=1e-6)
-    assert_same(outcome_of(folder), oracle.train(**job, make_optimizer=adam))
+    assert_same(outcome_of(folder), oracle.train(**job))
 
 
 @pytest.mark.deepspeed
@@ -116,7 +112,7 @@ def test_round_robin_partitions_are_named_rightly(train, job, expected):
     ],
 )
 def test_other_optimizers_resume_across_layouts(train, job, name, arguments):
-    options = job | {"optim": name, "optim_args": arguments}
+    options = job | {"optim": name, "optim_args": arguments, "adam_epsilon": None}
     if name in ("Adagrad", "RMSprop", "NAdam"):
         options["adam_epsilon"], arguments = 1e-4, arguments | {"eps": 1e-4}
     folder = relay(train, options, (ZERO3, 1), (DDP1, 2), (ZERO2, 3), ZERO3_ON_3)
@@ -126,7 +122,7 @@ def test_other_optimizers_resume_across_layouts(train, job, name, arguments):
 
 @pytest.mark.parametrize("name", ["adafactor", "lamb", "muon", "lbfgs"])
 def test_state_that_is_not_shaped_like_its_parameter(train, job, name):
-    options = job | {"optim": name, "weight_decay": 0}
+    options = job | {"optim": name, "weight_decay": 0, "adam_epsilon": None}
     if name == "lbfgs":
         options |= {"optim_args": "max_iter=3", "learning_rate": 0.1}
     whole = train(DDP2, options).output_dir

@@ -18,11 +18,11 @@ from dstrain.checkpoint import adapter
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.stored import StoredTensor
 from tests.rig import families, tiny
-from tests.rig.runs import DDP1, ZERO3, on, stop_after
+from tests.rig.runs import DDP1, SGD, ZERO3, on, stop_after
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NORM = "model.norm.weight"
-STANDING_STILL = {"max_steps": 1, "global_batch_size": 2, "optim": "sgd", "learning_rate": 1e-30}
+STANDING_STILL = SGD | {"max_steps": 1, "global_batch_size": 2, "learning_rate": 1e-30}
 
 
 def weights_in(folder):

@@ -1,6 +1,7 @@
 """Overflow, non-finite gradients, buffers, and kernels that will not build."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -114,7 +115,8 @@ def test_a_non_finite_gradient_skips_one_update(train, job, layout, precision):
         def step(self):
             return next(self.calls) == 2 or super().step()
 
-    expected = oracle.train(**job, make_optimizer=SkipsTheSecond, rate_at=lambda _: 1e-3)
+    skipping = functools.partial(SkipsTheSecond, eps=job["adam_epsilon"])
+    expected = oracle.train(**job, make_optimizer=skipping, rate_at=lambda _: 1e-3)
     actual = outcome_of(folder)
     del actual.grad_norms[1], expected.grad_norms[1]
     if precision == "fp32":

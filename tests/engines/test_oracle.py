@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import transformers
 
-from tests.rig import oracle, tiny
+from tests.rig import modules, oracle, tiny
 from tests.rig.runs import (
     DDP1,
     DDP2,
@@ -27,6 +28,30 @@ OFFLOADED = (ZERO2_OFFLOAD, ZERO3_OFFLOAD)
 @pytest.fixture(scope="module")
 def expected(job):
     return oracle.train(**job)
+
+
+@pytest.fixture
+def skewed_job(job, tmp_path):
+    rows = [{"prompt": "w1", "completion": " w2" * (count - 1)} for count in (2, 30, 5, 60)]
+    return job | {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", rows), "global_batch_size": 4}
+
+
+def assert_rounding_is_small(in_fp32, in_fp64):
+    in_fp64.weights = {name: weight.float() for name, weight in in_fp64.weights.items()}
+    torch.testing.assert_close(in_fp32.weights, in_fp64.weights, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["job", "skewed_job"])
+def test_the_oracles_own_rounding_is_far_below_the_tolerance(request, name):
+    job = request.getfixturevalue(name)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(job["model_name_or_path"]).double()
+    assert_rounding_is_small(oracle.train(**job), oracle.train(**job, network=exact))
+
+
+def test_so_is_that_of_the_plain_loop_for_a_users_module():
+    batches = list(zip(modules.X.double().split(10), modules.Y.split(10), strict=True))
+    exact = modules.plain(modules.network().double(), batches=batches)
+    assert_rounding_is_small(modules.plain(), exact)
 
 
 @on(*EVERY_ENGINE)
@@ -76,11 +101,9 @@ def test_bf16_follows_the_oracle(train, job, expected, layout, micro_batch):
 
 @on(DDP1, DDP2, ZERO2)
 @pytest.mark.parametrize("accumulation", [1, 2, 4])
-def test_a_step_is_no_mean_of_means(train, job, tmp_path, layout, accumulation):
-    rows = [{"prompt": "w1", "completion": " w2" * (count - 1)} for count in (2, 30, 5, 60)]
-    job = job | {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", rows), "global_batch_size": 4}
-    run = train(layout, job, gradient_accumulation_steps=accumulation, packing=False)
-    assert_same(outcome_of(run.output_dir), oracle.train(**job))
+def test_a_step_is_no_mean_of_means(train, skewed_job, layout, accumulation):
+    run = train(layout, skewed_job, gradient_accumulation_steps=accumulation, packing=False)
+    assert_same(outcome_of(run.output_dir), oracle.train(**skewed_job))
 
 
 @on(ZERO1, ZERO2, ZERO3, *OFFLOADED)
@@ -136,9 +159,5 @@ def test_the_export_is_whole_whatever_the_gather_flag(train, job, expected, gath
 def test_clipping_by_norm_and_by_value(train, job, layout, clipping):
     # Adam would hide a wrong factor, unless epsilon outweighs the gradient.
     job = job | {"max_grad_norm": clipping[0], "max_grad_value": clipping[1], "learning_rate": 0.5}
-
-    def make_optimizer(groups, lr):
-        return torch.optim.AdamW(groups, lr, eps=1.0)
-
-    actual = outcome_of(train(layout, job, adam_epsilon=1.0).output_dir)
-    assert_same(actual, oracle.train(**job, make_optimizer=make_optimizer))
+    job["adam_epsilon"] = 1.0
+    assert_same(outcome_of(train(layout, job).output_dir), oracle.train(**job))

@@ -11,10 +11,11 @@ import transformers
 from dstrain import UserError
 from dstrain.data.examples import Example
 from dstrain.models import head
+from dstrain.models.balance import has_balance_loss
 from dstrain.models.documents import Documents
 from dstrain.models.paths import ForwardPath
-from tests.rig import oracle, tiny
-from tests.rig.runs import DDP1, DDP2, ZERO3, assert_same, on, outcome_of
+from tests.rig import families, oracle, tiny
+from tests.rig.runs import DDP1, DDP2, SGD, ZERO3, assert_same, on, outcome_of
 
 COMMON = {
     "vocab_size": 101,
@@ -63,8 +64,7 @@ FAMILIES = {
 
 def family_job(job, tmp_path, family):
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family][0])
-    # SGD shows every gradient as it is, where Adam would magnify the noise in those that are 0.
-    changes = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 2, "weight_decay": 0.0}
+    changes = SGD | {"max_steps": 2}
     return job | changes | {"model_name_or_path": tiny.save_model(tmp_path / family, config)}
 
 
@@ -137,7 +137,7 @@ def test_a_multimodal_model_trains_its_text_model_and_exports_whole(train, job, 
         mm_tokens_per_image=4,
     )
     job = job | {"model_name_or_path": tiny.save_model(tmp_path / "m", config), "max_steps": 2}
-    actual = outcome_of(train(layout, job, optim="sgd").output_dir)
+    actual = outcome_of(train(layout, job, optim="sgd", adam_epsilon=None).output_dir)
     assert_same(actual, oracle.train(**job, make_optimizer=torch.optim.SGD))
 
 
@@ -175,6 +175,34 @@ def one_mask_for_the_whole_pack():
 def test_the_probe_catches_attention_that_leaks(train, job, precision):
     train(DDP1, job, [one_mask_for_the_whole_pack], precision=precision, max_steps=1)
     assert f"slower path ({PADDED}): packed examples would see each other" in train.output
+
+
+@contextlib.contextmanager
+def packing_that_raises():
+    with mock.patch.object(Documents, "blocks", side_effect=TypeError("an internal detail")):
+        yield
+
+
+def test_an_exception_in_the_probe_goes_to_the_log_and_not_to_the_user(train, job):
+    folder = train(DDP1, job, [packing_that_raises], max_steps=1).output_dir
+    assert f"({PADDED}): its code in transformers cannot run packed examples" in train.output
+    assert "internal detail" not in train.output
+    assert any("TypeError: an internal detail" in log.read_text() for log in folder.rglob("*.log"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        ("granitemoehybrid-dense", {}, False),
+        ("jamba", {"num_experts": 1, "num_experts_per_tok": 1}, False),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1]}, False),
+        ("qwen3_next", {"num_experts": 0}, False),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, True),
+        ("granitemoehybrid", {}, True),
+    ],
+)
+def test_only_a_model_with_experts_has_a_router_loss(family, changes, expected):
+    assert has_balance_loss(families.build(family, **changes)) == expected
 
 
 def test_a_model_that_sees_the_future_is_refused(train, job, tmp_path):

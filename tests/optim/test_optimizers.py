@@ -10,6 +10,7 @@ from tests.rig import oracle
 from tests.rig.runs import (
     DDP1,
     DDP2,
+    SGD,
     ZERO2,
     ZERO2_OFFLOAD,
     ZERO3,
@@ -21,7 +22,7 @@ from tests.rig.runs import (
 
 # Where the gradient is near 0, dividing by its size magnifies rounding without bound; an epsilon
 # of this size keeps the comparison about the rule.
-EPS = 1e-5
+EPS = 1e-4
 ELEMENTWISE = {
     "SGD": {"momentum": 0.9, "nesterov": True},
     "ASGD": {},
@@ -32,7 +33,7 @@ ELEMENTWISE = {
     "Adamax": {"eps": EPS},
     "NAdam": {"eps": EPS},
     "RAdam": {},
-    "RMSprop": {"eps": EPS * 10, "momentum": 0.5},
+    "RMSprop": {"eps": EPS, "momentum": 0.5},
 }
 
 
@@ -61,7 +62,7 @@ def lamb(weight, state, decay, count):
     """Algorithm 2 of You et al. 2020."""
     state["m"] = 0.9 * state.get("m", 0) + 0.1 * weight.grad
     state["v"] = 0.999 * state.get("v", 0) + 0.001 * weight.grad**2
-    ratio = state["m"] / (1 - 0.9**count) / ((state["v"] / (1 - 0.999**count)).sqrt() + 1e-8)
+    ratio = state["m"] / (1 - 0.9**count) / ((state["v"] / (1 - 0.999**count)).sqrt() + EPS)
     return weight.norm() / (ratio + decay * weight).norm() * (ratio + decay * weight)
 
 
@@ -84,12 +85,14 @@ def test_against_torch(train, job, layout, name):
 def test_rprop_against_torch(train, job, layout):
     job = job | {"weight_decay": 0.0}
     expected = oracle.train(**job, make_optimizer=torch.optim.Rprop)
-    assert_same(outcome_of(train(layout, job, optim="rprop").output_dir), expected)
+    assert_same(
+        outcome_of(train(layout, job, optim="rprop", adam_epsilon=None).output_dir), expected
+    )
 
 
 @on(DDP2, ZERO3, ZERO2_OFFLOAD)
 def test_lion_against_its_paper(train, job, layout):
-    run = train(layout, job, optim="lion_32bit")
+    run = train(layout, job, optim="lion_32bit", adam_epsilon=None)
     assert ("CPULion" in train.output) == (layout is ZERO2_OFFLOAD)
     assert_same(
         outcome_of(run.output_dir),
@@ -102,7 +105,7 @@ def test_lion_against_its_paper(train, job, layout):
     [("LAMB", partial(ByFormula, rule=lamb)), ("Adafactor", torch.optim.Adafactor)],
 )
 def test_rules_that_need_whole_tensors(train, job, name, reference):
-    run = train(DDP2, job, optim=name, ds_config="zero0")
+    run = train(DDP2, job, optim=name, ds_config="zero0", adam_epsilon={"LAMB": EPS}.get(name))
     assert_same(outcome_of(run.output_dir), oracle.train(**job, make_optimizer=reference))
 
 
@@ -111,7 +114,8 @@ def test_muon_against_torch(train, job):
         def __init__(self, groups, lr):
             (embedding, *hidden), norms = groups[0]["params"], groups[1]
             muon = torch.optim.Muon(hidden, lr, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-            self.parts = [muon, torch.optim.AdamW([groups[0] | {"params": [embedding]}, norms], lr)]
+            rest = [groups[0] | {"params": [embedding]}, norms]
+            self.parts = [muon, torch.optim.AdamW(rest, lr, eps=EPS)]
             self.param_groups = [group for part in self.parts for group in part.param_groups]
 
         def step(self):
@@ -127,7 +131,7 @@ def test_muon_against_torch(train, job):
 
 def test_lbfgs_against_torch(train, job):
     """Each iteration divides by a difference of gradients and so magnifies rounding: take few."""
-    job = job | {"weight_decay": 0.0, "max_grad_norm": 0, "learning_rate": 0.1, "max_steps": 2}
+    job = job | SGD | {"max_grad_norm": 0, "max_steps": 2}
     run = train(DDP2, job, optim="lbfgs", optim_args="max_iter=2", lr_scheduler_type="constant")
 
     network = transformers.AutoModelForCausalLM.from_pretrained(job["model_name_or_path"])
@@ -167,7 +171,7 @@ def test_the_kernel_is_chosen_and_named(train, job, layout, options, kernel):
 
 def test_a_bad_argument_is_refused_before_the_model_is_read(train, job):
     with pytest.raises(UserError, match="SGD refuses its arguments: Nesterov"):
-        train(DDP1, job, optim="sgd", optim_args="nesterov=true", model_name_or_path="/nowhere")
+        train(DDP1, job | SGD, optim_args="nesterov=true", model_name_or_path="/nowhere")
 
 
 def test_biases_and_norms_are_not_decayed():

@@ -16,6 +16,7 @@ from tests.rig.oracle import Outcome
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
+SGD = {"optim": "sgd", "learning_rate": 0.1, "weight_decay": 0.0, "adam_epsilon": None}
 
 
 def shipped(name, **zero):

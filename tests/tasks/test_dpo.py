@@ -16,6 +16,7 @@ from tests.rig.runs import (
     DDP1,
     DDP2,
     DDP3,
+    SGD,
     ZERO2,
     ZERO3,
     assert_same,
@@ -35,9 +36,7 @@ def job(job, tmp_path_factory):
             folder / "m", tiny.llama_config(attention_dropout=0.1)
         ),
         "dataset": tiny.write_rows(folder / "pairs.jsonl", tiny.preferences(23)),
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "weight_decay": 0.0,
+        **SGD,
     }
 
 
