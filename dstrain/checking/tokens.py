@@ -16,7 +16,7 @@ from dstrain.checkpoint.adapter import ADAPTER_CONFIG
 from dstrain.data.chat import shared_length
 from dstrain.data.corpus import Corpus, training_sources
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Transduction
+from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Transduction, Turns
 from dstrain.errors import UserError, first_line
 from dstrain.planning.facts import Position
 
@@ -70,14 +70,29 @@ def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
             for example, query in zip(examples, queries, strict=False):
                 if isinstance(example, Preference):
                     example = example.chosen
+                if isinstance(example, Turns):
+                    example = _answering(example, *own)
                 if isinstance(example, Example) and not _has_reply(example, query):
                     continue
-                if fault := _prompt_fault(example, query, served):
+                if fault := _prompt_fault(example, query, served, _advice(encoder)):
                     return Finding("template", "FAIL", f"{row.place}: {fault}")
                 count += 1
     if not count:
         return Finding("template", "n/a", "plain text has no prompts")
     return Finding("template", "pass", f"{count} rows are trained on the tokens that are served")
+
+
+def _answering(turns: Turns, prompt: Any) -> Example:
+    """The last example, unless the row ends with a turn that is not trained. Then the prompt."""
+    last = turns.examples[-1]
+    is_answer = shared_length(_input(last), _input(prompt)) >= len(prompt) - 1
+    return last if is_answer else prompt
+
+
+def _advice(encoder: Encoder) -> str:
+    if encoder.options.task == "causal_lm" and encoder.options.train_on != "each_turn":
+        return "Pass --train_on each_turn, which trains a turn after the prompt that asks for it."
+    return "Write the rows as the template serves them, or set --chat_template_path."
 
 
 def _has_reply(example: Example, query: Any) -> bool:
@@ -86,7 +101,7 @@ def _has_reply(example: Example, query: Any) -> bool:
     return not is_text and shared_length(_input(example), _input(query)) < len(example)
 
 
-def _prompt_fault(example: Any, query: Any, tokenizer: Any) -> str | None:
+def _prompt_fault(example: Any, query: Any, tokenizer: Any, advice: str) -> str | None:
     trained, asked = _input(example), _input(query)
     shared, decode = shared_length(trained, asked), tokenizer.decode
     # The prompt's last token may merge with the reply's first, as a trailing space does.
@@ -95,7 +110,7 @@ def _prompt_fault(example: Any, query: Any, tokenizer: Any) -> str | None:
         ours, theirs = (decode(ids[shared : shared + _TOKENS_SHOWN]) for ids in (trained, asked))
         return (
             f"from token {shared + 1}, training has {ours!r} where a served prompt has {theirs!r}. "
-            "Write the rows as the template serves them, or set --chat_template_path."
+            + advice
         )
     is_target = example.labels[shared:] != IGNORED if isinstance(example, Example) else np.ones(1)
     if is_target.any() and not is_target[0]:
@@ -151,8 +166,7 @@ def _cause(kind: str, token: int, shown: str, tokenizer: Any) -> str:
     if token in tokenizer.added_tokens_decoder:
         return (
             f"they end in {tokenizer.convert_ids_to_tokens(token)}, but a server stops only at "
-            f"{shown}. Name the template with --chat_template_path, which makes its end of turn "
-            "a stop token of the export."
+            f"{shown}. End the rows in that token, or write them as conversations."
         )
     return f"they do not end in {shown}. Add it to the rows, or set --chat_template_path."
 

@@ -42,7 +42,7 @@ def as_published(
     if not source.get("is_pickled"):
         tensors = {name: ties[name] for name in ties if name in names.keys} | dict(tensors)
     old_rows = source.get("vocab_size")
-    rows = getattr(model.config.get_text_config(), "vocab_size", None)
+    rows = getattr(model.config.get_text_config(), "vocab_size", 0)
     for key, weight in unloaded.items():
         if rows != old_rows and weight.shape[:1] == (old_rows,):
             unloaded[key] = _Grown(weight, (rows, *weight.shape[1:]), weight.dtype)

@@ -260,7 +260,8 @@ def _is_read_directly(model: Any, weight: str) -> bool:
     *parent, child, leaf = weight.split(".")
     if model.config.model_type in _READ_IN_UNUSED_CODE:
         return False
-    return (child, leaf) in _direct_reads(type(model.get_submodule(".".join(parent))))
+    kind: type = type(model.get_submodule(".".join(parent)))
+    return (child, leaf) in _direct_reads(kind)
 
 
 @functools.cache
