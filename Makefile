@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # DeepSpeed is installed only on Linux; elsewhere the same run goes on DDP.
 LAUNCHER = $(if $(filter Linux,$(shell uname -s)),deepspeed,python)
 
-.PHONY: demo test test-all lint install
+.PHONY: demo test test-all lint install docs/models.md
 
 demo: install
 	$(BIN)/$(LAUNCHER) launch/train.py --ds_config ds_configs/zero3.json
@@ -27,6 +27,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+docs/models.md: install
+	$(BIN)/python -m tests.families.page > $@.new
+	mv $@.new $@
 
 docs/options.md: dstrain/config/options.py docs/make_options.py | install
 	$(BIN)/python docs/make_options.py > $@

@@ -1,3 +1,7 @@
+import re
+
+import pytest
+
 from docs.make_options import page
 from dstrain.config.run_file import read_run_file
 from tests.rig.runs import DDP2, ROOT, metrics
@@ -14,3 +18,17 @@ def test_the_example_run_file_trains(train, job, tmp_path):
     rows.write_text("question,answer\n" + "w1 w2,w3 w4\n" * 70)
     local = {"model_name_or_path": job["model_name_or_path"], "dataset": rows, "eval_dataset": rows}
     assert len(metrics(train(DDP2, options | local).output_dir)) == 3
+
+
+def anchors(file):
+    headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "file", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda file: file.name
+)
+def test_links_lead_somewhere(file):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
+        target = file.parent / path if path else file
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)

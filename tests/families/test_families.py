@@ -4,9 +4,10 @@ import functools
 
 import pytest
 
+from tests.families.page import page
 from tests.families.trial import Trial
 from tests.rig.families import FAMILIES
-from tests.rig.runs import DDP1, ZERO3
+from tests.rig.runs import DDP1, ROOT, ZERO3
 
 QUICK = ("qwen3_5_text", "gemma4_text-moe", "gpt_oss")
 # Those that read a weight outside its module's forward pass, or leave one without a gradient, or
@@ -24,19 +25,26 @@ def case(family, layout):
     return pytest.param((family, layout), id=f"{family}-{layout}", marks=marks)
 
 
-CASES = [case(family, DDP1) for family in FAMILIES] + [case(family, ZERO3) for family in SHARDED]
+def cases(families):
+    sharded = [case(family, ZERO3) for family in families if family in SHARDED]
+    return [case(family, DDP1) for family in families] + sharded
+
+
+MIXTURES = [
+    name for name, sizes in FAMILIES.items() if "expert" in str(sizes) and "dense" not in name
+]
 
 
 @pytest.fixture(scope="module")
 def trial_of(pools, tmp_path_factory):
     @functools.cache
-    def make(family, layout=DDP1):
+    def make(family, layout):
         return Trial(family, pools, tmp_path_factory.mktemp(family), layout)
 
     return make
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=cases(FAMILIES))
 def trial(request, trial_of):
     return trial_of(*request.param)
 
@@ -57,5 +65,16 @@ def test_the_merged_model_has_the_logits_of_the_adapter(trial):
     trial.check_merge()
 
 
+@pytest.mark.parametrize("trial", cases(MIXTURES), indirect=True)
+def test_fused_experts_are_adapted_as_by_plain_peft_and_merged(trial):
+    trial.check_experts()
+
+
 def test_predictions_are_those_of_plain_greedy_generation(trial):
     trial.check_generation()
+
+
+@pytest.mark.slow
+def test_the_page_of_models_is_current(trial_of):
+    made = page(lambda family: trial_of(family, DDP1))
+    assert (ROOT / "docs/models.md").read_text() == made + "\n", "run `make docs/models.md`"
