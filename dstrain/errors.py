@@ -3,14 +3,14 @@
 import difflib
 from collections.abc import Iterable, Mapping
 
-from dstrain.redaction import redact
+from dstrain.redaction import printable, redact
 
 
 class UserError(Exception):
     """A failure whose message names the cause and the fix. It is shown without a traceback."""
 
     def __str__(self) -> str:
-        return redact(super().__str__())
+        return printable(redact(super().__str__()))
 
     @classmethod
     def listing(cls, heading: str, problems: Iterable[str], fix: str = "") -> "UserError":

@@ -4,14 +4,17 @@ import codecs
 import contextlib
 import json
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from dstrain import limits
 from dstrain.errors import UserError
 
-MAX_CONFIG_BYTES = 1_000_000
+_CHECKSUM = "checksum"
 
 
 def encoding_of(head: bytes) -> str:
@@ -29,10 +32,10 @@ def read_config_text(path: Path) -> str:
     """The text of a small hand-edited file, whatever its encoding and line ends."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
+            content = file.read(limits.CONFIG_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}\nCheck the path.") from None
-    if len(content) > MAX_CONFIG_BYTES:
+    if len(content) > limits.CONFIG_BYTES:
         raise UserError(f"{path} is over 1 MB, too large for a config\nCheck the path.")
     try:
         text = content.decode(encoding_of(content))
@@ -44,6 +47,7 @@ def read_config_text(path: Path) -> str:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
+    draft.unlink(missing_ok=True)  # a link of that name would lead elsewhere
     draft.write_text(text, encoding="utf-8")
     flush_to_disk(draft)
     draft.replace(path)
@@ -51,6 +55,50 @@ def write_atomically(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """Return a JSON object with a checksum of itself added."""
+    content = {key: value for key, value in content.items() if key != _CHECKSUM}
+    return content | {_CHECKSUM: fingerprint(json.loads(json.dumps(content)))}
+
+
+def is_intact(content: dict[str, Any]) -> bool:
+    """Return whether a JSON object is as `sealed` made it."""
+    return bool(content.get(_CHECKSUM) == sealed(content)[_CHECKSUM])
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "xxh3_64": checksum(path)}
+
+
+def damage_to(path: Path, described: dict[str, Any]) -> str | None:
+    """Return how a file differs from what `describe_file` gave, as the end of a sentence."""
+    try:
+        if not path.is_file():
+            return "is missing"
+        if (size := path.stat().st_size) != described["bytes"]:
+            return f"has {size} of its {described['bytes']} bytes"
+        return None if checksum(path) == described["xxh3_64"] else "does not match its checksum"
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}\nCheck its permissions.") from None
+
+
+def leading_outside(names: Iterable[str]) -> str | None:
+    """Return the first of these file names that would not stay inside the folder that it is in."""
+    for name in names:
+        if not name.isprintable() or {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
+            return name or "an empty name"
+    return None
+
+
+def remove(path: Path) -> None:
+    """Remove a folder or a file as far as possible. Of a link, remove only the link."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def append_if_possible(path: Path, line: Any) -> None:
@@ -95,7 +143,7 @@ def fingerprint(content: Any) -> str:
 def cache_folder() -> Path:
     """Where tokenised data and compiled kernels are kept. It is safe to delete between runs."""
     if folder := os.environ.get("DSTRAIN_CACHE"):
-        return Path(folder)
+        return Path(folder).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dstrain"
 
 

@@ -95,7 +95,9 @@ def prepare(
     identity = identify(
         plan, model_fingerprint, corpus.fingerprint, classes.names if classes else ()
     )
-    if len(set(ranks.gather(corpus.fingerprint))) > 1:
+    if corpus.stream_fingerprint:
+        identity["stream_fingerprint"] = corpus.stream_fingerprint
+    if len(set(ranks.gather(f"{corpus.fingerprint}{corpus.stream_fingerprint}"))) > 1:
         raise UserError(
             "the data differs from one machine to another\nGive them all the same files."
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from dstrain.logs import file as log_file
-from dstrain.redaction import redact
+from dstrain.redaction import printable, redact
 
 _speaking = True
 _is_rehearsing = False
@@ -59,5 +59,5 @@ def _write(text: str, stream: TextIO) -> None:
     # The reader may be gone with the launcher, and the run must still get to save.
     with contextlib.suppress(OSError):
         if is_speaking():
-            stream.write(f"{redact(text)}\n")
+            stream.write(f"{printable(redact(text))}\n")
             stream.flush()

@@ -1,4 +1,4 @@
-"""Keeping tokens, keys and passwords out of all that a run writes down or sends."""
+"""Keeping secrets out of all that a run writes or sends, and control characters off the screen."""
 
 import os
 import re
@@ -25,6 +25,13 @@ _PATTERNS = [
     re.compile(r"()(?<![A-Za-z0-9])(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"),
     re.compile(r"()(?<![A-Za-z0-9])(?:wandb_v1|github_pat)_\w{30,}"),
 ]
+# All but the tab and the line break, and with those that turn the direction of text around.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on, as in `\\x1b`."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def redact(text: str) -> str:

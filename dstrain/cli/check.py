@@ -8,9 +8,10 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
 
+from dstrain import limits
 from dstrain.checking.findings import CheckResult
 from dstrain.cli.ranks import run_on_ranks
-from dstrain.config.flags import Parser, positive_integer
+from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
 from dstrain.messages import one_line, say
 
@@ -21,7 +22,7 @@ def run(arguments: Sequence[str]) -> int:
     parser = Parser("check", __doc__)
     parser.add_argument(
         "--layers",
-        type=positive_integer,
+        type=count_up_to(limits.COUNT),
         metavar="N",
         help="Keep this many of the model's layers. Default: as many as the reference can take.",
     )

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from dstrain.config.flags import Parser, positive_integer
+from dstrain import limits
+from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
 from dstrain.errors import UserError
+from dstrain.messages import say
 
 if TYPE_CHECKING:
     from dstrain.data.encoders.base import Encoder
@@ -27,7 +29,7 @@ def run(arguments: Sequence[str]) -> int:
     )
     parser.add_argument(
         "--num_examples",
-        type=positive_integer,
+        type=count_up_to(limits.COUNT),
         metavar="N",
         help="Examples to show. Default: 3; with --json, all.",
     )
@@ -66,7 +68,7 @@ def _show(config: RunConfig, count: int) -> None:
     for source in sources:
         if config.streaming:
             head = list(itertools.islice(_examples(source, encoder), _STREAM_EXAMPLES_COUNTED))
-            print(f"{source.name}: the first {len(head):,} examples of the stream")
+            say(f"{source.name}: the first {len(head):,} examples of the stream")
             preview.show(head[:count], list(map(len, head)), encoder.tokenizer)
         else:
             examples = tokenised(source, encoder)

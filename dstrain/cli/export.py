@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import dstrain
 from dstrain.config.flags import Parser
+from dstrain.messages import say
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -27,7 +28,7 @@ def run(arguments: Sequence[str]) -> int:
         max_shard_bytes=parsed.max_shard_size,
         merge=parsed.merge,
     )
-    print(f"The model is in {parsed.out}.")
+    say(f"The model is in {parsed.out}.")
     return 0
 
 

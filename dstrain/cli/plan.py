@@ -10,8 +10,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from dstrain import limits
 from dstrain.config.ds.document import leaves
-from dstrain.config.flags import Parser, positive_integer
+from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
 from dstrain.errors import UserError
 from dstrain.messages import notice
@@ -43,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _parser() -> Parser:
     parser = Parser("plan", __doc__)
-    count: dict[str, Any] = {"type": positive_integer, "metavar": "N"}
+    count: dict[str, Any] = {"type": count_up_to(limits.WORLD_SIZE), "metavar": "N"}
     parser.add_argument("--world_size", default=1, help="Ranks in all. Default: 1.", **count)
     parser.add_argument(
         "--nodes", help=f"Machines. Default: one for every {_RANKS_PER_NODE} ranks.", **count

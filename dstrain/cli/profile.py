@@ -10,8 +10,9 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from dstrain import limits
 from dstrain.cli.ranks import run_on_ranks
-from dstrain.config.flags import Parser, positive_integer
+from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
 from dstrain.messages import say, say_table
 from dstrain.planning.memory import size
@@ -31,7 +32,7 @@ def run(arguments: Sequence[str]) -> int:
     ):
         described = f"{purpose} Default: {default}."
         parser.add_argument(
-            flag, type=positive_integer, default=default, metavar="N", help=described
+            flag, type=count_up_to(limits.COUNT), default=default, metavar="N", help=described
         )
     parser.add_argument(
         "--trace",

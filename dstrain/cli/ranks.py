@@ -4,7 +4,8 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 
-from dstrain.config.flags import Parser, positive_integer
+from dstrain import limits
+from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import SUPERVISED, find_launcher, is_launched
 from dstrain.distributed.supervisor import supervise
@@ -16,7 +17,10 @@ def run_on_ranks(
 ) -> int:
     """Do the command's work as a rank, or start the ranks that `--nproc` asks for."""
     parser.add_argument(
-        "--nproc", type=positive_integer, metavar="N", help="Start N ranks on this machine."
+        "--nproc",
+        type=count_up_to(limits.PROCESSES),
+        metavar="N",
+        help="Start N ranks on this machine.",
     )
     parser.add_run_options()
     find_launcher()

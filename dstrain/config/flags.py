@@ -1,7 +1,7 @@
 """Command-line flags, made from RunConfig."""
 
 import argparse
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -108,7 +108,14 @@ def _hint(annotation: Any) -> str:
     return "|".join(_choices(annotation)) or "VALUE"
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, 1 or more")
-    return int(text)
+def count_up_to(most: int) -> Callable[[str], int]:
+    """Return an argparse type for a whole number from 1 to `most`."""
+
+    def count(text: str) -> int:
+        if not text.isdecimal() or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} should be a whole number from 1 to {most:,}"
+            )
+        return int(text)
+
+    return count

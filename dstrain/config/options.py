@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from dstrain import limits
 from dstrain.config import values as v
 from dstrain.config.optimizers import optimizer_named
 from dstrain.config.schedules import schedule_named
@@ -87,7 +88,7 @@ class RunConfig(BaseModel):
     use_peft: bool = _lora(
         False, "Train a LoRA adapter, and leave the model's weights as they are."
     )
-    lora_r: v.Count = _lora(16, "The adapter's rank.")
+    lora_r: Annotated[v.Count, Field(le=limits.LORA_RANK)] = _lora(16, "The adapter's rank.")
     lora_alpha: v.Count = _lora(32, "Its output is scaled by this over the rank.")
     lora_dropout: v.Beta = _lora(0.0, "Dropout on its input.")
     lora_target_modules: v.Words = _lora(
@@ -121,7 +122,7 @@ class RunConfig(BaseModel):
         None, "Default: regression if the labels are numbers and not all are whole."
     )
 
-    max_new_tokens: v.Count | None = _generation(
+    max_new_tokens: v.Length | None = _generation(
         None, "Most tokens to generate. Default: 256, or half the model's limit if that is less."
     )
     do_sample: bool | None = _generation(
@@ -163,7 +164,7 @@ class RunConfig(BaseModel):
     shuffle: bool = _data(True, "Give every epoch its own order, drawn from the seed.")
     shuffle_window: v.Count = _data(10_000, "Rows that a stream shuffles at a time.")
     skip_bad_rows: bool = _data(False, "Count a bad row and go on, instead of stopping.", OUTPUT)
-    dataset_num_proc: v.Count | None = _data(
+    dataset_num_proc: Annotated[v.Count, Field(le=limits.PROCESSES)] | None = _data(
         None, "Processes that tokenise. Default: one for each core, up to 16.", LAYOUT
     )
 
@@ -191,7 +192,7 @@ class RunConfig(BaseModel):
     added_tokens: v.Words = _examples(
         (), "Tokens to add to the vocabulary, such as <think>,</think>."
     )
-    max_length: Annotated[v.Count, Field(ge=2)] | None = _examples(
+    max_length: Annotated[v.Length, Field(ge=2)] | None = _examples(
         None, "Most tokens in an example. Default: the model's limit, at most 4096."
     )
     truncation_mode: Annotated[Literal["keep_start", "keep_end", "drop"], v.FoldCase] = _examples(
@@ -199,20 +200,22 @@ class RunConfig(BaseModel):
     )
     packing: bool = _examples(True, "Lay examples end to end instead of padding them.", LAYOUT)
 
-    global_batch_size: v.Count | None = _batch(
+    global_batch_size: v.BatchSize | None = _batch(
         None, "Examples in a step. Default: the next two times the ranks, else 32.", RESULT
     )
-    per_device_train_batch_size: v.Count | None = _batch(
+    per_device_train_batch_size: v.BatchSize | None = _batch(
         None, "A micro-batch holds at most this many of the longest example. Default: what fits."
     )
-    gradient_accumulation_steps: v.Count | None = _batch(
+    gradient_accumulation_steps: v.BatchSize | None = _batch(
         None, "Most micro-batches a rank runs in a step. Default: as many as needed."
     )
-    per_device_eval_batch_size: v.Count | None = _batch(
+    per_device_eval_batch_size: v.BatchSize | None = _batch(
         None, "The micro-batch size in evaluation. Default: as in training."
     )
 
-    num_train_epochs: v.Positive = _length(1.0, "Passes over the data.")
+    num_train_epochs: Annotated[v.Positive, Field(le=limits.COUNT)] = _length(
+        1.0, "Passes over the data."
+    )
     max_steps: v.Count | None = _length(None, "Steps to take, instead of a number of epochs.")
 
     optim: Annotated[str, AfterValidator(optimizer_named)] = _optimizer(
@@ -289,7 +292,9 @@ class RunConfig(BaseModel):
     torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.")
     tf32: bool = _speed(False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.")
 
-    dataloader_num_workers: v.Whole = _trainer(0, "Processes on each rank that load examples.")
+    dataloader_num_workers: Annotated[v.Whole, Field(le=limits.PROCESSES)] = _trainer(
+        0, "Processes on each rank that load examples."
+    )
     sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", RESULT)
     ddp_find_unused_parameters: bool = _trainer(
         False, "Give a weight that a batch leaves unused a gradient of zero.", RESULT

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from dstrain.config.bounded_yaml import load_yaml
 from dstrain.config.options import RunConfig
 from dstrain.config.sampling import SAMPLING, asks_to_sample
 from dstrain.config.spellings import MASK_SWITCHES, PRECISION_SWITCHES, usual_spelling
@@ -37,13 +38,13 @@ def read_run_file(path: Path) -> dict[str, Any]:
     if _is_json(text):
         text = text.replace("\t", " ")  # tab indents are all that keeps JSON from being YAML
     try:
-        options = yaml.load(text, _TextLoader)
+        options = load_yaml(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
             f"{path}{line}: {error.problem}\nMend the file; it is read as YAML."
         ) from None
-    except (yaml.YAMLError, RecursionError):
+    except yaml.YAMLError:
         options = None
     if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
         raise UserError(f"{path} is not a run file\nWrite one `option: value` on each line.")

@@ -93,7 +93,7 @@ def describe_invalid(error: ValidationError, known: Iterable[str]) -> list[str]:
             match = nearest(name, [*known, *ALIASES, *PRECISION_SWITCHES, *MASK_SWITCHES])
             problem = f"--{name} is not an option" + (f"; did you mean --{match}?" if match else "")
         else:
-            problem = f"--{name} {detail['input']!r} {reason_of(detail['msg'])}"
+            problem = f"--{name} {detail['input']!r:.200} {reason_of(detail['msg'])}"
         problems.setdefault(name, problem)
     return list(problems.values())
 

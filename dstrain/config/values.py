@@ -1,12 +1,16 @@
 """Types for options, lenient about how a shell or an editor spells the value."""
 
 import glob
+import itertools
 import json
 import os
 import re
+from decimal import Decimal
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
+
+from dstrain import limits
 
 
 def parse_scalar(value: Any) -> Any:
@@ -16,10 +20,10 @@ def parse_scalar(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
-    for parse in (json.loads, float):
+    for parse in (_json, float):
         try:
             return parse("null" if word == "none" else word)
-        except (ValueError, RecursionError):
+        except ValueError:
             continue
     return value
 
@@ -39,19 +43,28 @@ def _expand_home(text: str) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 - Path would rewrite "./x" and URLs
 
 
+def _json(text: str) -> Any:
+    if (
+        max(itertools.accumulate((c in "[{") - (c in "]}") for c in text), default=0)
+        > limits.NESTING
+    ):
+        raise ValueError(f"is nested more than {limits.NESTING} levels deep")
+    return json.loads(text)
+
+
 def _words(value: Any) -> Any:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return [value]
     if not isinstance(value, str):
         return value
     if re.match(r'\s*\[\s*["\d\]]', value):  # a JSON list, unlike the token [PAD]
-        return json.loads(value)
+        return _json(value)
     return [word.strip() for word in value.split(",") if word.strip()]
 
 
 def _keywords(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = json.loads(value)
+        value = _json(value)
     elif isinstance(value, str):
         pairs = [word.partition("=") for word in re.split(r",(?![^\[]*\])", value) if word.strip()]
         if not all(equals for _, equals, _ in pairs):
@@ -66,7 +79,7 @@ def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value.lower().replace(" ", "")
-    part = r"(\d+(?:\.\d+)?)(d|h|min|m|s|$)"
+    part = r"(\d++(?:\.\d++)?)(d|h|min|m|s|$)"
     if not re.fullmatch(f"(?:{part})+", text):
         raise ValueError("should be a duration such as 90s, 15m or 3h50m")
     unit_seconds = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
@@ -81,7 +94,7 @@ def _bytes(value: Any) -> Any:
         raise ValueError("should be a size such as 6GiB or 500MB")
     amount, prefix, unit, plain = size.groups()
     base = 1000 if unit == "b" else 1024  # a bare 6G is binary, as it is to SLURM and Docker
-    return int(plain or float(amount) * base ** (1 + "kmgt".index(prefix)))
+    return int(plain or Decimal(amount) * base ** (1 + "kmgt".index(prefix)))
 
 
 def _sources(value: Any) -> Any:
@@ -116,13 +129,15 @@ Sources = Annotated[Any, BeforeValidator(_sources)]
 FoldCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+BatchSize = Annotated[Count, Field(le=limits.BATCH_SIZE)]
+Length = Annotated[Count, Field(le=limits.TOKENS)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
-Bytes = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
+Seconds = Annotated[float, Field(gt=0, le=limits.SECONDS), BeforeValidator(_seconds)]
+Bytes = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_bytes)]
 Location = Annotated[
     str, Field(min_length=1), BeforeValidator(_path_text), AfterValidator(_expand_home)
 ]

@@ -1,7 +1,6 @@
 """Tokenised examples on disk: made once, memory-mapped, and named after all that decides them."""
 
 import json
-import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,13 +22,26 @@ from dstrain.data.classes import MOST_CLASSES
 from dstrain.data.encoders.base import Encoded, Encoder
 from dstrain.data.examples import Item, Labelled, unpacked
 from dstrain.data.parallel import encode_in_parallel
+from dstrain.data.pruning import mark_in_use, prune_cache
 from dstrain.data.sources import Source
 from dstrain.errors import UserError
-from dstrain.files import cache_folder, checksum, fingerprint, flush_to_disk, write_json
+from dstrain.files import (
+    cache_folder,
+    checksum,
+    damage_to,
+    describe_file,
+    fingerprint,
+    flush_to_disk,
+    is_intact,
+    remove,
+    sealed,
+    write_json,
+)
 
 # Every example's arrays end to end; where each array ends; and each example's length.
 _FILES = {"values": np.int32, "ends": np.int64, "lengths": np.int32}
 _VALUES_SCANNED_AT_ONCE = 2**23
+_SUMMARY = "summary.json"
 
 
 @dataclass
@@ -39,20 +51,20 @@ class Summary:
     first_skipped: str | None = None
     fingerprint: str = ""  # of the examples themselves, so not of a file's name or encoding
     labels: list[str] = field(default_factory=list)
-    sizes: Counter[str] = field(default_factory=Counter)  # the numbers in each file
+    files: dict[str, Any] = field(default_factory=dict)  # each one's size and checksum
 
 
 class CachedExamples:
     def __init__(self, folder: Path, kind: type[Item]) -> None:
-        stored = json.loads((folder / "summary.json").read_text())
-        counters = {name: Counter(stored[name]) for name in ("counts", "sizes")}
-        self.summary, self._kind = Summary(**stored | counters), kind
-        sizes = self.summary.sizes
-        # Mapping raises if a file is shorter than the summary says.
+        """Open an entry and check all of it. OSError or ValueError means that it is not whole."""
+        stored = json.loads((folder / _SUMMARY).read_bytes())
+        if not (isinstance(stored, dict) and is_intact(stored)):
+            raise ValueError(f"{_SUMMARY} does not match its checksum")
+        summary = stored["summary"]
+        self.summary = Summary(**summary | {"counts": Counter(summary["counts"])})
+        self._kind = kind
         self._values, self._ends, self._lengths = (
-            np.memmap(folder / name, dtype, "r", shape=sizes[name])
-            if sizes[name]
-            else np.zeros(0, dtype)
+            _mapped(folder / name, dtype, self.summary.files[name])
             for name, dtype in _FILES.items()
         )
 
@@ -83,30 +95,50 @@ class CachedExamples:
         return found
 
 
+def _mapped(path: Path, dtype: Any, described: dict[str, Any]) -> NDArray[Any]:
+    with path.open("rb") as file:
+        mark_in_use(file)
+        if damage := damage_to(path, described):
+            raise ValueError(f"{path.name} {damage}")
+        return np.memmap(file, dtype, "r") if described["bytes"] else np.zeros(0, dtype)
+
+
 def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExamples:
-    root = cache_folder() / "data"
     key, is_reusable = _key(source, encoder)
+    folder = cache_folder() / "data" / key
+    # First without the lock, so that the ranks of a machine check the entry at the same time.
+    if is_reusable and (found := _open(folder, encoder)) is not None:
+        source.check_unchanged()
+        return found
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        prune_cache()
         # Whoever loses the race for the lock finds the folder made.
-        with FileLock(root / f"{key}.lock"):
-            if is_reusable and (found := _open(root / key, encoder)) is not None:
+        with FileLock(folder.with_suffix(".lock")):
+            if is_reusable and (found := _open(folder, encoder)) is not None:
                 return found
-            draft = root / f"{key}.partial"
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            try:
-                _write(draft, _with_progress(encode_in_parallel(source.rows(), encoder, workers)))
-                shutil.rmtree(root / key, ignore_errors=True)
-                draft.rename(root / key)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-            return CachedExamples(root / key, encoder.kind)
+            if is_reusable and folder.exists():
+                messages.notice(f"{source.name} is tokenised again: its cache {folder} is damaged")
+            _make(folder, source, encoder, workers)
+            return CachedExamples(folder, encoder.kind)
     except OSError as error:
         raise UserError(
-            f"cannot write the data cache in {root}: {error.strerror}\n"
+            f"cannot write the data cache in {folder.parent}: {error.strerror}\n"
             "Point DSTRAIN_CACHE at a folder with room, or pass --streaming."
         ) from None
+
+
+def _make(folder: Path, source: Source, encoder: Encoder, workers: int) -> None:
+    draft = folder.with_suffix(".partial")
+    remove(draft)
+    draft.mkdir()
+    try:
+        with source.unchanging():
+            _write(draft, _with_progress(encode_in_parallel(source.rows(), encoder, workers)))
+        remove(folder)
+        draft.rename(folder)
+    finally:
+        remove(draft)
 
 
 def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
@@ -122,13 +154,13 @@ def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
 def _open(folder: Path, encoder: Encoder) -> CachedExamples | None:
     try:
         return CachedExamples(folder, encoder.kind)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
 
 
 def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
     summary, digest = Summary(), xxhash.xxh3_64()
-    counts, sizes = summary.counts, summary.sizes
+    counts, end = summary.counts, 0
     labels: set[str] = set()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
@@ -144,16 +176,14 @@ def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
                 for array in example.to_arrays():
                     files["values"].write(content := np.asarray(array, np.int32).tobytes())
                     digest.update(content)
-                    sizes["values"] += len(array)
-                    sizes["ends"] += 1
-                    files["ends"].write(np.int64(sizes["values"]).tobytes())
+                    files["ends"].write(np.int64(end := end + len(array)).tobytes())
                 files["lengths"].write(np.int32(len(example)).tobytes())
                 digest.update(np.int64(counts["tokens"]).tobytes())
     for name in _FILES:
         flush_to_disk(folder / name)
-    sizes["lengths"] = counts["examples"]
+        summary.files[name] = describe_file(folder / name)
     summary.fingerprint, summary.labels = digest.hexdigest(), sorted(labels)
-    write_json(folder / "summary.json", vars(summary))
+    write_json(folder / _SUMMARY, sealed({"summary": vars(summary)}))
 
 
 def _with_progress(chunks: Iterable[Encoded]) -> Iterator[Encoded]:

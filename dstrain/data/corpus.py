@@ -12,9 +12,10 @@ from dstrain.data.cache import CachedExamples, cached_examples
 from dstrain.data.cells import folded
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Epochs, Examples, Joined, Sampler, hold_out
-from dstrain.data.rows import BadRow
-from dstrain.data.sources import Source, SourceOpener
-from dstrain.data.stream import Stream, Streams
+from dstrain.data.parallel import in_chunks
+from dstrain.data.rows import BadRow, Row
+from dstrain.data.sources import FileShard, Source, SourceOpener
+from dstrain.data.stream import Stream, Streams, sample_checksum
 from dstrain.data.summary import describe_counts, nothing_to_train_on, remarks
 from dstrain.distributed.hardware import core_count
 from dstrain.errors import UserError
@@ -22,7 +23,8 @@ from dstrain.files import fingerprint
 from dstrain.messages import notice, say
 from dstrain.planning.facts import DataShape
 
-_ROWS_CHECKED_BEFORE_STREAMING = 100
+_ROWS_CHECKED_FIRST, _BYTES_CHECKED_FIRST = 100, 2**22
+_MOST_BYTES_CHECKSUMMED = 2**31
 _ANSWERS = ("completion_column", "label_column", "chosen_column", "rejected_column")
 
 
@@ -35,6 +37,7 @@ class Corpus:
     evaluation_fingerprint: str
     longest_in_evaluation: int
     encoder: Encoder  # which by now knows a classifier's classes
+    stream_fingerprint: str | None = None  # a closer look at a stream than `fingerprint` takes
 
 
 def open_corpus(encoder: Encoder) -> Corpus:
@@ -52,7 +55,8 @@ def open_corpus(encoder: Encoder) -> Corpus:
     tested = fingerprint({prefix: test.summary.fingerprint for prefix, test in tests.items()})
     seed = options.seed if options.shuffle else None
     if options.streaming:
-        return Corpus(*_streamed(sources, encoder, seed), evaluation, tested, longest, encoder)
+        streamed = _streamed(sources, encoder, seed)
+        return Corpus(*streamed, evaluation, tested, longest, encoder, _stream_fingerprint(sources))
 
     parts: list[Examples] = list(cached)
     if options.validation_split:
@@ -116,9 +120,7 @@ def _streamed(
 ) -> tuple[Sampler, DataShape, str]:
     options = encoder.options
     for source in sources:
-        counts = encoder.encode(
-            itertools.islice(source.rows(), _ROWS_CHECKED_BEFORE_STREAMING)
-        ).counts
+        counts = encoder.encode(_first_rows(source)).counts
         if not counts["rows"]:
             raise nothing_to_train_on(source.name, counts, encoder.max_length)
     content = [
@@ -133,6 +135,18 @@ def _streamed(
     )
     shape = DataShape(0, encoder.longest_possible)
     return streams, shape, fingerprint([content, encoder.fingerprint()])
+
+
+def _first_rows(source: Source) -> list[Row]:
+    return next(in_chunks(source.rows(), _ROWS_CHECKED_FIRST, _BYTES_CHECKED_FIRST), [])
+
+
+def _stream_fingerprint(sources: list[Source]) -> str:
+    """Cover each source's first rows, and every byte of the files unless they are too large."""
+    files = [one for source in sources for one in source.shards if isinstance(one, FileShard)]
+    is_small = sum(file.stamp[0] for file in files) <= _MOST_BYTES_CHECKSUMMED
+    contents = [file.fingerprint(thorough=True) for file in files if is_small]
+    return fingerprint([contents, [sample_checksum(_first_rows(source)) for source in sources]])
 
 
 def by_name(sources: Any) -> dict[str, Any]:
@@ -171,7 +185,7 @@ def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
     }
     found: dict[str, None] = {}
     for source in sources if named else ():
-        for row in itertools.islice(source.rows(), _ROWS_CHECKED_BEFORE_STREAMING):
+        for row in _first_rows(source):
             if not isinstance(row.fields, BadRow):
                 found |= dict.fromkeys(row.fields)
     for option, column in named.items():

@@ -32,6 +32,17 @@ class FileShard:
     line_column: str | None = None  # if set, each line of plain text is a row with this column
     begin: Bookmark = Bookmark()  # noqa: RUF009 - it is immutable
     end: Bookmark | None = None
+    stamp: tuple[int, ...] = ()  # of the file, when it was opened
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stamp", self.stamp or _stamp_of(self.path))
+
+    def check_unchanged(self) -> None:
+        if _stamp_of(self.path) != self.stamp:
+            raise UserError(
+                f"{self.path} changed while it was being read\n"
+                "Let whatever writes it finish, and run the same command."
+            )
 
     def rows(self, start: Bookmark) -> Iterator[Row]:
         start = max(start, self.begin)
@@ -77,6 +88,14 @@ class FileShard:
         if kind in TEXT_FORMATS:
             return line_rows(self.path, start, str(self.line_column))
         return (parquet_rows if kind == ".parquet" else arrow_rows)(self.path, start)
+
+
+def _stamp_of(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:  # reading it will say why
+        return (-1,)
+    return status.st_size, status.st_mtime_ns
 
 
 def _up_to(rows: Iterator[Row], start: Bookmark, end: Bookmark) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from dstrain.config.bounded_yaml import load_yaml
 from dstrain.data.file_shards import FORMATS, TEXT_FORMATS, format_of
 from dstrain.errors import UserError, first_line, suggest
 from dstrain.messages import notice
@@ -105,8 +106,9 @@ def _configs_in_card(folder: Path) -> list[Config]:
     card = folder / "README.md"
     try:
         text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
-        metadata = yaml.safe_load(match[1]) if (match := _FRONT_MATTER.match(text)) else None
-    except (OSError, yaml.YAMLError) as error:
+        match = _FRONT_MATTER.match(text)
+        metadata = match and load_yaml(match[1], yaml.SafeLoader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(
             f"cannot read the dataset card {card}: {first_line(error)}\n"
             "Fix it, or name the data files with a glob."

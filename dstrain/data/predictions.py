@@ -20,6 +20,7 @@ class PredictionFile:
         """`sources` give the rows to write, which come from `data`. It is never overwritten."""
         self._path, self._ranks = path, ranks
         self._draft = path.with_name(f"{path.name}.partial")
+        self._data = data
         self._rows = (row for source in sources for row in source.rows())
         shards = [shard for source in data for shard in source.shards]
         self._inputs = [shard.path for shard in shards if isinstance(shard, FileShard)]
@@ -42,7 +43,8 @@ class PredictionFile:
             raise UserError(f"--output {self._path} is a folder or the data\nName another file.")
         with self._writing():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft.write_text("")
+            self._draft.unlink(missing_ok=True)
+            self._draft.touch()
 
     def _append(self, predictions: Sequence[dict[str, Any]]) -> None:
         with (
@@ -50,11 +52,14 @@ class PredictionFile:
             self._draft.open("a", encoding="utf-8", errors="backslashreplace") as file,
         ):
             for prediction, row in zip(predictions, self._rows, strict=False):
-                assert isinstance(row.fields, dict)  # a bad row was refused beforehand
+                if not isinstance(row.fields, dict):  # a bad row was refused beforehand
+                    raise UserError(f"{row.place} changed while it was being read\nRun it again.")
                 own = {f"input_{k}" if k in prediction else k: v for k, v in row.fields.items()}
                 file.write(json.dumps(own | prediction, ensure_ascii=False, default=str) + "\n")
 
     def _publish(self) -> None:
+        for source in self._data:
+            source.check_unchanged()
         with self._writing():
             self._draft.replace(self._path)
 

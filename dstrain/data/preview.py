@@ -1,7 +1,6 @@
 """Examples with their trained tokens marked, and a histogram of lengths."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +18,9 @@ from dstrain.data.examples import (
     Transduction,
     unpacked,
 )
+from dstrain.redaction import printable
 
 _BINS, _BAR_WIDTH = 10, 40
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show(examples: Sequence[Item], lengths: ArrayLike, tokenizer: Any) -> None:
@@ -59,7 +58,7 @@ def _shown(example: Item, tokenizer: Any) -> Text:
 
 def _marked(is_trained: bool, text: str) -> Text:
     """Built from Text, and with control characters spelt out, so that data stays data."""
-    shown = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    shown = printable(text)
     return Text(f"⟦{shown}⟧", style="green") if is_trained else Text(shown, style="dim")
 
 

@@ -1,5 +1,6 @@
 """Where rows come from: files, folders, globs, the hub, or `datasets` objects."""
 
+import contextlib
 import glob
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,6 +36,22 @@ class Source:
     def rows(self) -> Iterator[Row]:
         for shard in self.shards:
             yield from shard.rows(Bookmark())
+
+    def check_unchanged(self) -> None:
+        """Raise if one of its files has been written to since the source was opened."""
+        for shard in self.shards:
+            if isinstance(shard, FileShard):
+                shard.check_unchanged()
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """Check that afterwards. A change is also the true cause of an error in reading."""
+        try:
+            yield
+        except UserError:
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
 
 
 @dataclass(frozen=True)
@@ -101,6 +118,8 @@ class SourceOpener:
                     f"{source} holds no data in a known format\nA data file's name ends in "
                     f"{', '.join(FORMATS)}, and then .gz or .zst if packed."
                 )
+            # A stream opens its files again all through the run, in whatever working directory.
+            files = [file.absolute() for file in files] if self.streaming else files
             whole = [FileShard(file, self.is_row, self.ignored, self.line_column) for file in files]
             shards += slice_shards(whole, *part.bounds(partial(count_rows, whole)))
         shards = slice_shards(shards, 0, self.max_rows)

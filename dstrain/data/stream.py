@@ -4,22 +4,27 @@ Every rank reads the same rows in the same order, so the steps are the same on a
 """
 
 import itertools
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import xxhash
 
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import unpacked
 from dstrain.data.order import Draw, permutation
 from dstrain.data.parallel import in_chunks
-from dstrain.data.rows import Bookmark
-from dstrain.data.sources import Source
+from dstrain.data.rows import Bookmark, Row, Text
+from dstrain.data.sources import Shard, Source
 from dstrain.data.summary import nothing_to_train_on, template_remarks
+from dstrain.errors import UserError
 from dstrain.messages import notice
 from dstrain.planning.facts import Position
 
 _WINDOW_BYTES = 2**24
+_ROWS_SAMPLED = 100
 
 
 class Cursor(NamedTuple):
@@ -30,6 +35,19 @@ class Cursor(NamedTuple):
     line: int = 0
     byte: int = 0
     taken: int = 0
+    sample: str = ""  # a checksum of the window's first rows, by which a resume knows them again
+
+
+def sample_checksum(rows: Iterable[Row]) -> str:
+    """Return a checksum of the first few rows, whatever their source is called."""
+    sample = [row.fields for row in itertools.islice(rows, _ROWS_SAMPLED)]
+    text = json.dumps(sample, default=_as_text, skipkeys=True)
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def _as_text(value: Any) -> str:
+    """Another object's text may hold its address, which differs from run to run."""
+    return str(value) if isinstance(value, Text | bytes) else type(value).__name__
 
 
 class Stream:
@@ -51,8 +69,8 @@ class Stream:
     def _epoch(self, cursor: Cursor, counts: Counter[str]) -> Iterator[tuple[Cursor, Any]]:
         shards = permutation(len(self.source.shards), self._seed, cursor.epoch)
         for shard in shards[cursor.shard :]:
-            rows = self.source.shards[shard].rows(Bookmark(cursor.line, cursor.byte))
-            for window in in_chunks(rows, self._encoder.options.shuffle_window, _WINDOW_BYTES):
+            for window in self._windows(self.source.shards[shard], cursor):
+                cursor = cursor._replace(sample=sample_checksum(window))
                 encoded = self._encoder.encode(window)
                 counts.update(encoded.counts, examples=len(encoded.examples))
                 self._report(encoded.counts, encoded.first_skipped)
@@ -61,6 +79,22 @@ class Stream:
                     yield cursor._replace(taken=taken), encoded.examples[order[taken]]
                 cursor = Cursor(cursor.epoch, cursor.shard, *window[-1].after)
             cursor = Cursor(cursor.epoch, cursor.shard + 1)
+
+    def _windows(self, shard: Shard, start: Cursor) -> Iterator[list[Row]]:
+        rows, expected = shard.rows(Bookmark(start.line, start.byte)), start.sample
+        windows = in_chunks(rows, self._encoder.options.shuffle_window, _WINDOW_BYTES)
+        while True:
+            with Source(self.source.name, [shard]).unchanging():
+                window = next(windows, [])
+            if expected and expected != sample_checksum(window):
+                raise UserError(
+                    f"{self.source.name} has other rows where the run left off than it had then\n"
+                    "Restore the data, or start a new run with --load_weights_from."
+                )
+            if not window:
+                return
+            expected = ""
+            yield window
 
     def _report(self, counts: Counter[str], first_skipped: str | None) -> None:
         """A stream has no totals beforehand, so each kind of loss is told when first met."""

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TextIO, cast
 
 from dstrain.logs import file, terminal
-from dstrain.redaction import redact
+from dstrain.redaction import printable, redact
 
 _LOGGERS = ("DeepSpeed", "torch", "transformers", "peft", "datasets", "huggingface_hub")
 _LIBRARIES = {*map(str.lower, _LOGGERS), "wandb", "tensorboard", "triton", "tqdm", "click"}
@@ -73,7 +73,7 @@ class _ToLog(logging.Handler):
         if record.levelno >= (logging.ERROR if file.is_kept() else logging.WARNING):
             with contextlib.suppress(OSError):
                 stream = getattr(sys.stderr, "unsifted", sys.stderr)
-                terminal.write_above(f"{redact(text)}\n", stream)
+                terminal.write_above(f"{printable(redact(text))}\n", stream)
 
 
 def _cause() -> str | None:

@@ -81,9 +81,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
             altered = "the model has other parameters than it had"
         found["model_name_or_path"] = changed.get("model_name_or_path", altered)
     explained = found.keys() & {*options_where("group", "Examples"), "model_name_or_path"}
-    if before["data_fingerprint"] != now["data_fingerprint"] and (
-        "dataset" in changed or not explained
-    ):
+    if _has_other_data(before, now) and ("dataset" in changed or not explained):
         altered = f"--dataset {new['dataset'] or '(train_data)'} gives other examples than it did"
         found["dataset"] = changed.get("dataset", altered)
     if before.get("classes", []) != now["classes"]:
@@ -92,6 +90,12 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
         for name in changed.keys() & _LENGTH:
             found[name] = f"{changed[name]}, which shortens the run"
     return found
+
+
+def _has_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """An older run has no fingerprint of its stream."""
+    keys = {"data_fingerprint", "stream_fingerprint"} & before.keys() & now.keys()
+    return any(before[key] != now[key] for key in keys)
 
 
 def check_resumable(
@@ -135,5 +139,8 @@ def allowed_changes(options: RunConfig) -> set[str]:
 
 
 def _unchangeable(options: RunConfig) -> tuple[str, ...]:
-    place_in_stream = ("dataset", "dataset_weights", "seed", "shuffle", "shuffle_window")
+    place_in_stream = (
+        *("dataset", "dataset_weights", "max_samples", "ignore_columns"),
+        *("seed", "shuffle", "shuffle_window"),
+    )
     return _NEVER_CHANGED + (place_in_stream if options.streaming else ())

@@ -7,12 +7,12 @@ from typing import Any
 
 import hjson
 
+from dstrain import limits
 from dstrain.config.ds.document import AUTO, Document, automatic
 from dstrain.config.values import parse_scalar
 from dstrain.errors import UserError, suggest
-from dstrain.files import MAX_CONFIG_BYTES, read_config_text
+from dstrain.files import read_config_text
 
-MAX_DEPTH = 50
 _PACKAGE = Path(__file__).parents[2]
 _COMMENT_KEYS = ("_", "#", "//", "$", "comment")
 
@@ -58,7 +58,7 @@ def _parse(text: str, name: str) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return _one_of_each(pairs, name)
 
-    if len(text) > MAX_CONFIG_BYTES:
+    if len(text) > limits.CONFIG_BYTES:
         raise UserError(f"{name} is over 1 MB, too large for a config\nCheck what was passed.")
     try:
         return hjson.loads(text, object_pairs_hook=without_repeats)
@@ -74,7 +74,7 @@ def _parse(text: str, name: str) -> Any:
 
 def _tidy(node: Any, name: str, depth: int) -> Any:
     """A copy with keys in lower case, "auto" likewise, and no comment keys or nulls."""
-    if isinstance(node, Mapping | list | tuple) and depth > MAX_DEPTH:
+    if isinstance(node, Mapping | list | tuple) and depth > limits.NESTING:
         raise _too_deep(name)
     if isinstance(node, Mapping):
         pairs = [(str(key).strip().lower(), _tidy(v, name, depth + 1)) for key, v in node.items()]
@@ -100,4 +100,4 @@ def _one_of_each(pairs: list[tuple[str, Any]], name: str) -> dict[str, Any]:
 
 
 def _too_deep(name: str) -> UserError:
-    return UserError(f"{name} is nested more than {MAX_DEPTH} levels deep\nCheck the file.")
+    return UserError(f"{name} is nested more than {limits.NESTING} levels deep\nCheck the file.")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from dstrain import limits
 from dstrain.data.chat import probes
 from dstrain.data.chat.conversation import (
     Conversation,
@@ -13,12 +14,14 @@ from dstrain.data.chat.conversation import (
     shared_length,
     shared_suffix_length,
 )
+from dstrain.data.chat.watchdog import TookTooLong, Watchdog
 from dstrain.data.rows import BadRow
-from dstrain.errors import first_line
+from dstrain.errors import UserError, first_line
 
 SENTINEL = "\ue000"  # from the private use area, so no template writes it
 # For templates that write the date: with the real one, a rerun would train on other tokens.
 _TODAY = datetime(2025, 1, 1)
+_watchdog = Watchdog()
 
 
 class Renderer:
@@ -41,7 +44,15 @@ class Renderer:
                 "add_generation_prompt": as_prompt,
                 "tokenize": False,
             }
-            return str(self.tokenizer.apply_chat_template(messages, **{**variables, **fixed}))
+            render = functools.partial(
+                self.tokenizer.apply_chat_template, messages, **{**variables, **fixed}
+            )
+            return str(_watchdog.run(render, limits.TEMPLATE_SECONDS))
+        except TookTooLong:
+            raise UserError(
+                f"the chat template has run for {limits.TEMPLATE_SECONDS} s on one conversation, "
+                "and may never end\nCheck its loops, or set --chat_template_path."
+            ) from None
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(
                 f"the chat template refuses these messages: {first_line(error)}\n"

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from dstrain import limits
 from dstrain.config.options import RunConfig, options_where
 from dstrain.config.tasks import applies
 from dstrain.data.examples import Item, Tokens
@@ -80,9 +81,12 @@ class Encoder(ABC):
     def _read(self, row: Row, counts: Counter[str]) -> list[Item]:
         if isinstance(row.fields, BadRow):
             raise row.fields
-        if self.is_predicting:
-            return [self._query(row.fields, counts)]
-        examples = self._examples(row.fields, counts)
+        try:
+            if self.is_predicting:
+                return [self._query(row.fields, counts)]
+            examples = self._examples(row.fields, counts)
+        except RecursionError:  # in a cell that holds JSON as text
+            raise BadRow("a cell is nested too deeply\nFlatten the row.") from None
         counts["dropped"] += not examples
         return examples
 
@@ -97,7 +101,16 @@ class Encoder(ABC):
         specials = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         return [rules, specials, tokenizer.chat_template, options, self.max_length, self.vocabulary]
 
+    def _check_size(self, *texts: str) -> None:
+        size, most = sum(map(len, texts)), limits.text_characters(self.max_length)
+        if size > most:
+            raise BadRow(
+                f"the row has {size:,} characters of text, and the limit is {most:,}\n"
+                "Split the row, or put plain text in a .txt file."
+            )
+
     def _ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._check_size(text)
         ids = list(
             self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
@@ -111,6 +124,7 @@ class Encoder(ABC):
 
     def _encoder_input(self, *texts: str) -> tuple[Any, bool]:
         """Tokens cut to length inside their special tokens, and whether they had to be."""
+        self._check_size(*texts)
         tokens = self.tokenizer(*texts, verbose=False)
         if len(tokens["input_ids"]) <= self.max_length:
             return tokens, False

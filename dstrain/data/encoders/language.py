@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dstrain import limits
 from dstrain.data.chat import ChatTemplate, Conversation, Masked, shared_length
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
@@ -52,7 +53,8 @@ class LanguageEncoder(Encoder):
                 counts["string_pairs"] += 1
                 return [self._pair(shape)]
             case Conversation() if self._trains_each_turn:
-                return list(map(self._tokenised, self._template.each_turn(shape, counts)))
+                turns = self._template.each_turn(self._within_limits(shape), counts)
+                return list(map(self._tokenised, turns))
             case Conversation():
                 return [self._conversation(shape, counts)]
             case Example():
@@ -74,7 +76,7 @@ class LanguageEncoder(Encoder):
                 ids = self._ids(shape.prompt)
                 counts["string_pairs"] += 1
             case Conversation():
-                prompt = self._template.prompt(shape, self._trains_each_turn)
+                prompt = self._template.prompt(self._within_limits(shape), self._trains_each_turn)
                 ids = self._ids(prompt, add_special_tokens=False)
             case Example():
                 ids = shape.prompt if (shape.labels == IGNORED).any() else shape.input_ids
@@ -98,7 +100,16 @@ class LanguageEncoder(Encoder):
     def _conversation(self, conversation: Conversation, counts: Counter[str]) -> Example:
         if not conversation.messages:
             return Example.of([], untrained=0)
-        return self._tokenised(self._template.whole(conversation, counts))
+        return self._tokenised(self._template.whole(self._within_limits(conversation), counts))
+
+    def _within_limits(self, conversation: Conversation) -> Conversation:
+        if (count := len(conversation.messages)) > limits.MESSAGES:
+            raise BadRow(
+                f"the conversation has {count:,} messages, and the limit is {limits.MESSAGES:,}\n"
+                "Split it."
+            )
+        self._check_size(*(message["content"] for message in conversation.messages))
+        return conversation
 
     def _tokenised(self, masked: Masked) -> Example:
         ids, spans = self._token_spans(
@@ -117,6 +128,7 @@ class LanguageEncoder(Encoder):
         self, text: str, spans: Sequence[tuple[int, int]]
     ) -> tuple[Tokens, list[tuple[int, int]]]:
         """The tokens of a text, and for each span of characters the tokens that overlap it."""
+        self._check_size(text)
         if not self.tokenizer.is_fast:
             ids = self._ids(text, add_special_tokens=False)
 

@@ -39,6 +39,7 @@ class Seq2SeqEncoder(Encoder):
             target = target[target != IGNORED]
         else:
             text = as_text(folded(fields).get(column), column)
+            self._check_size(text)
             target = self._ended(self.tokenizer(text_target=text, verbose=False)["input_ids"])
         # A decoder can learn only from the target's start, whatever the truncation mode.
         example = Transduction(source, self._checked(target[: self.max_length], "labels"))

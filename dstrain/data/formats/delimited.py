@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dstrain.data.formats.lines import MAX_ROW_CHARACTERS, Lines, row_lines
+from dstrain import limits
+from dstrain.data.formats.lines import Lines, row_lines
 from dstrain.data.rows import BadRow, Bookmark, Row
 from dstrain.errors import UserError
 
@@ -27,7 +28,7 @@ def delimited_rows(path: Path, start: Bookmark, is_row: Callable[[Any], bool]) -
     header = _find_header(path, is_row)
     if header is None:
         return
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    csv.field_size_limit(limits.LINE_CHARACTERS)
     lines = Lines(path, max(start, header.end))
     records = csv.reader(
         row_lines(lines, path),

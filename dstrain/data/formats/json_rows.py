@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dstrain.data.formats.lines import MAX_ROW_CHARACTERS, Lines, row_lines
+from dstrain import limits
+from dstrain.data.formats.lines import Lines, row_lines
 from dstrain.data.rows import BadRow, Bookmark, Row
 from dstrain.errors import UserError
 
-MAX_DEPTH = 50
-_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep\nFlatten the row."
+_TOO_DEEP = f"nested more than {limits.NESTING} levels deep\nFlatten the row."
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _decoder = json.JSONDecoder(strict=False)  # an editor leaves real tabs inside strings
 
@@ -49,7 +49,7 @@ def _line_rows(path: Path, start: Bookmark) -> Iterator[Row]:
 def _document_rows(path: Path, is_row: Callable[[Any], bool]) -> Iterator[Row]:
     """An array, objects that span lines, or an object around an array. Read whole."""
     count = itertools.count(1)
-    for line, value, text in _values("".join(Lines(path, Bookmark())), path):
+    for line, value, text in _values(_whole_text(path), path):
         place = f"{path}, line {line}"
         if inner := _wrapped_rows(value, is_row):
             for item in inner:
@@ -60,6 +60,18 @@ def _document_rows(path: Path, is_row: Callable[[Any], bool]) -> Iterator[Row]:
         else:
             number = next(count)
             yield Row(f"{place} (row {number})", _checked(value, text), Bookmark(number))
+
+
+def _whole_text(path: Path) -> str:
+    lines, size = [], 0
+    for line in Lines(path, Bookmark()):
+        if (size := size + len(line)) > limits.JSON_DOCUMENT_CHARACTERS:
+            raise UserError(
+                f"{path} has over {limits.JSON_DOCUMENT_CHARACTERS:,} characters, too many to "
+                "read as one JSON document\nWrite it with one row on each line."
+            )
+        lines.append(line)
+    return "".join(lines)
 
 
 def _values(document: str, path: Path) -> Iterator[tuple[int, Any, str]]:
@@ -90,9 +102,9 @@ def _wrapped_rows(value: Any, is_row: Callable[[Any], bool]) -> list[Any]:
 
 
 def _checked(value: Any, text: str) -> dict[str, Any] | BadRow:
-    if len(text) > MAX_ROW_CHARACTERS:
-        return BadRow(f"over {MAX_ROW_CHARACTERS:,} characters\nSplit the row.")
-    if text.count("[") + text.count("{") > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
+    if len(text) > limits.LINE_CHARACTERS:
+        return BadRow(f"over {limits.LINE_CHARACTERS:,} characters\nSplit the row.")
+    if text.count("[") + text.count("{") > limits.NESTING and _is_deeper(value, limits.NESTING):
         return BadRow(_TOO_DEEP)
     if not isinstance(value, dict):
         return BadRow('not an object\nWrite each row with its columns, such as {"text": "..."}.')

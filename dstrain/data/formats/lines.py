@@ -10,11 +10,11 @@ from typing import IO, Any
 
 import pyarrow
 
+from dstrain import limits
 from dstrain.data.rows import Bookmark, Row, Text
 from dstrain.errors import UserError, first_line
 from dstrain.files import encoding_of
 
-MAX_ROW_CHARACTERS = 2**24
 COMPRESSED = (".gz", ".zst", ".zstd")
 _PIECE_CHARACTERS = 2**21  # of plain text to tokenise at a time
 
@@ -22,7 +22,7 @@ _PIECE_CHARACTERS = 2**21  # of plain text to tokenise at a time
 class Lines:
     """Iterates lines that end in "\\n". `bookmark` is where the last one yielded ended."""
 
-    def __init__(self, path: Path, start: Bookmark, longest: int = MAX_ROW_CHARACTERS) -> None:
+    def __init__(self, path: Path, start: Bookmark, longest: int = limits.LINE_CHARACTERS) -> None:
         self.bookmark = start
         self._path, self._longest = path, longest
 
@@ -63,9 +63,9 @@ class Lines:
 def row_lines(lines: Lines, path: Path) -> Iterator[str]:
     """The same lines, refusing one that is too long to be a row before reading the rest of it."""
     for line in lines:
-        if len(line) >= MAX_ROW_CHARACTERS - 1:
+        if len(line) >= limits.LINE_CHARACTERS - 1:
             raise UserError(
-                f"{path}, line {lines.bookmark.line}: over {MAX_ROW_CHARACTERS:,} characters\n"
+                f"{path}, line {lines.bookmark.line}: over {limits.LINE_CHARACTERS:,} characters\n"
                 "Split the row, or put the text in a .txt file."
             )
         yield line
