@@ -18,10 +18,10 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from dstrain import cli
-from dstrain.callbacks.metrics_file import read_metrics
 from dstrain.demo import CHAT_FILE
 from dstrain.demo.stand_in import make_stand_in
 from dstrain.distributed.supervisor import reserved_port
+from dstrain.run_logs import read_log
 
 TOLERANCE = 1e-5
 STEPS_PER_LIFE = 5  # at most, so that the run cannot finish before its last kill
@@ -105,7 +105,7 @@ def kill_at_random(life: Life, draw: random.Random) -> str:
 
 
 def compare(killed: Path, whole: Path, steps: int) -> None:
-    lines, expected = (list(read_metrics(folder / "metrics.jsonl")) for folder in (killed, whole))
+    lines, expected = (list(read_log(folder / "metrics.jsonl")) for folder in (killed, whole))
     if [line["step"] for line in lines] != list(range(1, steps + 1)):
         sys.exit("metrics.jsonl does not have each step once")
     weights, reference = (load_file(folder / "model.safetensors") for folder in (killed, whole))

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dstrain import demo
@@ -25,6 +26,7 @@ from dstrain.running import TrainResult, check_may_run, claimed_folder, run, wit
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.identity import identify
 from dstrain.runs.resume import find_start, open_named
+from dstrain.runs.trained import check_weights
 from dstrain.sizing import watch
 
 _LORA_TARGET_OPTIONS = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
@@ -42,7 +44,9 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     asked = (config or RunConfig()).with_options(options)
     ranks = join_as_asked(asked)
     inputs = open_run(asked, ranks)
-    with claimed_folder(inputs.settings.options, ranks) as folder, failing_as_one(ranks):
+    settled = inputs.settings.options
+    unclaimed = RunFolder(Path(str(settled.output_dir)))
+    with claimed_folder(unclaimed, settled, ranks) as folder, failing_as_one(ranks):
         inputs, job = prepare(inputs, folder, ranks, began)
         question = inputs.question(job.start.position, job.start.batch_size)
         with watch.within_memory(job.plan, question, ranks), failing_as_one(ranks):
@@ -80,7 +84,7 @@ def prepare(
 ) -> tuple[Inputs, Job]:
     """Find where the run starts, and plan it. The inputs come back fitted to that start."""
     options = inputs.settings.options
-    start = find_start(folder.shelf, options.resume_from_checkpoint, ranks)
+    start = find_start(folder.shelf, options.resume_from_checkpoint, ranks, folder.cwd)
     inputs = _with_earlier_lora_targets(inputs, start.checkpoint, ranks)
     with ranks.together():
         question = inputs.question(start.position, start.batch_size)
@@ -90,6 +94,7 @@ def prepare(
             raise error
     watch.suit_allocator(plan, ranks)
     source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
+    ranks.on_main(lambda: check_weights(Path(source.name)))
     weight_files = ranks.one_first(source.fetch_weights)
     model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))
     identity = identify(
@@ -114,6 +119,7 @@ def prepare(
         deadline=deadline,
         metrics=metrics,
         evaluation_fingerprint=corpus.evaluation_fingerprint,
+        data_summary=corpus.describe(),
         max_length=corpus.encoder.max_length,
         watched_by_default=next(iter(metrics), "eval_loss"),
     )

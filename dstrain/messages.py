@@ -48,6 +48,11 @@ def notice(text: str) -> None:
     _write(f"notice: {text}", sys.stderr)
 
 
+def warn(text: str) -> None:
+    """Report that the run goes on, though its result is probably of no use."""
+    _write(f"warning: {text}", sys.stderr)
+
+
 def one_line(text: str) -> str:
     """Users' text, without anything that a terminal would act on."""
     return " ".join("".join(filter(str.isprintable, word)) for word in text.split())

@@ -25,6 +25,7 @@ class Meter:
     skipped_updates: int = 0
     losses: list[float] = field(default_factory=list)
     sums: dict[str, list[float]] = field(default_factory=dict)
+    _last_loss: float = math.nan
     _timed_tokens: int = 0
     _timed_flops: float = 0.0
     _timed_seconds: float = 0.0
@@ -33,7 +34,8 @@ class Meter:
         self, step: Step, outcomes: Mapping[str, Outcome], flops: float, seconds: float
     ) -> None:
         self.num_tokens += step.size
-        self.losses.append(sum(outcome.sums["loss"][0] for outcome in outcomes.values()))
+        self._last_loss = sum(outcome.sums["loss"][0] for outcome in outcomes.values())
+        self.losses.append(self._last_loss)
         for phase, (sums, update, *_) in outcomes.items():
             self.skipped_updates += not update.applied
             own_loss = {f"{phase}/loss": [*sums["loss"], 1]} if len(outcomes) > 1 else {}
@@ -44,6 +46,9 @@ class Meter:
         self._timed_tokens += step.size
         self._timed_flops += flops
         self._timed_seconds += seconds
+
+    def last_loss(self) -> float:
+        return self._last_loss
 
     def take_line(self, task: Task, outcomes: Mapping[str, Outcome]) -> Metrics:
         line = {

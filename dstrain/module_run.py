@@ -5,11 +5,13 @@ import copy
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from dstrain.build.job import Job, Workload
@@ -20,13 +22,14 @@ from dstrain.checkpoint.manifest import VERSION
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.saver import engine_entries, entries_of
 from dstrain.checkpoint.shelf import BEST
-from dstrain.checkpoint.stored import materialise
-from dstrain.checkpoint.writer import FROZEN
+from dstrain.checkpoint.stored import FROZEN, materialise
 from dstrain.config.options import RunConfig
-from dstrain.custom.batches import by_example, joined
+from dstrain.custom.batches import by_example, cast, joined
 from dstrain.custom.fingerprints import data_fingerprint
 from dstrain.custom.planning import ModulePlanner
 from dstrain.custom.recipe import Recipe
+from dstrain.custom.splits import Split
+from dstrain.data.summary import describe_sizes
 from dstrain.distributed.environment import find_launcher
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError, first_line
@@ -48,6 +51,7 @@ class ModuleRun:
         self, recipe: Recipe, train_data: Any, eval_data: Any, config: RunConfig, ranks: Ranks
     ) -> None:
         self._recipe, self._ranks, self._began = recipe, ranks, time.monotonic()
+        cwd = Path.cwd()
         find_launcher()
         machine = machine_of(ranks)
         with ranks.together():
@@ -77,6 +81,10 @@ class ModuleRun:
         self._planner.settings = self._planner.settings.with_defaults(
             {"output_dir": folder}, "the default"
         )
+        # Fixed now, since the caller may change the working directory before the next call.
+        self._folder = RunFolder(Path(str(self._options.output_dir)), cwd)
+        fixed = self._options.with_options({"output_dir": self._folder.path})
+        self._planner.settings = replace(self._planner.settings, options=fixed)
         self._blank = _attempt(partial(without_weights, self.model))
         self._mounted: MountedModules | None = None
         self._progress = Progress(total_steps=0)
@@ -96,7 +104,7 @@ class ModuleRun:
             )
         with self._ranks.together():
             self._planner.set_length(max_steps, epochs)
-        with claimed_folder(self._options, self._ranks) as folder:
+        with claimed_folder(self._folder, self._options, self._ranks) as folder:
             job = self._open_job(folder)
             check_may_run(job)
             with self._busy(), self._within_memory(job):
@@ -110,7 +118,9 @@ class ModuleRun:
                 self._forget_restored()
             has_best = result.best_history and not result.interruption
             if self._options.load_best_model_at_end and has_best:
-                self._load_weights(open_named(str(folder.path / BEST), self._ranks))
+                self._load_weights(
+                    open_named(folder.shelf.path(result.best_history[-1][0]), self._ranks)
+                )
                 self._loaded = None  # so that further training goes on from the last step
         self._began = time.monotonic()
         return result
@@ -152,16 +162,17 @@ class ModuleRun:
             )
         mounted = self._ready()
         if is_best:
-            pointer = Path(str(self._options.output_dir), BEST)
-            if not self._ranks.on_main(pointer.exists):
+            if self._ranks.on_main(self._folder.shelf.best_step) is None:
                 raise UserError("there is no best model yet\nTrain with eval_data first.")
-            stored = open_named(str(pointer), self._ranks).all_models()
+            stored = open_named(self._folder.path / BEST, self._ranks).all_models()
             weights = materialise(stored["parameters"] | stored["buffers"])
         else:
             with mounted.as_exported():
                 weights = mounted.weights()
         filled = {
-            id(blank): nn.Parameter(weights[plain_name(name)].float(), blank.requires_grad)
+            id(blank): nn.Parameter(
+                cast(weights[plain_name(name)], torch.float32), blank.requires_grad
+            )
             for name, blank in self._blank.named_parameters()
         }
         model: nn.Module = copy.deepcopy(self._blank, filled)
@@ -188,7 +199,7 @@ class ModuleRun:
         """It becomes a checkpoint, and so is checked and resumed like any other."""
         self._forget_restored()
         name = f".restored-{self._ranks.on_main(secrets.token_hex)[:8]}"
-        folder = Path(str(self._options.output_dir), name)
+        folder = self._folder.path / name
         self._ranks.on_main(lambda: snapshot.write_checkpoint(state, folder))
         self._restored = open_named(str(folder), self._ranks)
         try:
@@ -196,7 +207,7 @@ class ModuleRun:
                 raise UserError(
                     "this Trainer has been used without training\nLoad the state first."
                 )
-            job = self._open_job(RunFolder(folder.parent), is_training=False)
+            job = self._open_job(self._folder, is_training=False)
             if self._planner.splits:
                 check_may_run(job)
         except UserError:
@@ -239,7 +250,7 @@ class ModuleRun:
     def _open_job(self, folder: RunFolder, is_training: bool = True) -> Job:
         ranks, options = self._ranks, self._options
         asked = str(self._restored.folder) if self._restored else options.resume_from_checkpoint
-        start = find_start(folder.shelf, asked, ranks)
+        start = find_start(folder.shelf, asked, ranks, folder.cwd)
         with ranks.together():
             plan = self._planner.plan(start.position, start.batch_size)
         identity = identify(plan, self._model_fingerprint, self._data_fingerprint)
@@ -258,6 +269,7 @@ class ModuleRun:
             deadline=deadline,
             metrics=None,
             evaluation_fingerprint=self._tests_fingerprint,
+            data_summary=describe_sizes(_size(self._planner.splits), 0, _size(self._tests)),
             watched_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
         )
 
@@ -271,7 +283,7 @@ class ModuleRun:
     def _ready(self) -> MountedModules:
         if self._mounted:
             return self._mounted
-        job = self._open_job(RunFolder(Path(str(self._options.output_dir))), is_training=False)
+        job = self._open_job(self._folder, is_training=False)
         if self._planner.splits:
             with muted():
                 check_may_run(job)
@@ -288,7 +300,7 @@ class ModuleRun:
                 self._recipe, self.model, job.plan, self._ranks, has_state
             )
             if source and not checkpoint:
-                self._load_weights(open_named(source, self._ranks))
+                self._load_weights(open_named(self._folder.cwd / source, self._ranks))
         if checkpoint and checkpoint.folder != self._loaded:
             for name, engine in self._mounted.engines.items():
                 goes_on = bool(self._planner.splits)
@@ -309,6 +321,11 @@ class ModuleRun:
         if self._restored and self._ranks.is_main:
             shutil.rmtree(self._restored.folder, ignore_errors=True)
         self._restored = None
+
+
+def _size(splits: Sequence[Split]) -> int | None:
+    lengths = [split.length for split in splits]
+    return None if None in lengths else sum(filter(None, lengths))
 
 
 def _attempt(work: Any) -> Any:

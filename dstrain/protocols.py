@@ -21,6 +21,23 @@ GROUP, GROUPS = "dstrain_group", "groups"
 Entry = tuple[tuple[str, ...], Any]
 
 
+class LazyBatches(Sequence[Any]):
+    """Micro-batches that are made when they are run, so that a step never holds them all."""
+
+    def __init__(self, make: Callable[[Any], Any], parts: Sequence[Any]) -> None:
+        self._make, self._parts = make, parts
+        self._ready = {0: make(parts[0])} if parts else {}  # while the step before is still running
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._ready.pop(index) if index in self._ready else self._make(self._parts[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+
 @dataclass(frozen=True)
 class Step:
     """One update's examples, as this rank sees them."""

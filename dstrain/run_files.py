@@ -8,3 +8,4 @@ HISTOGRAMS = "histograms.jsonl"
 STARTS = "starts.jsonl"
 EPOCHS = "epochs.json"
 REFERENCES = "references.cache"
+LOGS = (METRICS, SAMPLES, HISTOGRAMS, STARTS, EPOCHS, DS_CONFIG)

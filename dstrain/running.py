@@ -2,33 +2,36 @@
 
 import contextlib
 import secrets
-import shutil
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dstrain.banner import announce, log_path, sum_up
+from dstrain.banner import announce, announce_models, log_path
 from dstrain.build.job import Job, Workload
-from dstrain.build.loop import build_best, build_loop
+from dstrain.build.loop import build_best, build_divergence, build_loop
 from dstrain.build.observers import check_trackers
 from dstrain.callbacks.best import Best
 from dstrain.callbacks.epochs import read_epochs
-from dstrain.callbacks.metrics_file import read_metrics
 from dstrain.checkpoint.export import open_verified, write_model
 from dstrain.config.options import RunConfig
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
+from dstrain.files import remove
 from dstrain.logs import chatter
 from dstrain.logs import file as log_file
 from dstrain.messages import notice, say
 from dstrain.planning.settings import Settings
 from dstrain.protocols import Progress
 from dstrain.run_files import EPOCHS, METRICS
+from dstrain.run_logs import read_log
+from dstrain.run_record import tell_of_altered_logs
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.identity import check_resumable
+from dstrain.runs.trained import model_is_lost
 from dstrain.runs.upload import prepare_upload, upload
+from dstrain.summary import sum_up
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ def with_seed(settings: Settings, ranks: Ranks) -> Settings:
         return settings
 
     def draw() -> int:
-        record = RunFolder(Path(options.output_dir)).record() if options.output_dir else {}
-        return int(record.get("options", {}).get("seed", secrets.randbits(32)))
+        earlier = RunFolder(Path(options.output_dir)).identity() if options.output_dir else {}
+        return int(earlier.get("options", {}).get("seed", secrets.randbits(32)))
 
     settings = settings.with_defaults({"seed": ranks.on_main(draw)}, "--random_seed")
     say(f"Seed       {settings.options.seed}")
@@ -63,17 +66,17 @@ def with_seed(settings: Settings, ranks: Ranks) -> Settings:
 
 
 @contextlib.contextmanager
-def claimed_folder(options: RunConfig, ranks: Ranks) -> Iterator[RunFolder]:
+def claimed_folder(folder: RunFolder, options: RunConfig, ranks: Ranks) -> Iterator[RunFolder]:
     """For --fast_dev_run, a folder beside the real one that is removed afterwards."""
-    path = Path(str(options.output_dir))
     if options.fast_dev_run:
-        path = path.resolve().with_name(f".fast-dev-run-{ranks.on_main(secrets.token_hex)[:8]}")
+        name = f".fast-dev-run-{ranks.on_main(secrets.token_hex)[:8]}"
+        folder = replace(folder, given=folder.path.resolve().with_name(name))
     try:
-        with RunFolder(path).claimed(ranks):
-            yield RunFolder(path)
+        with folder.claimed(ranks) as claimed:
+            yield claimed
     finally:
         if options.fast_dev_run and ranks.is_main:
-            shutil.rmtree(path, ignore_errors=True)
+            remove(folder.path)
 
 
 def check_may_run(job: Job) -> None:
@@ -94,19 +97,28 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
     progress = Progress(job.plan.total_steps, position.step, float(position.epoch))
     best = build_best(job)
     has_steps_left = progress.step < progress.total_steps and not (best and best.is_out_of_patience)
+    damaged = ranks.on_main(folder.damage_to_model)
     if final_step and not job.start.checkpoint:  # its checkpoints have been deleted
         progress.step, has_steps_left = final_step, False
-    if final_step == progress.step and not has_steps_left and not job.start.displaced:
+        if damaged:
+            raise model_is_lost(folder.shown, damaged)
+    if final_step == progress.step and not (has_steps_left or job.start.displaced or damaged):
+        ranks.on_main(lambda: tell_of_altered_logs(folder.path, folder.record()))
         say(
             f"This run finished at step {progress.step}; there is nothing to do unless max_steps "
-            f"or num_train_epochs is raised. Its model is in {folder.path}."
+            f"or num_train_epochs is raised. Its model is in {folder.shown}."
         )
         ranks.on_main(lambda: upload(job.plan.options, folder))
         return _result(job, progress, best)
 
     with _logged(job):
         announce(job)
-        loop = build_loop(job, build_workload(progress), best, progress) if has_steps_left else None
+        divergence, loop = build_divergence(job), None
+        if has_steps_left:
+            work = build_workload(progress)
+            announce_models(job, work)
+            loop = build_loop(job, work, best, progress, divergence)
+        ranks.on_main(lambda: folder.set_aside_model(damaged))
         ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
         ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.max_length))
         began = time.monotonic()
@@ -122,7 +134,7 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
             ranks.on_main(lambda: _finish(job, progress.step, best))
             ranks.on_main(lambda: upload(job.plan.options, folder))
         result = _result(job, progress, best)
-        sum_up(job, progress, result.metrics, best, time.monotonic() - began)
+        sum_up(job, progress, result.metrics, best, divergence, time.monotonic() - began)
     return result
 
 
@@ -143,8 +155,9 @@ def _logged(job: Job) -> Iterator[None]:
                 log_file.write(traceback.format_exc())
                 raise
     except UserError:
-        if job.ranks.is_main and is_first_start and not job.folder.record():
-            shutil.rmtree(path.parent, ignore_errors=True)  # a refused run leaves nothing
+        is_ours = job.ranks.is_main and job.folder.shelf.is_claimed
+        if is_ours and is_first_start and not job.folder.record():
+            remove(path.parent)  # a refused run leaves nothing
         raise
 
 
@@ -159,11 +172,13 @@ def _finish(job: Job, step: int, best: Best | None) -> None:
                 f"the best checkpoint, of step {best.step}, is not in {shelf.folder}; exporting "
                 "the last"
             )
-    job.folder.mark_finished(step, write_model(open_verified(source), job.folder.path))
+    shelf.check_claim()
+    files = write_model(open_verified(source), shelf.folder, check_folder=shelf.check_claim)
+    job.folder.mark_finished(step, files)
     kept = (
         "Nothing is kept"
         if job.plan.options.fast_dev_run
-        else f"The model of {source.name} is in {job.folder.path}"
+        else f"The model of {source.name} is in {job.folder.shown}"
     )
     say(f"Finished at step {step}. {kept}.")
 
@@ -172,7 +187,7 @@ def _result(job: Job, progress: Progress, best: Best | None) -> TrainResult:
     def last_values() -> dict[str, float]:
         return {
             name: value
-            for line in read_metrics(job.folder.path / METRICS)
+            for line in read_log(job.folder.path / METRICS)
             for name, value in line.items()
         }
 
@@ -181,5 +196,5 @@ def _result(job: Job, progress: Progress, best: Best | None) -> TrainResult:
     )
     history = [(step, value) for step, value in best.history] if best else []
     return TrainResult(
-        job.folder.path, progress.step, metrics, progress.interruption, epochs, history
+        job.folder.shown, progress.step, metrics, progress.interruption, epochs, history
     )

@@ -22,7 +22,7 @@ from dstrain.errors import UserError
 from dstrain.held_out import Split
 from dstrain.inputs import output_dir_of
 from dstrain.messages import notice, one_line, say
-from dstrain.runs.trained import RecordedRun, is_checkpoint, loadable
+from dstrain.runs.trained import RecordedRun, check_weights, is_checkpoint, loadable
 
 Described = RunConfig | str | os.PathLike[str] | None
 
@@ -96,6 +96,7 @@ def selected(command: str, asked: Asked, ranks: Ranks) -> Iterator[Selection]:
     else:
         model = options.get("model_name_or_path", "")
         remark = "which the run starts from" if run and run.starts_from(model) else ""
+        ranks.on_main(lambda: check_weights(Path(model)) if model else None)
     if not model:
         raise UserError(
             f"{command} needs a model\nGive a run file, a run's folder, or --model_name_or_path."

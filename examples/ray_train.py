@@ -38,6 +38,9 @@ TorchTrainer(
     train_loop_config={"folder": here, "options": options},
     scaling_config=ray.train.ScalingConfig(num_workers=args.workers, use_gpu=args.gpus),
     run_config=ray.train.RunConfig(
-        storage_path=str(here / "runs/ray"), failure_config=ray.train.FailureConfig(max_failures=3)
+        storage_path=str(here / "runs/ray"),
+        failure_config=ray.train.FailureConfig(max_failures=3),
+        # Ray leaves a machine's GPUs visible to a worker that was given none.
+        worker_runtime_env=None if args.gpus else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
     ),
 ).fit()

@@ -14,6 +14,7 @@ set -u
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+export SLURM_EXPORT_ENV=ALL # or sbatch's --export would keep these variables from the ranks
 export LOCAL_WORLD_SIZE=${SLURM_NTASKS_PER_NODE:-1}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
 if ((${SLURM_GPUS_ON_NODE:-0} > LOCAL_WORLD_SIZE)); then
@@ -32,6 +33,8 @@ ranks=$!
 
 is_out_of_time=false
 trap 'is_out_of_time=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+# On preemption this script gets SIGTERM too. It must outlive the ranks' save, or the job ends.
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' TERM
 # A trap cuts `wait` short, so only one that returns after srun has ended gives srun's status.
 while kill -0 "$ranks" 2> /dev/null; do wait "$ranks"; done
 wait "$ranks"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.clusters import rig
 from benchmarks.clusters.rig import ROOT, Node, expect
-from dstrain.callbacks.metrics_file import read_metrics
+from dstrain.run_logs import read_log
 
 # SLURM wants an address besides loopback, so the node gets a link with nothing on its far end.
 NODE, FAR_END = Node("localhost", "10.99.0.1"), Node("unused", "10.99.0.2")
@@ -81,7 +81,7 @@ def main() -> None:
         print(*re.findall(".*(?:Stopped by|Out of time|Resuming).*", output.read_text()), sep="\n")
 
         record = json.loads((folder / "out/run.json").read_text())
-        steps = [line["step"] for line in read_metrics(folder / "out/metrics.jsonl")]
+        steps = [line["step"] for line in read_log(folder / "out/metrics.jsonl")]
         expect((record["status"], record["world_size"]) == ("finished", 2), "unfinished", output)
         expect(steps == list(range(1, last + 1)), "not every step is logged once")
         version = subprocess.check_output(["slurmd", "-V"], text=True).strip()

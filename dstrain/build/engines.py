@@ -36,7 +36,7 @@ def announce_optimizer(backend: Backend, plan: Plan) -> None:
     options = plan.options
     say(
         f"Optimizer  {backend.optimizer_kernel}, {options.lr_scheduler_type} schedule, "
-        f"lr {options.learning_rate:g}"
+        f"lr {plan.describe_rate()}"
     )
 
 
@@ -56,4 +56,6 @@ def borrowed_weights(job: Job) -> dict[str, Any] | None:
     source = job.plan.options.load_weights_from
     if not source:
         return None
-    return {"model": job.ranks.one_first(open_named(source, job.ranks).whole_model)}
+    return {
+        "model": job.ranks.one_first(open_named(job.folder.cwd / source, job.ranks).whole_model)
+    }

@@ -133,7 +133,12 @@ def _complete(references: References, score: Callable[..., Any], job: Job, input
     draws = corpus.training.draws(position, plan.batch.global_size)
     steps = (draw.examples for draw in itertools.islice(draws, plan.total_steps - position.step))
     tests = (in_groups(rows, plan.batch.global_size) for rows in _tests(job, inputs).values())
-    keep = partial(references.write, file, origin) if ranks.is_main else lambda: None
+
+    def keep() -> None:
+        if ranks.is_main:
+            job.folder.shelf.check_claim()
+            references.write(file, origin)
+
     references.complete(itertools.chain(steps, *tests), score, keep)
 
 

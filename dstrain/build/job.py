@@ -26,6 +26,7 @@ class Job:
     deadline: float | None
     metrics: Sequence[str] | None  # that an evaluation gives, if that is known beforehand
     evaluation_fingerprint: str
+    data_summary: str
     max_length: int | None = None
     watched_by_default: str = "eval_loss"
 

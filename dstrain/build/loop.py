@@ -6,6 +6,8 @@ from dstrain.build.job import Job, Workload
 from dstrain.build.observers import build_diagnostics, build_observers
 from dstrain.cadence import Cadence
 from dstrain.callbacks.best import Best
+from dstrain.callbacks.divergence import Divergence
+from dstrain.callbacks.folder_guard import FolderGuard
 from dstrain.callbacks.preemption import Preemption
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.saver import Contents, Saver
@@ -25,6 +27,7 @@ from dstrain.run_files import RECORD
 from dstrain.trackers.relay import Relay
 
 DEFAULT_SAVE_SECONDS = 15 * 60
+_Lookout = FolderGuard | Preemption | TrainingFeed
 
 
 def build_best(job: Job) -> Best | None:
@@ -42,15 +45,31 @@ def build_best(job: Job) -> Best | None:
     return best
 
 
-def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) -> Loop:
+def build_divergence(job: Job) -> Divergence:
+    _restore({"divergence": (divergence := Divergence())}, job.start.checkpoint)
+    return divergence
+
+
+def build_loop(
+    job: Job,
+    work: Workload,
+    best: Best | None,
+    progress: Progress,
+    divergence: Divergence | None = None,
+) -> Loop:
     options, ranks = job.plan.options, job.ranks
     (peak,) = ranks.sum([peak_flops(ranks.device, job.plan.precision, options.tf32)])
     meter = Meter(work.unit, peak)
+    if len(work.trainees) > 1:  # adversaries' losses rise and fall by design
+        divergence = None
+    if divergence:
+        divergence.last_loss = meter.last_loss
     progress.engines = {name: trainee.engine for name, trainee in work.trainees.items()}
     for trainee in work.trainees.values() if options.model_summary else ():
         show_summary(trainee.engine.model)
     # In this order: what adds to a log line comes before what writes it down.
     parts: dict[str, object] = {
+        "guard": FolderGuard(job.folder.shelf.check_claim) if ranks.is_main else None,
         "feed": work.feed,
         "meter": meter,
         **build_diagnostics(job, work),
@@ -61,6 +80,7 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         },
         "best": best,
         **build_observers(job, work.unit),
+        "divergence": divergence,
         **work.extras,
     }
     work.statefuls.update(
@@ -69,7 +89,10 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
     restored = {name: part for name, part in work.statefuls.items() if part is not best}
     if _is_branch(job):  # which must not write into the other's curves
         restored = {name: part for name, part in restored.items() if not isinstance(part, Relay)}
-    _restore(restored, job.start.checkpoint)
+    origin = job.start.checkpoint
+    if origin and origin.folder != job.folder.shelf.path(origin.step):
+        restored.pop("metrics", None)  # the checksum of another folder's file
+    _restore(restored, origin)
 
     frozen = {name: trainee.frozen for name, trainee in work.trainees.items()}
     resumed = job.start.checkpoint  # whose frozen part later checkpoints link to, if it is complete
@@ -96,7 +119,7 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
         save=saver,
         finish_saving=saver.linger,
         callbacks=[part for part in (*parts.values(), saver) if isinstance(part, Callback)],
-        lookouts=[part for part in parts.values() if isinstance(part, Preemption | TrainingFeed)],
+        lookouts=[part for part in parts.values() if isinstance(part, _Lookout)],
         is_steered=any(ranks.gather(bool(work.users_callbacks))),
         meter=meter,
         tally=Tally(ranks),
@@ -107,8 +130,10 @@ def build_loop(job: Job, work: Workload, best: Best | None, progress: Progress) 
 
 def _is_branch(job: Job) -> bool:
     """Whether it starts from a checkpoint in another run's folder."""
-    origin = job.start.checkpoint and job.start.checkpoint.folder.resolve().parent
-    return bool(origin and origin != job.folder.path.resolve() and (origin / RECORD).exists())
+    origin = job.start.checkpoint
+    if not origin or job.folder.shelf.holds(origin.folder):
+        return False
+    return (origin.folder.resolve().parent / RECORD).exists()
 
 
 def _save_cadence(options: RunConfig, ranks: Ranks) -> Cadence:

@@ -104,7 +104,8 @@ class MountedModules:
             schedule = (
                 "your" if recipe.factory("scheduler", name) else plan.options.lr_scheduler_type
             )
-            say(f"Optimizer  {kernel}, {schedule} schedule, lr {optimizer.param_groups[0]['lr']:g}")
+            rate = plan.describe_rate(optimizer.param_groups[0]["lr"] if factory else None)
+            say(f"Optimizer  {kernel}, {schedule} schedule, lr {rate}")
             self.engines[name] = build_engine(backend, one, plan, optimizer)
         self._whole = backend.whole
         first = next(iter(self.engines.values()), None)
@@ -206,7 +207,8 @@ class MountedModules:
     def _users_task(self) -> tuple[Task, torch.dtype | None]:
         """The task, and the dtype that batches must be cast to for it."""
         loss, metrics = self._recipe.loss, self._recipe.metrics
-        dtype = next((p.dtype for p in self._model.parameters()), torch.float32)
+        floats = (p.dtype for p in self._model.parameters() if p.is_floating_point())
+        dtype = next(floats, torch.float32)
         for part in (loss, *metrics.values()):
             if isinstance(part, nn.Module):
                 part.to(self._ranks.device)

@@ -12,6 +12,7 @@ from dstrain.callbacks.preemption import STOP_FILE, Preemption
 from dstrain.callbacks.starts import Starts
 from dstrain.config.options import RunConfig
 from dstrain.distributed.environment import find_launcher
+from dstrain.distributed.ray_train import preemption_check
 from dstrain.errors import UserError
 from dstrain.inputs import is_installed
 from dstrain.protocols import MODEL, Callback
@@ -37,7 +38,9 @@ def build_diagnostics(job: Job, work: Workload) -> dict[str, Callback]:
             for model, trainee in work.trainees.items()
         }
         path = job.folder.path / HISTOGRAMS if ranks.is_main else None
-        diagnostics["histograms"] = Histograms(options.histogram_steps, names, path)
+        diagnostics["histograms"] = Histograms(
+            options.histogram_steps, names, path, job.folder.shelf.check_claim
+        )
     return diagnostics
 
 
@@ -45,7 +48,9 @@ def build_observers(job: Job, unit: str) -> dict[str, Callback]:
     plan, folder, ranks = job.plan, job.folder.path, job.ranks
     stop_file = folder / STOP_FILE if ranks.is_main else None
     observers: dict[str, Callback] = {
-        "preemption": Preemption(stop_file, job.deadline, find_launcher()),
+        "preemption": Preemption(
+            stop_file, job.deadline, find_launcher(), preemption_check(ranks.size)
+        ),
         "memory": PeakMemory(),
     }
     if not ranks.is_main:  # its lines go to its log file alone

@@ -16,6 +16,14 @@ from dstrain.protocols import Callback, Metrics, Progress
 
 _SECONDS_BETWEEN_DRAWS = 0.1
 _NARROWEST_BAR, _WIDEST_BAR = 5, 30
+_HEALTH = {
+    "loss": "loss {:.4f}",
+    "mean_token_accuracy": "token accuracy {:.1%}",
+    "rewards/accuracies": "reward accuracy {:.1%}",
+    "accuracy": "accuracy {:.3g}",  # which may be a user's metric, on any scale
+    "grad_norm": "grad norm {:.3g}",
+    "learning_rate": "lr {:.3g}",
+}
 
 
 class Console(Callback):
@@ -36,7 +44,8 @@ class Console(Callback):
         if is_last or time.monotonic() - self._last_line >= self._pause:
             self._last_line = time.monotonic()
             tell = log_file.write if self._has_bar and not is_last else say
-            tell(f"step {progress.step}/{progress.total_steps}  {self._status(progress)}")
+            figures = f"{self._health(progress)}  {self._pace(progress)}"
+            tell(f"step {progress.step}/{progress.total_steps}  {figures}")
 
     def on_evaluate_start(self, progress: Progress) -> None:
         self._draw(progress, "evaluating")
@@ -62,11 +71,16 @@ class Console(Callback):
         if self._has_bar:
             terminal.unpin()
 
-    def _status(self, progress: Progress, activity: str = "") -> str:
+    def _health(self, progress: Progress) -> str:
+        logged = self._logged
+        parts = [form.format(logged[name]) for name, form in _HEALTH.items() if name in logged]
+        return "  ".join([*parts, f"epoch {progress.epoch:.2f}"])
+
+    def _pace(self, progress: Progress, activity: str = "") -> str:
         logged, parts = self._logged, []
         if logged:
             speed = logged[f"{self._unit}_per_second"]
-            parts += [f"loss {logged['loss']:.4f}", f"{speed:,.0f} {self._unit}/s"]
+            parts.append(f"{speed:,.0f} {self._unit}/s")
         if "utilisation" in logged:
             parts.append(f"{logged['utilisation']:.0%} util")
         if "peak_memory_bytes" in logged:
@@ -83,7 +97,7 @@ class Console(Callback):
         if not self._has_bar:
             return
         self._last_draw = time.monotonic()
-        count, status = f"{progress.step}/{progress.total_steps}", self._status(progress, activity)
+        count, status = f"{progress.step}/{progress.total_steps}", self._pace(progress, activity)
         width = shutil.get_terminal_size().columns - 1  # a line that wraps cannot be erased
         room = min(_WIDEST_BAR, width - len(count) - len(status) - 2)
         canvas = rich.console.Console(width=width)
@@ -95,4 +109,4 @@ class Console(Callback):
             line.align("left", len(count) + room + 2)
         with canvas.capture() as drawn:
             canvas.print(line.append(status), end="", no_wrap=True, overflow="crop")
-        terminal.pin(drawn.get())
+        terminal.pin(f"{self._health(progress)[:width]}\n{drawn.get()}")

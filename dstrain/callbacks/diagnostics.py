@@ -3,17 +3,17 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dstrain.callbacks.metrics_file import forget_steps_after
 from dstrain.distributed.hardware import peak_memory, release_cached_memory
 from dstrain.files import append_if_possible
 from dstrain.protocols import Callback, Metrics, Progress
+from dstrain.run_logs import forget_steps_after
 
 _BINS = 64
 _SECONDS_BETWEEN_READINGS = 0.1
@@ -80,6 +80,7 @@ class Histograms(Callback):
     every: int
     names: Mapping[str, Sequence[str]]  # of each phase's trained parameters
     path: Path | None  # on the rank that writes
+    check_folder: Callable[[], None]
 
     def on_start(self, progress: Progress) -> None:
         if self.path:
@@ -94,6 +95,7 @@ class Histograms(Callback):
             for kind, read in readers.items()
         }
         if self.path:
+            self.check_folder()
             append_if_possible(self.path, {"step": step, **line})
 
 

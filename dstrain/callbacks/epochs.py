@@ -1,16 +1,18 @@
 """A row of results for each epoch."""
 
 import contextlib
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from dstrain.files import write_json
-from dstrain.messages import say_table
+from dstrain.messages import notice, say_table
 from dstrain.protocols import Callback, Metrics, Progress
 
+_ROWS: TypeAdapter[Any] = TypeAdapter(list[dict[str, int | float | None]], config={"strict": True})
 _NOT_AVERAGED = (
     *("grad_norm", "learning_rate", "num_examples", "skipped_updates"),
     *("_per_second", "peak_memory_bytes", "utilisation"),
@@ -43,7 +45,8 @@ class Epochs(Callback):
 
     def on_end(self, progress: Progress) -> None:
         if rows := self._with_current(progress):
-            self._write(rows)
+            if progress.stop_requested or progress.interruption:  # else the folder may be lost
+                self._write(rows)
             names = list(dict.fromkeys(name for row in rows for name in row))
             say_table(
                 names,
@@ -68,4 +71,10 @@ class Epochs(Callback):
 
 
 def read_epochs(path: Path) -> list[Metrics]:
-    return list(json.loads(path.read_bytes())) if path.exists() else []
+    if not path.exists():
+        return []
+    try:
+        return list(_ROWS.validate_json(path.read_bytes()))
+    except (OSError, ValidationError):
+        notice(f"{path} is damaged, so the result has no table of epochs")
+        return []

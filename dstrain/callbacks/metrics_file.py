@@ -1,23 +1,31 @@
-"""metrics.jsonl, in which each step appears once however often the run was resumed."""
+"""Writing metrics.jsonl. A checkpoint holds its checksum, so that a resume notices damage."""
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dstrain.files import write_atomically
+import xxhash
+
 from dstrain.messages import notice
 from dstrain.protocols import Callback, Metrics, Progress
+from dstrain.run_logs import forget_steps_after
 
 
 @dataclass
 class MetricsFile(Callback):
     path: Path
+    _digest: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
+    _expected: str | None = None
 
     def on_start(self, progress: Progress) -> None:
-        forget_steps_after(progress.step, self.path)
+        self._digest = xxhash.xxh3_64(forget_steps_after(progress.step, self.path).encode())
+        if self._expected not in (None, self._digest.hexdigest()):
+            notice(
+                f"{self.path} is not as the run wrote it, so its figures up to step "
+                f"{progress.step} may be missing or wrong. Training does not depend on them."
+            )
 
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
         self._append(progress, {"epoch": progress.epoch, **metrics})
@@ -25,26 +33,21 @@ class MetricsFile(Callback):
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
         self._append(progress, metrics)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"xxh3_64": self._digest.hexdigest()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._expected = state["xxh3_64"]
+
     def _append(self, progress: Progress, metrics: Metrics) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        text = json.dumps({"step": progress.step, **finite}) + "\n"
         try:
             with self.path.open("a") as file:
-                file.write(json.dumps({"step": progress.step, **finite}) + "\n")
+                file.write(text)
         except OSError as error:
             # Raising here, on one rank, would strand the others and lose the steps since a save.
             notice(f"cannot write {self.path}: {error.strerror}")
             progress.interruption = f"a failed write to {self.path}"
-
-
-def forget_steps_after(step: int, path: Path) -> None:
-    """They lie beyond the checkpoint, and are about to be taken again."""
-    kept = [line for line in read_metrics(path) if step and line["step"] <= step]
-    write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
-
-
-def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            yield json.loads(text)
-        except ValueError:
-            continue  # torn by a kill
+        else:
+            self._digest.update(text.encode())

@@ -2,12 +2,14 @@
 
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dstrain.distributed.environment import Launcher
 from dstrain.distributed.supervisor import handling_preemption
+from dstrain.messages import notice
 from dstrain.protocols import Callback, Progress
 
 STOP_FILE = "STOP"
@@ -18,6 +20,8 @@ class Preemption(Callback):
     stop_file: Path | None  # one rank watches it, to spare the file system
     deadline: float | None  # on time.monotonic()
     launcher: Launcher
+    is_announced: Callable[[], bool] = lambda: False  # by a launcher that restarts the run itself
+    _has_heard: bool = False
     _signal: str | None = None
     _handlers: ExitStack = field(default_factory=ExitStack)
 
@@ -30,6 +34,9 @@ class Preemption(Callback):
         self._handlers.enter_context(handling_preemption(note))
 
     def on_step(self, progress: Progress) -> None:
+        if not self._has_heard and self.is_announced():
+            notice("a machine is about to be preempted, so the run saves now, and goes on")
+            self._has_heard = progress.save_requested = True
         progress.interruption = progress.interruption or self._reason()
 
     def on_end(self, progress: Progress) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dstrain.callbacks.metrics_file import forget_steps_after
 from dstrain.files import append_if_possible
 from dstrain.messages import one_line, say
 from dstrain.protocols import Callback, Metrics, Progress
+from dstrain.run_logs import forget_steps_after
 
 _CHARACTERS_SHOWN = 200
 

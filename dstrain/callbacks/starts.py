@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from dstrain.callbacks.metrics_file import forget_steps_after
 from dstrain.files import append_if_possible
 from dstrain.protocols import Callback, Progress
+from dstrain.run_logs import forget_steps_after
 
 
 @dataclass

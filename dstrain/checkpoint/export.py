@@ -1,12 +1,12 @@
 """A checkpoint as a Hugging Face folder, made one shard at a time and without DeepSpeed."""
 
+import filecmp
 import fnmatch
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,13 @@ from dstrain.checkpoint.adapter import (
     merged_weights,
 )
 from dstrain.checkpoint.card import CARD, is_written_by_hand, model_card
+from dstrain.checkpoint.casting import cast_weights, check_statistics
 from dstrain.checkpoint.manifest import Damaged
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.shelf import locate
 from dstrain.checkpoint.stored import LazyTensor
 from dstrain.errors import UserError
-from dstrain.files import flush_to_disk, share_like_other_files
+from dstrain.files import flush_to_disk, remove, share_like_other_files
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -70,6 +71,15 @@ def export(
     opened = open_verified(Path(checkpoint))
     if merge and not opened.has_adapter:
         raise UserError(f"{opened.folder} has no adapter to merge\nLeave --merge out.")
+    for name, content in opened.assets():
+        if (
+            name.endswith(".py")
+            and (folder / name).is_file()
+            and (folder / name).read_bytes() != content
+        ):
+            raise UserError(
+                f"the model's own {name} would replace {folder / name}\nExport to another folder."
+            )
     write_model(opened, folder, dtype, max_shard_bytes, merge)
 
 
@@ -107,16 +117,19 @@ def write_model(
     dtype: str | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     merge: bool = False,
+    check_folder: Callable[[], None] = lambda: None,
 ) -> list[str]:
     """Replace the model in `folder`, and return the names of its files, the card aside."""
     precision = dtype or checkpoint.run["precision"]
     dtype_name = _DTYPE_NAMES.get(precision, precision)
-    draft = folder / ".export.partial"
+    # A name of its own, in case the folder is given to another run meanwhile.
+    draft = folder / f".export-{secrets.token_hex(4)}.partial"
     try:
-        shutil.rmtree(draft, ignore_errors=True)
+        for earlier in folder.glob(".export*.partial"):
+            remove(earlier)
         draft.mkdir(parents=True)
         for name, content in checkpoint.assets():
-            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
         if is_adapter := checkpoint.has_adapter and not merge:
             _write_adapter(checkpoint.averaged_model(), draft, dtype_name)
@@ -126,15 +139,16 @@ def write_model(
         if not is_written_by_hand(folder / CARD):
             card = model_card(checkpoint.run, checkpoint.step, is_adapter, _config_in(draft))
             (draft / CARD).write_text(card, encoding="utf-8")
-        _move_in(draft, folder)
-        return sorted(names)
+        check_folder()
+        return sorted(set(names) - _move_in(draft, folder))
     except (OSError, SafetensorError) as error:
+        check_folder()
         raise UserError(
             f"cannot write the model to {folder}: {getattr(error, 'strerror', error)}\n"
             f"{checkpoint.folder} is whole. Free some space or mend the permissions, and run again."
         ) from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        remove(draft)
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
@@ -144,8 +158,8 @@ def _config_in(folder: Path) -> dict[str, Any]:
 
 def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None:
     (folder / "config.json").rename(folder / ADAPTED_CONFIG)
-    dtype = getattr(torch, dtype_name)
-    weights = {key: stored.read_whole(dtype) for key, stored in adapter_weights(model).items()}
+    cast = cast_weights(adapter_weights(model), getattr(torch, dtype_name))
+    weights = {key: weight.read_whole() for key, weight in cast.items()}
     save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     share_like_other_files(folder / ADAPTER_WEIGHTS)
 
@@ -157,8 +171,8 @@ def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_byte
     if "adapter" in model:
         weights, is_untied = merged_weights(model)
         model["buffers"] = merged_buffers(model)
-    cast = {name: _Cast(weight, tuple(weight.shape), dtype) for name, weight in weights.items()}
-    tensors: _Shard = dict(sorted((cast | model["buffers"]).items()))
+    check_statistics(model["buffers"])
+    tensors: _Shard = dict(sorted((cast_weights(weights, dtype) | model["buffers"]).items()))
     if (folder / "config.json").exists():
         _update_config(folder / "config.json", dtype_name, is_untied)
     else:  # a plain module, which loads no ties of itself
@@ -168,19 +182,6 @@ def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_byte
 
         tensors = as_published(tensors, model, folder)
     _write_shards(tensors, folder, max_bytes)
-
-
-@dataclass(frozen=True)
-class _Cast(LazyTensor):
-    """A stored or a merged weight, in the dtype of the export."""
-
-    weight: Any
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        tensor: torch.Tensor = self.weight.read_whole(dtype or self.dtype)
-        return tensor
 
 
 def _update_config(file: Path, dtype_name: str, is_untied: bool) -> None:
@@ -236,7 +237,9 @@ def _turn(file: Path) -> int:
     return _MARKS.index(file.name) if file.name in _MARKS else -1
 
 
-def _move_in(draft: Path, folder: Path) -> None:
+def _move_in(draft: Path, folder: Path) -> set[str]:
+    """Return the names of the files that stay behind, because the user has their own."""
+    left = set()
     for mark in _MARKS:
         (folder / mark).unlink(missing_ok=True)
     for old in folder.iterdir():
@@ -246,7 +249,13 @@ def _move_in(draft: Path, folder: Path) -> None:
         name = file.relative_to(draft).as_posix()
         target = folder / name
         if target.exists() and not may_replace(name):
+            left |= set() if filecmp.cmp(file, target, shallow=False) else {name}
             continue
-        target.parent.mkdir(exist_ok=True)
+        if target.parent != folder and not target.parent.resolve().is_relative_to(folder.resolve()):
+            raise UserError(
+                f"{target.parent} leads out of {folder}\nRemove that link, and run again."
+            )
+        target.parent.mkdir(parents=True, exist_ok=True)
         flush_to_disk(file)
         file.replace(target)
+    return left

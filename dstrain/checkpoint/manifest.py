@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 
 from dstrain.checkpoint.stored import StoredSlice, StoredTensor
 from dstrain.errors import UserError
-from dstrain.files import fingerprint, write_atomically
+from dstrain.files import is_intact, leading_outside, sealed, write_atomically
 from dstrain.protocols import MODEL
+from dstrain.run_record import is_file_description, is_identity
 
 FORMAT = "dstrain-checkpoint"
 VERSION = 1
@@ -18,6 +20,8 @@ MANIFEST = "manifest.json"
 ASSETS = "assets"
 TENSOR, FLOAT, PAIRS = "$tensor", "$float", "$pairs"
 AVERAGE = ".average"  # after a model's name, for the moving average of its weights
+
+_SECTIONS = {"step": int} | dict.fromkeys(("run", "files", "models", "optimizers", "state"), dict)
 
 
 class Damaged(Exception):
@@ -30,30 +34,49 @@ def optimizer_of(model: str) -> str:
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     manifest = {"format": FORMAT, "version": VERSION, **content}
-    write_atomically(folder / MANIFEST, json.dumps(manifest | {"checksum": fingerprint(manifest)}))
+    write_atomically(folder / MANIFEST, json.dumps(sealed(manifest)))
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise Damaged(f"it has no {MANIFEST}") from None
     except OSError as error:
         raise UserError(
             f"cannot read {error.filename}: {error.strerror}\nCheck its permissions."
         ) from None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise Damaged(f"{MANIFEST} is not valid JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise Damaged(f"{MANIFEST} is not dstrain's")
-    if isinstance(version := manifest.get("version"), int) and version > VERSION:
+    is_later = isinstance(version := manifest.get("version"), int) and version > VERSION
+    if is_later and not is_intact(manifest | {"version": VERSION}):  # else that digit is damaged
         raise UserError(
             f"{folder} has format version {version}, and this dstrain reads up to {VERSION}\n"
             "Upgrade dstrain."
         )
-    if manifest.pop("checksum", None) != fingerprint(manifest):
+    if not is_intact(manifest):
         raise Damaged(f"{MANIFEST} does not match its checksum")
+    del manifest["checksum"]
+    _check_structure(manifest)
     return manifest
+
+
+def _check_structure(manifest: dict[str, Any]) -> None:
+    """A checksum shows that a manifest is as it was written, but not that dstrain wrote it."""
+    for key, kind in _SECTIONS.items():
+        if not isinstance(manifest.get(key), kind):
+            raise Damaged(f"{MANIFEST} has no valid `{key}`")
+    parts = (*manifest["models"].values(), *manifest["optimizers"].values())
+    if not (
+        is_identity(manifest["run"])
+        and all(isinstance(part, dict) for part in (*parts, *manifest["state"].values()))
+        and all(map(is_file_description, manifest["files"].values()))
+    ):
+        raise Damaged(f"{MANIFEST} is not laid out as dstrain's are")
+    if name := leading_outside(manifest["files"]):
+        raise Damaged(f"{MANIFEST} names {name}, which leads out of its folder")
 
 
 def describe_tensor(
@@ -74,26 +97,31 @@ def merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
             merge(tree[key], value)
 
 
-def decode(node: Any, folder: Path) -> Any:
-    """A described tree, with a StoredTensor in the place of each tensor."""
+def decode(node: Any, files: Mapping[str, Path]) -> Any:
+    """Return a described tree with a StoredTensor for each tensor, which lies in these files."""
     if isinstance(node, list):
-        return [decode(item, folder) for item in node]
+        return [decode(item, files) for item in node]
     if not isinstance(node, dict):
         return node
     if FLOAT in node:
         return float(node[FLOAT])
     if PAIRS in node:
-        return dict(decode(node[PAIRS], folder))
+        return dict(decode(node[PAIRS], files))
     if TENSOR in node:
-        return _stored_tensor(node[TENSOR], folder)
-    return {key: decode(value, folder) for key, value in node.items()}
+        return _stored_tensor(node[TENSOR], files)
+    return {key: decode(value, files) for key, value in node.items()}
 
 
-def _stored_tensor(description: dict[str, Any], folder: Path) -> StoredTensor:
-    slices = [StoredSlice(folder / file, *rest) for file, *rest in description["slices"]]
+def _stored_tensor(description: dict[str, Any], files: Mapping[str, Path]) -> StoredTensor:
+    slices = [StoredSlice(files[file], *rest) for file, *rest in description["slices"]]
     shape, covered = tuple(description["shape"]), 0
     for part in sorted(slices, key=lambda part: part.start):
         covered += part.length if part.start == covered else 0
     if covered != math.prod(shape):
         raise Damaged(f"its slices cover {covered} of the {math.prod(shape)} elements of a tensor")
-    return StoredTensor(shape, getattr(torch, description["dtype"]), slices)
+    dtype = getattr(torch, description["dtype"])
+    if not isinstance(dtype, torch.dtype) or any(
+        type(size) is not int or size < 0 for size in shape
+    ):
+        raise Damaged(f"it has a tensor of the shape {shape} and the dtype {description['dtype']}")
+    return StoredTensor(shape, dtype, slices)

@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from dstrain.checkpoint.stored import StoredSlice, StoredTensor
 from dstrain.errors import UserError, first_line
+from dstrain.files import leading_outside
 
 
 def pin(
@@ -40,6 +41,10 @@ def pinned_tensors(pinned: dict[str, Any] | None) -> dict[str, StoredTensor]:
 def _fetch(pinned: dict[str, Any], file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    if leading_outside([file]):
+        raise UserError(
+            f"the checkpoint names {file} as a file of the hub\nName another checkpoint."
+        )
     try:
         return Path(hf_hub_download(pinned["model"], file, revision=pinned["commit"]))
     except Exception as error:  # the hub's errors have no common base

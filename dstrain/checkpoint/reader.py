@@ -7,6 +7,7 @@ from typing import Any
 from dstrain.checkpoint.manifest import (
     ASSETS,
     AVERAGE,
+    MANIFEST,
     Damaged,
     decode,
     optimizer_of,
@@ -14,8 +15,8 @@ from dstrain.checkpoint.manifest import (
 )
 from dstrain.checkpoint.pinned import pinned_tensors
 from dstrain.checkpoint.stored import materialise
-from dstrain.errors import UserError
-from dstrain.files import checksum
+from dstrain.errors import UserError, first_line
+from dstrain.files import damage_to
 from dstrain.protocols import MODEL
 
 
@@ -25,20 +26,17 @@ class Checkpoint:
         self.manifest = read_manifest(folder)
         self.step: int = self.manifest["step"]
         self.run: dict[str, Any] = self.manifest["run"]
-        self._tree = decode(
-            {key: self.manifest[key] for key in ("models", "optimizers", "state")}, folder
-        )
+        described = {key: self.manifest[key] for key in ("models", "optimizers", "state")}
+        try:
+            self._tree = decode(described, {name: folder / name for name in self.manifest["files"]})
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise Damaged(f"{MANIFEST} describes a tensor wrongly: {first_line(error)}") from None
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check the files against the manifest. Ranks can each take a share of them."""
         for name, expected in list(self.manifest["files"].items())[share::shares]:
-            file = self.folder / name
-            if not file.is_file():
-                raise Damaged(f"{name} is missing")
-            if (size := file.stat().st_size) != expected["bytes"]:
-                raise Damaged(f"{name} has {size} of its {expected['bytes']} bytes")
-            if checksum(file) != expected["xxh3_64"]:
-                raise Damaged(f"{name} does not match its checksum")
+            if damage := damage_to(self.folder / name, expected):
+                raise Damaged(f"{name} {damage}")
 
     def engine_state(self, name: str = MODEL) -> dict[str, Any]:
         """For a resume, whose model already has the frozen weights that were left out."""

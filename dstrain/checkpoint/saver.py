@@ -12,18 +12,20 @@ from typing import Any
 from dstrain.checkpoint.manifest import (
     ASSETS,
     AVERAGE,
-    MANIFEST,
     TENSOR,
+    Damaged,
     merge,
     optimizer_of,
     read_manifest,
     write_manifest,
 )
 from dstrain.checkpoint.shelf import Shelf
-from dstrain.checkpoint.writer import FROZEN, PartWriter
+from dstrain.checkpoint.stored import FROZEN
+from dstrain.checkpoint.writer import PartWriter
 from dstrain.distributed.hardware import free_host_memory
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
+from dstrain.files import remove
 from dstrain.messages import notice
 from dstrain.protocols import Callback, Engine, Entry, Progress, Stateful
 
@@ -63,12 +65,13 @@ class Saver(Callback):
     def __call__(self, progress: Progress) -> None:
         self.wait()
         started = time.monotonic()
-        if self.previous and not self.ranks.on_main((self.previous / MANIFEST).exists):
-            self.previous = None  # the user has moved it away
+        if not self.ranks.on_main(self._can_link_to_previous):
+            self.previous = None
         is_leaving = progress.stop_requested or progress.interruption
         must_wait = is_leaving or not self.in_background
         room = 0 if must_wait else free_host_memory() // (2 * self.ranks.seat.local_size)
-        writer = PartWriter(self.shelf.draft(progress.step), self.ranks.rank, room)
+        draft = self.shelf.draft(progress.step)
+        writer = PartWriter(draft, self.ranks.rank, room, lambda: self.shelf.is_claimed)
         writer.add(engine_entries(self.contents.engines))
         writer.add(
             (("state", name), one.state_dict()) for name, one in self.contents.statefuls.items()
@@ -108,6 +111,17 @@ class Saver(Callback):
     def on_end(self, progress: Progress) -> None:
         self._thread.shutdown()  # a run that fails still gets the save that was under way
 
+    def _can_link_to_previous(self) -> bool:
+        """The user may have moved it away, or something may have damaged it."""
+        self.shelf.check_claim()
+        if (previous := self.previous) is None:
+            return False
+        try:
+            files = _frozen_files(read_manifest(previous))
+            return all((previous / name).stat().st_size == files[name]["bytes"] for name in files)
+        except (Damaged, OSError):
+            return False
+
     def _finish(self, writer: PartWriter, step: int, best: int | None, started: float) -> None:
         writer.write_held()
         for name, content in self.contents.assets.items() if self.ranks.is_main else ():
@@ -118,6 +132,7 @@ class Saver(Callback):
         self._warn_if_slow(self._longest_step + time.monotonic() - started)
 
     def _publish(self, parts: list[Any], step: int, best: int | None) -> None:
+        self.shelf.check_claim()
         draft = self.shelf.draft(step)
         failure = next((failure for _, _, failure in parts if failure), None)
         if failure is None:
@@ -129,7 +144,10 @@ class Saver(Callback):
                 return
             except OSError as error:
                 failure = f"{error.filename or draft}: {error.strerror}"
-        shutil.rmtree(draft, ignore_errors=True)
+            except Damaged as damage:
+                failure = f"{self.previous} was damaged meanwhile: {damage}"
+        self.shelf.check_claim()
+        remove(draft)
         raise UserError(
             f"saving {self.shelf.path(step)} failed: {failure}\nEarlier checkpoints are whole. "
             "Free some space or mend the folder's permissions, then run the same command."
@@ -174,10 +192,14 @@ def entries_of(models: Mapping[str, Callable[[], Iterable[Entry]]]) -> Iterator[
         yield from (((*sections[first], *rest), value) for (first, *rest), value in entries())
 
 
+def _frozen_files(manifest: dict[str, Any]) -> dict[str, Any]:
+    return {name: facts for name, facts in manifest["files"].items() if name.startswith(FROZEN)}
+
+
 def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
     """Hard links keep each checkpoint complete in itself, at no cost in space."""
     manifest = read_manifest(previous)
-    files = {name: facts for name, facts in manifest["files"].items() if name.startswith(FROZEN)}
+    files = _frozen_files(manifest)
     for name in files:
         try:
             os.link(previous / name, draft / name)

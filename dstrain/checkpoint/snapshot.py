@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dstrain.checkpoint.manifest import TENSOR, VERSION, write_manifest
-from dstrain.checkpoint.writer import FROZEN, PartWriter
+from dstrain.checkpoint.stored import FROZEN
+from dstrain.checkpoint.writer import PartWriter
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.protocols import Entry, Slice

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
+TRAINED, FROZEN = "rank", "frozen"  # start the names of files; later checkpoints link to the frozen
+
 
 class StoredSlice(NamedTuple):
     file: Path
@@ -41,6 +43,10 @@ class StoredTensor(LazyTensor):
     shape: tuple[int, ...]
     dtype: torch.dtype
     slices: Sequence[StoredSlice]
+
+    @property
+    def was_trained(self) -> bool:
+        return any(part.file.name.startswith(TRAINED) for part in self.slices)
 
     def read(self, start: int, length: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A range of the flattened tensor."""

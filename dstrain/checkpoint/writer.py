@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from dstrain.checkpoint.manifest import FLOAT, PAIRS, describe_tensor
+from dstrain.checkpoint.stored import TRAINED
 from dstrain.errors import UserError
-from dstrain.files import checksum, flush_to_disk, share_like_other_files
+from dstrain.files import describe_file, flush_to_disk, share_like_other_files
 from dstrain.protocols import Entry, Slice
 
-FROZEN = "frozen"  # starts the names of the files that later checkpoints link to
 _FILE_BYTES = 2**29
 
 
@@ -26,7 +26,10 @@ class PartWriter:
     A failed write is kept in `failure`, not raised, because reading state may involve other ranks.
     """
 
-    def __init__(self, folder: Path, rank: int, room: int) -> None:
+    def __init__(
+        self, folder: Path, rank: int, room: int, may_write: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._may_write = may_write
         self.tree: dict[str, Any] = {}
         self.files: dict[str, dict[str, Any]] = {}
         self.failure: str | None = None
@@ -35,7 +38,7 @@ class PartWriter:
         self._held_bytes = self._file_bytes = self._files_begun = 0
         self._file = ""
 
-    def add(self, entries: Iterable[Entry], file_prefix: str = "rank") -> None:
+    def add(self, entries: Iterable[Entry], file_prefix: str = TRAINED) -> None:
         for path, value in entries:
             # What is not sliced is the same on every rank, and rank 0 stores it.
             if isinstance(value, Slice) or self._rank == 0:
@@ -104,6 +107,8 @@ class PartWriter:
         return self._file
 
     def _write(self, name: str, write: Any) -> None:
+        if not self._may_write():
+            self.failure = f"{self._folder.parent} is no longer this run's"
         if self.failure:
             return
         path = self._folder / name
@@ -112,7 +117,7 @@ class PartWriter:
             write(path)
             share_like_other_files(path)
             flush_to_disk(path)
-            self.files[name] = {"bytes": path.stat().st_size, "xxh3_64": checksum(path)}
+            self.files[name] = describe_file(path)
         except (OSError, SafetensorError) as error:
             self.failure = (
                 f"rank {self._rank} cannot write {name}: {getattr(error, 'strerror', error)}"

@@ -6,7 +6,6 @@ Otherwise each line of stdin is a message, and stdout holds only the replies.
 
 import contextlib
 import io
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
@@ -15,13 +14,12 @@ from dstrain.config.commands import READ
 from dstrain.config.flags import Parser
 from dstrain.errors import UserError
 from dstrain.messages import notice, say
+from dstrain.redaction import printable
 
 if TYPE_CHECKING:
     from dstrain.chatting import Chat
 
 _PROMPT = ">>> "
-# Control characters other than newline and tab, and those that reorder the text around them.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _HELP = {
     "do_sample": "Sample instead of taking the likeliest token. Default: as the model asks.",
     "max_new_tokens": "Most tokens in a reply. Default: 1024, or half the model's limit.",
@@ -97,7 +95,7 @@ def _read_message(replies: TextIO) -> str | None:
 
 def _reply(chat: "Chat", text: str, replies: TextIO) -> None:
     def write(piece: str) -> None:
-        replies.write(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], piece))
+        replies.write(printable(piece))
         replies.flush()
 
     has_ended = chat.reply(text, write)

@@ -15,7 +15,7 @@ from dstrain.config.ds.document import leaves
 from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
 from dstrain.errors import UserError
-from dstrain.messages import notice
+from dstrain.messages import notice, say
 from dstrain.planning.advice import describe_tradeoffs, refusal, with_layout_open
 from dstrain.planning.choosing import Candidate, best_of, best_of_each_layout
 from dstrain.planning.facts import Machine, Position
@@ -32,9 +32,17 @@ def run(arguments: Sequence[str]) -> int:
     with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
         plan, question = _plan(config, own)
     candidates = best_of_each_layout(with_layout_open(question))
-    print(
-        json.dumps(_as_json(plan, candidates), indent=2) if own.json else _as_text(plan, candidates)
-    )
+    longest = question.data.longest
+    if own.json:
+        print(json.dumps(_as_json(plan, candidates) | {"planned_length": longest}, indent=2))
+    else:
+        say(_as_text(plan, candidates, longest))
+    if (asked := config.max_length) and longest < asked and not config.streaming:
+        notice(
+            f"--max_length is {asked:,}, but this plan is for the longest example in the data, "
+            f"which has {longest:,} tokens. Longer ones need more memory; --streaming plans for "
+            "the full length."
+        )
     if error := refusal(plan, question):
         if own.gpu or config.memory_limit:
             raise error
@@ -141,17 +149,19 @@ def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
     }
 
 
-def _as_text(plan: Plan, candidates: Sequence[Candidate]) -> str:
+def _as_text(plan: Plan, candidates: Sequence[Candidate], longest: int) -> str:
     options, memory = plan.options, plan.memory
     assert memory is not None
+    source = "the most that a stream may give" if options.streaming else "the longest in the data"
     summary = {
         "Layout": ", ".join([plan.layout, plan.precision, *describe_tradeoffs(plan)]),
         "Why": plan.reason,
         "Memory": memory,
+        "Examples": f"planned for up to {longest:,} tokens, {source}",
         "Batch": plan.batch,
         "Length": f"{plan.total_steps} steps, {plan.warmup_steps} of them warm-up",
         "Optimizer": (
-            f"{options.optim}, {options.lr_scheduler_type} schedule, lr {options.learning_rate:g}"
+            f"{options.optim}, {options.lr_scheduler_type} schedule, lr {plan.describe_rate()}"
         ),
         "Output": f"{options.output_dir}, {size(memory.checkpoint_bytes)} a checkpoint",
     }

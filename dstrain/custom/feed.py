@@ -14,12 +14,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from dstrain.custom.batches import on_device
+from dstrain.custom.spilling import StepStore
 from dstrain.custom.splits import Split
 from dstrain.custom.task import Context, Task
 from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.supervisor import PREEMPTION_SIGNALS
 from dstrain.planning.facts import Position
-from dstrain.protocols import Progress, Step
+from dstrain.protocols import LazyBatches, Progress, Step
 
 WEIGHT = "weight"
 _FILLER_EXAMPLES = 2  # BatchNorm refuses to train on one
@@ -44,27 +45,32 @@ class Loading:
 
     def __call__(
         self, split: Split, steps: Iterable[list[Any]], epoch: int, micro_size: int
-    ) -> Iterator[list[tuple[Any, int]]]:
+    ) -> Iterator[Iterator[tuple[Any, int]]]:
+        """Yield each step's batches with their sizes. Take all of one before the next."""
         deals = (self._hands(keys, micro_size) for keys in steps)
         for_loader, for_us = itertools.tee(deals)
         hands = (hand or filler for deal, filler in for_loader for hand in deal)
         batches = self._load(split, hands, epoch)
         for deal, _ in for_us:
-            yield [(next(batches), len(hand)) for hand in deal]
+            yield ((next(batches), len(hand)) for hand in deal)
 
     def weigh(
-        self, loaded: Sequence[tuple[Any, int]], context: Context
-    ) -> tuple[list[MicroBatch], float]:
+        self, loaded: Iterable[tuple[Any, int]], context: Context
+    ) -> tuple[LazyBatches, float]:
         """The micro-batches, and what the step's summed loss is divided by."""
-        batches, device = [], self.ranks.device
+        parts, store, device = [], StepStore(), self.ranks.device
         is_summed = getattr(self.task, "is_summed", False)
         for data, size in loaded:
             weight = 0 if not size else 1 if is_summed else self.task.weight(data)
             weight = size if weight is None else float(weight)
-            batches.append(MicroBatch(on_device(data, device), size, weight, context, device))
-        if is_summed:
-            return batches, 1
-        return batches, self.ranks.sum([sum(batch.weight for batch in batches)])[0]
+            parts.append((store.keep(data), size, weight))
+
+        def make(part: tuple[Callable[[], Any], int, float]) -> MicroBatch:
+            load, size, weight = part
+            return MicroBatch(on_device(load(), device), size, weight, context, device)
+
+        total = 1 if is_summed else self.ranks.sum([sum(weight for *_, weight in parts)])[0]
+        return LazyBatches(make, parts), total
 
     def _hands(self, keys: list[Any], micro_size: int) -> tuple[list[list[Any]], list[Any]]:
         """Runs of nearly equal size, in the order of the micro-batches and then the ranks."""

@@ -16,7 +16,7 @@ from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import BadRow, Row
 from dstrain.data.sources import FileShard, Source, SourceOpener
 from dstrain.data.stream import Stream, Streams, sample_checksum
-from dstrain.data.summary import describe_counts, nothing_to_train_on, remarks
+from dstrain.data.summary import describe_counts, describe_sizes, nothing_to_train_on, remarks
 from dstrain.distributed.hardware import core_count
 from dstrain.errors import UserError
 from dstrain.files import fingerprint
@@ -38,6 +38,13 @@ class Corpus:
     longest_in_evaluation: int
     encoder: Encoder  # which by now knows a classifier's classes
     stream_fingerprint: str | None = None  # a closer look at a stream than `fingerprint` takes
+
+    def describe(self) -> str:
+        """Return how many examples are trained on, held out of them, and given for evaluation."""
+        sizes = [len(examples) for examples in self.evaluation.values()]
+        held_out = sizes.pop() if self.encoder.options.validation_split else 0
+        trained = None if self.encoder.options.streaming else self.shape.examples
+        return describe_sizes(trained, held_out, sum(sizes))
 
 
 def open_corpus(encoder: Encoder) -> Corpus:

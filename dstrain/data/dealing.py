@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from dstrain.data.balancing import Hands, even_out, pack
 from dstrain.data.examples import Item, Preference
 from dstrain.data.grouping import group_by_length
 from dstrain.data.prices import Bill, Prices
@@ -15,7 +14,7 @@ from dstrain.distributed.ranks import Ranks
 
 # deal[micro_batch][rank] lists positions in the step; an empty hand means a filler.
 Deal = list[list[list[int]]]
-_EVEN_ENOUGH = 1.002  # the slowest hand's time over the mean
+_SPARE_ROUNDS = 1 / 64  # the share by which a large step may have more micro-batches than it needs
 
 
 @dataclass(frozen=True)
@@ -35,15 +34,14 @@ class Dealer:
 
     def deal(self, examples: Sequence[Item]) -> Deal:
         lengths = list(map(len, examples))
-        longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
         if max(lengths, default=0) > self.longest_in_company:
-            return replace(self, micro_size=1)._deal_padded(longest_first)
+            return replace(self, micro_size=1)._deal_padded(lengths)
         if self.packed:
             bill = self.prices.bill(examples, self.longest)
             return self._deal_with_prefixes(bill) if bill.links else self._deal_packed(bill)
         if self.limits_padding:
             return self._deal_by_length(examples)
-        return self._deal_padded(longest_first)
+        return self._deal_padded(lengths)
 
     def map(
         self, work: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any], ranks: Ranks
@@ -63,15 +61,29 @@ class Dealer:
 
     def _deal_packed(self, bill: Bill) -> Deal:
         room = self._room(bill)
-        rounds = max(1, math.ceil(sum(bill.rooms) / (room * self.world_size)))
-        # This ends: once there is a hand for every micro_size examples, one always has room.
-        while not (hands := _pack(bill, rounds * self.world_size, room)):
-            rounds += 1
+        hands = self._in_fewest_rounds(bill, room)
         if self.world_size > 1:
-            _even_out(hands, bill, room)
+            even_out(hands, bill, room)
         # Ranks wait for each other at every micro-batch under ZeRO, so like goes with like.
-        hands.sort(key=lambda hand: -sum(bill.times[position] for position in hand))
+        hands.sort(key=lambda hand: -sum(map(bill.times.__getitem__, hand)))
         return self._in_rounds(hands)
+
+    def _in_fewest_rounds(self, bill: Bill, room: int) -> Hands:
+        """Try ever larger steps up from the fewest that could do, and then bisect."""
+        rounds = max(1, math.ceil(sum(bill.rooms) / (room * self.world_size)))
+        # With a hand for every micro_size examples, one always has room, unless they are groups.
+        plenty = math.ceil(len(bill.rooms) / (self.micro_size * self.world_size))
+        too_few, stride = rounds - 1, max(1, int(rounds * _SPARE_ROUNDS))
+        while not (hands := pack(bill, rounds * self.world_size, room)):
+            too_few, rounds, stride = rounds, rounds + stride, 2 * stride
+            rounds = min(rounds, plenty) if too_few < plenty else rounds
+        while rounds - too_few > max(1, rounds * _SPARE_ROUNDS):
+            middle = (too_few + rounds) // 2
+            if fewer := pack(bill, middle * self.world_size, room):
+                rounds, hands = middle, fewer
+            else:
+                too_few = middle
+        return hands
 
     def _deal_with_prefixes(self, bill: Bill) -> Deal:
         """Keep examples that share a long prefix together, as far as that makes the step faster.
@@ -112,8 +124,9 @@ class Dealer:
         size = self.world_size
         return [hands[start : start + size] for start in range(0, len(hands), size)]
 
-    def _deal_padded(self, longest_first: list[int]) -> Deal:
+    def _deal_padded(self, lengths: list[int]) -> Deal:
         """Examples of like length go together, which leaves the least padding."""
+        longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
         size = self.micro_size * self.world_size
         rounds = [
             longest_first[start : start + size] for start in range(0, len(longest_first), size)
@@ -129,41 +142,3 @@ def _padded_width(example: Item) -> int:
 def _time_of(deal: Deal, bill: Bill) -> int:
     """Each micro-batch takes as long as its slowest rank."""
     return sum(max(sum(bill.times[one] for one in hand) for hand in hands) for hands in deal)
-
-
-def _pack(bill: Bill, count: int, room: int) -> list[list[int]] | None:
-    """Give each example, largest first, to the quickest hand with room; None if none has."""
-    hands: list[list[int]] = [[] for _ in range(count)]
-    free, times = [room] * count, [0] * count
-    for position in sorted(range(len(bill.rooms)), key=lambda position: -bill.rooms[position]):
-        with_room = [hand for hand in range(count) if bill.rooms[position] <= free[hand]]
-        if not with_room:
-            return None
-        hand = min(with_room, key=times.__getitem__)
-        hands[hand].append(position)
-        free[hand] -= bill.rooms[position]
-        times[hand] += bill.times[position]
-    return hands
-
-
-def _even_out(hands: list[list[int]], bill: Bill, room: int) -> None:
-    """Swap examples between the slowest hand and others. With few in a hand, `_pack` is uneven."""
-    times, rooms = np.array(bill.times), np.array(bill.rooms)
-    holders = np.empty(len(times), int)
-    for number, hand in enumerate(hands):
-        holders[hand] = number
-    for _ in range(2 * len(hands)):
-        totals, taken = (np.bincount(holders, each, len(hands)) for each in (times, rooms))
-        slowest = int(totals.argmax())
-        if totals[slowest] * len(hands) <= _EVEN_ENOUGH * totals.sum():
-            return
-        # By each of its examples and each of the step's: what a swap takes off the slowest hand.
-        relief, freed = (each[hands[slowest], None] - each for each in (times, rooms))
-        fits = (taken[holders] + freed <= room) & (taken[slowest] - freed <= room)
-        gains = np.minimum(relief, totals[slowest] - totals[holders] - relief) * fits
-        if gains.max() <= 0:
-            return
-        place, theirs = divmod(int(gains.argmax()), len(times))
-        ours, other = hands[slowest][place], hands[holders[theirs]]
-        hands[slowest][place], other[other.index(theirs)] = theirs, ours
-        holders[ours], holders[theirs] = holders[theirs], slowest

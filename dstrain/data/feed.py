@@ -10,7 +10,7 @@ from dstrain.data.dealing import Dealer
 from dstrain.data.examples import unpacked
 from dstrain.data.order import Draw, Examples, Sampler
 from dstrain.planning.facts import Position
-from dstrain.protocols import Callback, CollatingTask, Progress, Step
+from dstrain.protocols import Callback, CollatingTask, LazyBatches, Progress, Step
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class StepMaker:
     ) -> Step:
         deal = self.dealer.deal(examples)
         hands = [[examples[index] for index in one[self.rank]] for one in deal]
-        batches = list(map(self.task.collate, hands))
+        batches = LazyBatches(self.task.collate, hands)
         flops = sum(map(self.count_flops, filter(None, hands)))
         # Every rank sees the whole step, so the totals need no collective.
         totals, tokens = self.task.denominators(examples), sum(map(len, examples))

@@ -14,6 +14,7 @@ from dstrain.planning.facts import ModelShape
 
 SHORTEST_SHARED_PREFIX = 4  # a shorter one saves less than its copies cost
 _LONG_PREFIX = 32  # tokens beyond the step's common prompt, which make examples worth grouping
+_TOKEN_BYTES = 4
 _MATRICES = 12  # a layer's weights, in squares of the hidden size
 _VECTORS_KEPT = 16  # by a layer for a token, in hidden sizes
 
@@ -66,12 +67,13 @@ class Prices:
 
     def bill(self, examples: Sequence[Item], longest: int = sys.maxsize) -> Bill:
         """A prompt that all the examples start with is paid for once, unless mixers run it."""
-        order, prefixes = ([], []) if self.mixer_chunk else _shared_prefixes(examples)
+        lengths = np.array(list(map(len, examples)), np.int64)
+        targets = np.array([one.num_targets for one in examples], np.int64)
+        prompts = (lengths - targets).tolist()
+        order, prefixes = ([], []) if self.mixer_chunk else _shared_prefixes(examples, prompts)
         shared = min(prefixes, default=0)
-        times = [
-            self._time(len(one)) - self._time(shared) + round(self.target * one.num_targets)
-            for one in examples
-        ]
+        head = np.round(self.target * targets).astype(np.int64)
+        times = (self._time(lengths) - self._time(shared) + head).tolist()
         if self.mixer_chunk:
             # Memory is measured on the longest example, so its own rounding is already counted.
             rooms = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
@@ -82,19 +84,26 @@ class Prices:
             for pair, length in zip(itertools.pairwise(order), prefixes[1:], strict=True)
             if length >= shared + _LONG_PREFIX
         ]
-        return Bill(times, [len(one) - saved for one in examples], saved, links)
+        return Bill(times, (lengths - saved).tolist(), saved, links)
 
     def _room_saved(self, prefix: int) -> int:
         return prefix - math.ceil(prefix * self.borrowed)
 
-    def _time(self, length: int) -> int:
+    def _time(self, length: Any) -> Any:
         """Causal attention adds H L multiplications a token to the 12 H² in the matrices."""
         return length + length**2 // (_MATRICES * self.hidden_size)
 
 
 def shared_length(one: Tokens, other: Tokens) -> int:
     """Of the prefix that two rows would compute once."""
-    shared = int(np.cumprod(one[: len(other)] == other[: len(one)]).sum())
+    return _shared_tokens(*(np.asarray(row, np.int32).tobytes() for row in (one, other)))
+
+
+def _shared_tokens(one: bytes, other: bytes) -> int:
+    """The highest bit in which two numbers differ is found much faster than by a call to NumPy."""
+    size = min(len(one), len(other))
+    difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+    shared = (8 * size - difference.bit_length()) // (8 * _TOKEN_BYTES)
     return shared if shared >= SHORTEST_SHARED_PREFIX else 0
 
 
@@ -103,14 +112,16 @@ def _in_chunks(example: Item, chunk: int) -> int:
     return sum(math.ceil(len(ids) / chunk) * chunk for ids in example.to_arrays()[::2])
 
 
-def _shared_prefixes(examples: Sequence[Item]) -> tuple[list[int], list[int]]:
+def _shared_prefixes(
+    examples: Sequence[Item], prompts: Sequence[int]
+) -> tuple[list[int], list[int]]:
     """Sort the examples by their tokens, and say how many each shares with the one before it.
 
     Targets take room in every example, shared or not, and each keeps a token of its own. The first
     example has no neighbour, so its figure is the most that it could share.
     """
-    rows = [one.to_arrays()[0][:-1] for one in examples]
-    order = sorted(range(len(rows)), key=lambda position: rows[position].tobytes())
-    prompts = (rows[i][: len(examples[i]) - examples[i].num_targets] for i in order)
+    rows = [np.asarray(one.to_arrays()[0], np.int32).tobytes()[:-_TOKEN_BYTES] for one in examples]
+    order = sorted(range(len(rows)), key=rows.__getitem__)
+    untrained = (rows[i][: prompts[i] * _TOKEN_BYTES] for i in order)
     before = (rows[i] for i in order[:1] + order[:-1])
-    return order, list(map(shared_length, before, prompts))
+    return order, list(map(_shared_tokens, before, untrained))

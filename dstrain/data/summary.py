@@ -42,6 +42,18 @@ def describe_counts(counts: Counter[str]) -> str:
     return ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds)
 
 
+def describe_sizes(trained: int | None, held_out: int, evaluated: int | None) -> str:
+    """None stands for a stream, whose examples are not counted."""
+    parts = [
+        "a stream to train on" if trained is None else f"{trained:,} examples to train on",
+        held_out and f"{held_out:,} held out for evaluation",
+        "a stream to evaluate on"
+        if evaluated is None
+        else evaluated and f"{evaluated:,} to evaluate on",
+    ]
+    return ", ".join(map(str, filter(None, parts))) + ("" if any(parts[1:]) else ", none held out")
+
+
 def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -> Iterator[str]:
     """Whatever was lost or may surprise."""
     limit = f"--max_length {encoder.max_length}"

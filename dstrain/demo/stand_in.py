@@ -8,7 +8,7 @@ import torch
 import transformers
 from filelock import FileLock
 
-from dstrain.files import cache_folder, checksum
+from dstrain.files import cache_folder, checksum, remove, write_atomically
 from dstrain.models.tokenizer import CHATML, CHATML_TOKENS
 
 
@@ -16,12 +16,19 @@ def make_stand_in(chat_file: Path) -> Path:
     folder = cache_folder() / "demo" / checksum(chat_file) / "from-scratch"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not (made := folder / "made").exists():
+        made = folder.with_suffix(".checksums")
+        if not (made.is_file() and made.read_bytes() == _checksums(folder).encode()):
+            for file in folder.iterdir():
+                remove(file)
             tokenizer = _train_tokenizer(chat_file)
             tokenizer.save_pretrained(folder)
             _random_model(len(tokenizer), tokenizer.eos_token_id).save_pretrained(folder)
-            made.touch()
+            write_atomically(made, _checksums(folder))
     return folder
+
+
+def _checksums(folder: Path) -> str:
+    return json.dumps({file.name: checksum(file) for file in sorted(folder.iterdir())})
 
 
 def _train_tokenizer(chat_file: Path) -> transformers.PreTrainedTokenizerFast:

@@ -20,6 +20,7 @@ from dstrain.distributed import groups
 from dstrain.distributed.environment import EXIT_RANK_LOST, RankLost
 from dstrain.distributed.lines import Line
 from dstrain.logs import file as log_file
+from dstrain.redaction import printable
 
 DEFAULT_TIMEOUT = 1800.0
 _BEAT = 0.5  # seconds
@@ -211,7 +212,7 @@ class Watch:
         if speaks:
             with suppress(OSError):
                 start = b"\n" + _SHOW_CURSOR if os.isatty(stderr) else b""
-                os.write(stderr, start + f"error: {self._verdict}\n{_GO_ON}\n".encode())
+                os.write(stderr, start + printable(f"error: {self._verdict}\n{_GO_ON}\n").encode())
         with suppress(Exception):  # the exit must follow whatever happens
             stack = "".join(traceback.format_stack(sys._current_frames()[self._worker]))
             log_file.write(f"error: {self._verdict}\nThis rank was at:\n{stack}")

@@ -99,7 +99,8 @@ class BaseEngine(Engine, ABC):
         self._check_name(name, self.trained | self.frozen)
         if name in self.frozen:
             with self._whole(self.frozen[name]):
-                return self.frozen[name].detach().to("cpu", torch.float32, copy=True)
+                weight = self.frozen[name].detach().to("cpu", copy=True)
+                return weight.float() if weight.is_floating_point() else weight
         (whole,) = [self._assembled(own) for key, own in self._owned(False) if key == name]
         return whole
 
@@ -229,6 +230,12 @@ class BaseEngine(Engine, ABC):
                     f"the checkpoint does not fit this model: {name} is {stored or 'absent'} there "
                     f"and {shapes.get(name) or 'absent'} here\n"
                     "Name the model that it was trained from."
+                )
+            there, here = weights[name].dtype, parameters[name].dtype
+            if there.is_floating_point != here.is_floating_point:
+                raise UserError(
+                    f"the checkpoint does not fit this model: {name} is {there} there and {here} "
+                    "here\nName the model that it was trained from."
                 )
 
     def _persistent_buffers(self) -> dict[str, Tensor]:

@@ -97,7 +97,7 @@ class DDPEngine(BaseEngine):
         self._max_value = plan.options.max_grad_value
         if ranks.size > 1:
             self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
-        self._shares: list[Tensor] = []
+        self._loss: Tensor | None = None  # this rank's share of the step's
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
         set_training(self.model, True)
@@ -110,7 +110,7 @@ class DDPEngine(BaseEngine):
         return self._inference.infer(compute)
 
     def backward(self, loss: Tensor) -> None:
-        self._shares.append(loss.detach())
+        self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
         # DDP averages over ranks, where shares must add up.
         loss.backward(torch.full_like(loss, self.ranks.size * self.loss_scale.value))
 
@@ -160,12 +160,12 @@ class DDPEngine(BaseEngine):
 
     def _loss_closure(self, again: Callable[[], object]) -> Callable[[], float]:
         def loss_with_gradient() -> float:
-            if not self._shares:  # the first call finds the step's gradient ready
+            if self._loss is None:  # the first call finds the step's gradient ready
                 self._clear()
                 again()
                 self._unscale_and_clip()
-            (loss,) = self.ranks.sum([torch.stack(self._shares).sum()])
-            self._shares.clear()
+            (loss,) = self.ranks.sum([self._loss])
+            self._loss = None
             return loss
 
         return loss_with_gradient
@@ -173,7 +173,7 @@ class DDPEngine(BaseEngine):
     def _clear(self) -> None:
         for parameter in self.trained.values():
             parameter.grad = None
-        self._shares.clear()
+        self._loss = None
 
     def _trained_state(self) -> Iterator[Entry]:
         for name, parameter in self.trained.items():

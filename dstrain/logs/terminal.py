@@ -1,4 +1,4 @@
-"""A terminal's last line, which is redrawn in place while other text scrolls above it.
+"""A terminal's last lines, which are redrawn in place while other text scrolls above them.
 
 rich's Live would do, but it folds stderr into stdout and breaks long lines, commands among them.
 """
@@ -8,10 +8,11 @@ import os
 import sys
 from typing import TextIO
 
-_ERASE = "\r\x1b[K"
+_ERASE, _UP = "\r\x1b[K", "\x1b[A"
 
 _screen: TextIO | None = None  # while a line is pinned
 _line = ""
+_breaks_drawn = 0
 _is_mid_line = False  # other text has begun a line, and the pinned one waits for its end
 
 
@@ -44,7 +45,9 @@ def write_above(text: str, stream: TextIO) -> None:
 
 
 def _draw(line: str) -> None:
+    global _breaks_drawn
     with contextlib.suppress(OSError):  # the terminal may be gone, and the run must still save
         if (screen := _screen) and not _is_mid_line:
-            screen.write(_ERASE + line)
+            screen.write(_ERASE + (_UP + _ERASE) * _breaks_drawn + line)
+            _breaks_drawn = line.count("\n")
             screen.flush()

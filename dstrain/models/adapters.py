@@ -17,6 +17,7 @@ from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.options import RunConfig, options_where
 from dstrain.data.classes import Classes
 from dstrain.errors import UserError
+from dstrain.models.hub import check_absent
 
 KEY_PREFIX = "base_model.model."
 _OTHER_FILES = (
@@ -105,6 +106,8 @@ class Adapter:
         if not file:
             return None
         adapter = cls(Path(file).parent, json.loads(Path(file).read_bytes()))
+        if not Path(name).exists() and not fetch(ADAPTER_WEIGHTS):
+            check_absent(name, adapter.folder.name, [ADAPTER_WEIGHTS], "weights")
         if adapter.config.get("peft_type") != "LORA" or not fetch(ADAPTER_WEIGHTS):
             raise UserError(
                 f"{name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}\n"

@@ -46,10 +46,10 @@ class TrainedRows(NamedTuple):
 
 
 def teach_loss(head: nn.Module, rule: LogitRule) -> None:
-    """Make `head(hidden, targets)` return losses; `head(hidden)` still returns logits.
+    """Make `head(hidden, targets)` return the losses, and how many targets had the highest logit.
 
-    The loss must run inside one call of the head: ZeRO-3 gathers the weight for each call, and
-    ranks that made different numbers of calls would hang.
+    `head(hidden)` still returns logits. The loss must run inside one call of the head: ZeRO-3
+    gathers the weight for each call, and ranks that made different numbers of calls would hang.
     """
     # peft wraps a head that is trained in full, and passes each call on to its copy.
     (layer,) = head.modules_to_save.values() if hasattr(head, "modules_to_save") else [head]  # type: ignore[operator]
@@ -79,19 +79,19 @@ def _logits_or_losses(
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
             return (_SummedLoss if summed else _TokenLosses).apply(*inputs, targets, rule)
-        losses, _ = _sweep(inputs, targets, rule, wanted=(False,) * len(inputs))
-        return losses.sum() if summed else losses
+        losses, hits, _ = _sweep(inputs, targets, rule, wanted=(False,) * len(inputs))
+        return losses.sum() if summed else losses, hits
 
 
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         *inputs, targets, rule = arguments
-        losses, ctx.gradients = _sweep(inputs, targets, rule, ctx.needs_input_grad[:-2])
-        return losses.sum()
+        losses, hits, ctx.gradients = _sweep(inputs, targets, rule, ctx.needs_input_grad[:-2])
+        return losses.sum(), hits
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
         # Handed over rather than kept, so that autograd can use the weight's gradient in place.
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if grad is None else grad.mul_(upstream) for grad in gradients), None, None
@@ -101,20 +101,20 @@ class _TokenLosses(torch.autograd.Function):
     """The tokens' weights come only with the backward pass, so a trained head runs again then."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         *inputs, ctx.targets, ctx.rule = arguments
         ctx.is_frozen = not any(ctx.needs_input_grad[1:])
         wanted = (ctx.is_frozen, False, False, False, False)
-        losses, (hidden_grad, *_) = _sweep(inputs, ctx.targets, ctx.rule, wanted)
+        losses, hits, (hidden_grad, *_) = _sweep(inputs, ctx.targets, ctx.rule, wanted)
         ctx.save_for_backward(*([hidden_grad] if ctx.is_frozen else inputs))
-        return losses
+        return losses, hits
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_frozen:
             return ctx.saved_tensors[0] * upstream[:, None], *[None] * 6
         wanted = ctx.needs_input_grad[:-2]
-        _, gradients = _sweep(ctx.saved_tensors, ctx.targets, ctx.rule, wanted, upstream)
+        *_, gradients = _sweep(ctx.saved_tensors, ctx.targets, ctx.rule, wanted, upstream)
         return *gradients, None, None
 
 
@@ -124,8 +124,8 @@ def _sweep(
     rule: LogitRule,
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Each token's loss, and the wanted gradients of the inputs."""
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """Each token's loss, the number of right predictions, and the inputs' wanted gradients."""
     hidden, weight, bias, row_weight, row_ids = inputs
     gradients = hidden_grad, weight_grad, bias_grad, row_grad, _ = [
         torch.zeros_like(one, dtype=torch.float32) if is_wanted else None
@@ -133,6 +133,7 @@ def _sweep(
     ]
     weight = weight.to(hidden.dtype)
     losses = hidden.new_empty(len(targets), dtype=torch.float32)
+    hits = targets.new_zeros(())
     chunks = math.ceil(len(targets) * len(weight) / CHUNK_ELEMENTS[hidden.device.type])
     rows = math.ceil(len(targets) / chunks) if chunks else 1
     words = _CACHED_WORDS if hidden.is_cpu and hidden.dtype == torch.float32 else len(weight)
@@ -147,6 +148,7 @@ def _sweep(
             logits[:, row_ids] = states @ row_weight.to(hidden.dtype).T
         if bias is not None:
             logits += bias
+        hits += _count_hits(logits, targets[chunk])
         losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, any(wanted))
         if grad is None:
             continue
@@ -167,7 +169,16 @@ def _sweep(
             if weight_grad is not None:
                 _add_product(weight_grad[slab], grad[:, slab].T, states)
         del logits, grad  # before the next chunk's are made
-    return losses, gradients
+    return losses, hits, gradients
+
+
+def _count_hits(logits: Tensor, targets: Tensor) -> Tensor:
+    """Count the targets that beat every other logit. `amax` is much faster than `argmax`."""
+    places = targets[:, None]
+    own = logits.gather(1, places)
+    others = logits.scatter_(1, places, -math.inf).amax(1, keepdim=True)
+    logits.scatter_(1, places, own)
+    return (own > others).sum()
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -1,9 +1,10 @@
 """Saying why a model could not be read, in words that name the fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from dstrain.errors import UserError, first_line
 
@@ -16,6 +17,23 @@ def explained(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # transformers raises many kinds for a malformed folder
         raise UserError(_explain(name, error)) from error
+
+
+def check_absent(name: str, commit: str, files: Sequence[str], what: str) -> None:
+    """transformers takes a file that it could not download for one that the model does not have."""
+    for file in files:
+        # The cache remembers the files that the hub has said it lacks.
+        if try_to_load_from_cache(name, file, revision=commit) is None:
+            try:
+                hf_hub_download(name, file, revision=commit)
+            except hub_errors.LocalEntryNotFoundError:
+                raise UserError(
+                    f"the cache lacks the {what} of {name}, and the hub is out of reach\n"
+                    f"Check the connection and HF_HUB_OFFLINE, or run `hf download {name}` on a "
+                    "machine that has a connection and shares this cache."
+                ) from None
+            except hub_errors.HfHubHTTPError:
+                continue
 
 
 def _explain(name: str, error: BaseException) -> str:

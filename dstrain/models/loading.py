@@ -15,6 +15,7 @@ from dstrain.errors import UserError
 from dstrain.messages import notice
 from dstrain.models.assets import export_assets
 from dstrain.models.blueprint import Blueprint
+from dstrain.models.dropout import disable_dropout
 from dstrain.models.fresh import Whole, draw_weights
 from dstrain.models.tokenizer import GREW
 
@@ -158,17 +159,6 @@ def _keep_every_layer(model: nn.Module) -> None:
         notice("LayerDrop is turned off: ranks that skipped different layers would hang")
         for module in dropping:
             vars(module)["layerdrop"] = 0.0
-
-
-def disable_dropout(model: nn.Module) -> None:
-    """Families keep the rate in a layer, in an attribute, or in their config."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for settings in (vars(module), getattr(vars(module).get("config"), "__dict__", {})):
-            for name, value in settings.items():
-                if isinstance(value, float) and re.search("dropout|pdrop|jitter", name):
-                    settings[name] = 0.0
 
 
 def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
@@ -41,17 +41,18 @@ def add_adapter(model: Any, blueprint: Blueprint, new: Collection[str], whole: W
     torch.manual_seed(blueprint.options.seed)
     # Not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
     with _refusals_explained(source), token_rows.reading_gathered_rows():
-        if adapter := source.adapter:
-            has_rows = bool(adapter.config.get("trainable_token_indices"))
-            with _gathered(model, whole, has_rows, adapter):
-                wrapped = peft.PeftModel.from_pretrained(
-                    model, adapter.folder, is_trainable=True, autocast_adapter_dtype=False
+        adapter = source.adapter
+        config = _saved_config(adapter, model) if adapter else _config(model, blueprint, new)
+        named = model.named_parameters(remove_duplicate=False)
+        overwritten = [weight for name, weight in named if adapter and adapter.holds(name)]
+        with _gathered(_ends(model) if config.trainable_token_indices else (), whole):
+            wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        if adapter:  # a step of its own, since DoRA gathers weights as it is made
+            with _gathered(overwritten, whole):
+                wrapped.load_adapter(
+                    adapter.folder, _ADAPTER, is_trainable=True, autocast_adapter_dtype=False
                 )
             _check_all_loaded(wrapped, adapter, source)
-        else:
-            config = _config(model, blueprint, new)
-            with _gathered(model, whole, bool(config.trainable_token_indices)):
-                wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     token_rows.replace_only_the_rows(model)
     return wrapped
 
@@ -98,6 +99,14 @@ def rewritten_weights(wrapped: Any) -> set[str]:
     return {_weight_name(name, layer) for name, layer in _layers(wrapped.get_base_model())}
 
 
+def _saved_config(adapter: Adapter, model: Any) -> Any:
+    config = peft.LoraConfig.from_pretrained(str(adapter.folder))
+    config.inference_mode = False
+    if model.device.type == "meta":  # PiSSA and its kin read the weights' values
+        config.init_lora_weights = True
+    return config
+
+
 def _config(model: Any, blueprint: Blueprint, new: Collection[str]) -> Any:
     options = blueprint.options
     task_type = _TASK_TYPES.get(str(options.task), "CAUSAL_LM")
@@ -140,15 +149,14 @@ def _refusals_explained(source: ModelSource) -> Iterator[None]:
         raise UserError(f"peft refuses the adapter: {detail}\n{fix} {source.base}.") from None
 
 
+def _ends(model: Any) -> list[nn.Parameter]:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [module.weight for module in ends if module is not None]
+
+
 @contextmanager
-def _gathered(
-    model: Any, whole: Whole, has_rows: bool, adapter: Adapter | None = None
-) -> Iterator[None]:
+def _gathered(weights: Iterable[nn.Parameter], whole: Whole) -> Iterator[None]:
     """Under ZeRO-3, gather the base weights that peft is about to read rows of or to overwrite."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings()) if has_rows else ()
-    weights = [module.weight for module in ends if module is not None]
-    named = model.named_parameters(remove_duplicate=False)
-    weights += [weight for name, weight in named if adapter and adapter.holds(name)]
     with ExitStack() as stack:
         for weight in dict.fromkeys(weights):
             stack.enter_context(whole(weight))

@@ -42,6 +42,7 @@ class TokenBatch:
 
 class Losses(NamedTuple):
     cross_entropy: Tensor  # summed, or each target's
+    hits: Tensor  # the number of targets that the model finds likeliest
     balance: Tensor | None  # each example's, for a mixture of experts
 
 
@@ -120,14 +121,15 @@ class ForwardPath:
         if self.chunked_head:
             output = body_of(model)(**inputs)
             hidden = output[0].flatten(0, 1)[batch.predictors]
-            losses = model.get_output_embeddings()(hidden, batch.targets, summed)
+            losses, hits = model.get_output_embeddings()(hidden, batch.targets, summed)
         else:
             output = model(**inputs)
             logits = output.logits.flatten(0, 1)[batch.predictors].float()
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
+            hits = (logits.argmax(1) == batch.targets).sum()
         if not balance:
-            return Losses(losses, None)
-        return Losses(losses, balance_losses(model, output.router_logits, batch.places))
+            return Losses(losses, hits, None)
+        return Losses(losses, hits, balance_losses(model, output.router_logits, batch.places))
 
 
 def _has_attention(model: Any) -> bool:

@@ -16,9 +16,9 @@ from transformers.utils import cached_file
 from dstrain.config.options import RunConfig
 from dstrain.data.classes import Classes
 from dstrain.errors import UserError
-from dstrain.files import fingerprint, sampled_checksum
+from dstrain.files import fingerprint, leading_outside, sampled_checksum
 from dstrain.models.adapters import Adapter
-from dstrain.models.hub import explained
+from dstrain.models.hub import check_absent, explained
 from dstrain.models.tokenizer import adapt_tokenizer
 
 DEFAULT_MAX_LENGTH = 4096
@@ -103,7 +103,9 @@ class ModelSource:
         if self.from_scratch or not self.config.is_encoder_decoder:
             return None
         ends: dict[str, torch.Tensor] = {}
-        for path in self.weight_files():
+        with explained(self.base):
+            files = self.weight_files()
+        for path in files:
             is_safe = path.suffix == ".safetensors"
             mapped = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
             ends |= {key: mapped[key] for key in _ENDS & mapped.keys()}
@@ -174,12 +176,17 @@ class ModelSource:
         patterns = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
         if Path(name).is_dir() and not any(any(Path(name).glob(one)) for one in patterns):
             raise missing
-        with explained(name):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=self.trust_remote_code, **where
-            )
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise missing
+        try:
+            with explained(name):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    name, trust_remote_code=self.trust_remote_code, **where
+                )
+            if len(tokenizer) <= len(tokenizer.all_special_tokens):
+                raise missing
+        except UserError:
+            if self.commit and name == self.base:
+                check_absent(name, self.commit, ["tokenizer.json"], "tokenizer")
+            raise
         adapt_tokenizer(tokenizer, options)
         return tokenizer
 
@@ -199,7 +206,18 @@ class ModelSource:
                 return [Path(single)]
             if index := fetch(f"{name}.index.json"):
                 shards = set(json.loads(Path(index).read_text())["weight_map"].values())
+                if shard := leading_outside(shards):
+                    raise UserError(
+                        f"{index} names {shard}, which leads out of its folder\nMend it."
+                    )
                 return [Path(fetch(shard, required=True)) for shard in sorted(shards)]
+        if self.commit:
+            check_absent(
+                self.base,
+                self.commit,
+                [*_WEIGHT_FILES, f"{_WEIGHT_FILES[0]}.index.json"],
+                "weights",
+            )
         raise UserError(
             f"{self.base} has no weights\n"
             f"Name a model that has {_WEIGHT_FILES[0]}, or pass --from_scratch."

@@ -12,6 +12,7 @@ from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG
 from dstrain.checkpoint.card import CARD
 from dstrain.checkpoint.export import TOKENIZER_FILES
 from dstrain.errors import first_line
+from dstrain.files import leading_outside
 from dstrain.messages import notice
 from dstrain.models.source import ModelSource
 
@@ -77,7 +78,8 @@ def _download(name: str, revision: str | None, wanted: Callable[[str, int], bool
     """Return the model's folder in the hub's cache, which loading alone leaves incomplete."""
     try:
         for file in hub.list_repo_tree(name, revision=revision, recursive=True):
-            if isinstance(file, RepoFile) and wanted(file.path, file.size):
+            is_file = isinstance(file, RepoFile) and not leading_outside([file.path])
+            if is_file and wanted(file.path, getattr(file, "size", 0)):
                 hub.hf_hub_download(name, file.path, revision=revision)
     except Exception as error:  # the hub's errors have no common base
         if not hub.constants.HF_HUB_OFFLINE:

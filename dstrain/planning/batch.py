@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from dstrain import limits
 from dstrain.errors import UserError
 from dstrain.planning.facts import Machine, Position
 from dstrain.planning.settings import Settings
@@ -54,6 +55,11 @@ def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> 
         )
     if stated:
         return stated, settings.origin("global_batch_size")
+    if implied and implied > limits.BATCH_SIZE:
+        raise UserError(
+            f"{micro} x {accumulation} x {world_size} rank(s) is {implied:,} examples a step, and "
+            f"the limit is {limits.BATCH_SIZE:,}\nLower --gradient_accumulation_steps."
+        )
     if implied:
         return implied, "micro-batch size x accumulation x ranks"
     return DEFAULT_GLOBAL_BATCH, "the default global batch"

@@ -70,6 +70,12 @@ class Plan:
         size, power = self.batch.global_size, 0.5 if self.options.lr_scaling == "sqrt" else 1.0
         return float((size / (self.options.lr_reference_batch_size or size)) ** power)
 
+    def describe_rate(self, own: float | None = None) -> str:
+        """Return the peak learning rate as it will be applied, and what it is scaled from."""
+        rate, factor = self.options.learning_rate if own is None else own, self.rate_factor
+        scaling = f" ({rate:g} x {factor:.3g}, for this batch size)" if factor != 1 else ""
+        return f"{rate * factor:g}{scaling}"
+
     @property
     def layout(self) -> str:
         if self.backend == "ddp" or self.document is None:

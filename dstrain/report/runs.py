@@ -11,8 +11,10 @@ from typing import Any
 
 from dstrain.errors import UserError
 from dstrain.files import encoding_of
+from dstrain.messages import notice
 from dstrain.redaction import redacted
 from dstrain.run_files import DS_CONFIG, METRICS, RECORD, SAMPLES, STARTS
+from dstrain.run_record import read_record, tell_of_altered_logs
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ def _read_run(folder: Path) -> Run:
         for metric, value in line.items():
             if value is None or isinstance(value, float) or is_number(value):
                 series[metric][step] = float(value) if is_number(value) else math.nan
+    tell_of_altered_logs(folder, read_record(folder))
+    if (folder / RECORD).exists() and not read_record(folder):
+        notice(f"{folder / RECORD} is damaged or not dstrain's, so its options may be wrong")
     samples = list(_read_lines(folder / SAMPLES))
     run = Run(
         name=redacted(folder.resolve().name),
@@ -96,9 +101,14 @@ def is_number(value: Any) -> bool:
 
 
 def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    for text in _read_text(path).split("\n"):
-        if is_number((line := _parsed(text)).get("step")):  # the last may be half written
+    texts, damaged = _read_text(path).split("\n"), 0
+    for number, text in enumerate(texts, start=1):
+        if is_number((line := _parsed(text)).get("step")):
             yield line
+        elif text.strip() and number < len(texts):  # the last may be half written
+            damaged += 1
+    if damaged:
+        notice(f"{damaged} damaged line(s) of {path} are left out")
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -1,115 +1,108 @@
-"""A run's output folder: held by one live run at a time, and never another run's to overwrite."""
+"""A run's output folder, whose results another run never overwrites."""
 
 import contextlib
-import errno
-import fcntl
 import functools
-import json
-import os
-import secrets
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from dstrain.checkpoint.export import holds_model
 from dstrain.checkpoint.shelf import LATEST, Shelf
 from dstrain.distributed.ranks import Ranks
-from dstrain.distributed.watch import name_ranks
 from dstrain.errors import UserError
-from dstrain.files import write_json
+from dstrain.files import describe_file, write_json
 from dstrain.messages import notice
 from dstrain.planning.plan import Plan
 from dstrain.redaction import redacted
-from dstrain.run_files import DS_CONFIG, METRICS, RECORD
+from dstrain.run_files import DS_CONFIG, LOGS, METRICS, RECORD, STARTS
+from dstrain.run_record import RUN_FORMAT_VERSION, damaged_files, read_record, write_record
+from dstrain.runs.claim import claim, writing
 from dstrain.runs.identity import differences
 from dstrain.runs.resume import Start
 
-RUN_FORMAT_VERSION = 1
 _RESULTS = (
     *(RECORD, METRICS, DS_CONFIG, "checkpoint-*", "config.json", "*.safetensors"),
     *("pytorch_model*", "adapter_*", "tokenizer*.json", "chat_template.jinja"),
 )
 _LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
-_LOCK_WAIT_SECONDS = 3
-# NFS remembers for up to a minute that a folder lacked a name.
-_SECONDS_TO_APPEAR = 65
-
-
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"cannot write {error.filename or 'to --output_dir'}: {error.strerror}\n"
-            "Free some space or mend the permissions, or give another --output_dir."
-        ) from None
 
 
 @dataclass(frozen=True)
 class RunFolder:
     """Apart from `claimed`, its methods are for rank 0."""
 
-    path: Path
+    given: Path
+    cwd: Path = field(default_factory=Path.cwd)  # that the run's relative paths start from
+    mark: Path | None = None  # of a live run's claim
+
+    @property
+    def path(self) -> Path:
+        return self.cwd / self.given
+
+    @property
+    def shown(self) -> Path:
+        """The path as the user gave it, unless the working directory has changed since."""
+        return self.given if self.given.absolute() == self.path else self.path
 
     @property
     def shelf(self) -> Shelf:
-        return Shelf(self.path)
+        return Shelf(self.path, self.mark)
 
     @contextlib.contextmanager
-    def claimed(self, ranks: Ranks) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            ranks.on_main(lambda: stack.enter_context(self._locked()))
-            if ranks.size > 1:
-                self._check_shared(ranks)
-            yield
+    def claimed(self, ranks: Ranks) -> Iterator["RunFolder"]:
+        ranks.on_main(self._refuse_foreign_results)
+        with claim(self.path, ranks) as mark:
+            yield replace(self, mark=mark)
 
     def record(self) -> dict[str, Any]:
-        """run.json; empty if there is none of dstrain's."""
-        try:
-            record = json.loads((self.path / RECORD).read_bytes())
-        except (OSError, ValueError):
-            return {}
-        return record if isinstance(record, dict) and "dstrain_run_version" in record else {}
+        return read_record(self.path)
+
+    def identity(self) -> dict[str, Any]:
+        """Return that of the run that is here, from run.json or else from a checkpoint."""
+        return dict(self.record().get("identity") or self.shelf.newest_manifest().get("run", {}))
+
+    def loss_of_record(self) -> str | None:
+        """Return what is wrong with run.json, if a run has begun here and so must have one."""
+        if self.record():
+            return None
+        if (self.path / RECORD).exists():
+            return f"{self.shown / RECORD} is damaged"
+        return f"{self.shown / RECORD} is missing" if (self.path / STARTS).exists() else None
 
     def check_not_anothers(self, identity: Mapping[str, Any], start: Start) -> None:
         """Covers whatever is here besides the checkpoint that is resumed."""
-        record = self.record()
+        before, checkpoint = self.identity(), start.checkpoint
         has_metrics = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
         has_model = holds_model(self.path)
-        if not record or not (has_metrics or has_model or self.shelf.steps()):
+        if not before or not (has_metrics or has_model or self.shelf.steps()):
             return
-        checkpoint = start.checkpoint
-        if checkpoint and checkpoint.folder.resolve().parent == self.path.resolve():
+        if checkpoint and self.shelf.holds(checkpoint.folder):
             return
-        if changes := differences(record["identity"], identity):
+        if changes := differences(before, identity):
             raise UserError.listing(
-                f"{self.path} holds the results of a run with other options",
+                f"{self.shown} holds the results of a run with other options",
                 changes.values(),
                 "Give another --output_dir, or delete that folder.",
             )
-        if checkpoint or (self.final_step() and record["total_steps"] == identity["total_steps"]):
+        if checkpoint or (self.final_step() and before["total_steps"] == identity["total_steps"]):
             return
         if has_model or (self.path / LATEST).exists():
             raise UserError(
-                f"{self.path} holds a run, but no checkpoint to go on from\n"
+                f"{self.shown} holds a run, but no checkpoint to go on from\n"
                 "Restore one, or start again in another --output_dir."
             )
-        notice(f"the run in {self.path} ended before its first save, so it starts at step 0")
+        notice(f"the run in {self.shown} ended before its first save, so it starts at step 0")
 
-    @_writing()
+    @writing()
     def clear_the_way(self, start: Start, best_step: int | None) -> None:
-        self.shelf.sweep()
+        shelf = self.shelf
+        shelf.sweep()
         for step, why in start.displaced.items():
-            notice(f"{self.shelf.path(step)} {why}; moved to {self.shelf.set_aside(step)}")
-        self.shelf.point(best_step)
+            notice(f"{shelf.path(step)} {why}; moved to {shelf.set_aside(shelf.path(step))}")
+        shelf.point(best_step)
 
-    @_writing()
     def describe(self, plan: Plan, identity: Mapping[str, Any], max_length: int | None) -> None:
         batch = plan.batch
         options = plan.options.as_json() | {
@@ -135,91 +128,68 @@ class RunFolder:
             "versions": {name: _version(name) for name in _LIBRARIES},
             "identity": identity,
         }
-        write_json(self.path / RECORD, redacted(record))
+        if loss := self.loss_of_record():
+            notice(f"{loss}, and is written again")
+        self._write_record(redacted(record))
         if plan.ds_config:
-            write_json(self.path / DS_CONFIG, redacted(plan.ds_config))
+            with writing():
+                write_json(self.path / DS_CONFIG, redacted(plan.ds_config))
 
     def final_step(self) -> int | None:
         """Where the run finished, if it did and its model is still here."""
         return self.record().get("final_step") if holds_model(self.path) else None
 
-    @_writing()
+    def damage_to_model(self) -> dict[str, str]:
+        """Return the files of the final model that are not as they were exported, each with how."""
+        record = self.record()
+        return damaged_files(self.path, record, record.get("model_files", ()))
+
+    @writing()
+    def set_aside_model(self, damaged: Mapping[str, str]) -> None:
+        """Keep the altered files, since one may be the user's own edit."""
+        for name, damage in damaged.items():
+            file = self.path / name
+            moved = f"; moved to {self.shelf.set_aside(file)}" if file.exists() else ""
+            notice(f"{self.shown / name} {damage}{moved}. The model is exported again.")
+
     def mark_finished(self, step: int, model_files: Sequence[str] = ()) -> None:
-        end = {"status": "finished", "final_step": step, "model_files": model_files}
-        write_json(self.path / RECORD, self.record() | end)
+        with writing():
+            there = [name for name in (*model_files, *LOGS) if (self.path / name).is_file()]
+            files = {name: describe_file(self.path / name) for name in there}
+        end = {"status": "finished", "final_step": step, "model_files": model_files, "files": files}
+        self._add_to_record(end)
 
-    @_writing()
     def note_memory(self, figures: Mapping[str, Any]) -> None:
-        write_json(self.path / RECORD, self.record() | {"memory": figures})
+        self._add_to_record({"memory": figures})
 
-    def _check_shared(self, ranks: Ranks) -> None:
-        """Each rank writes its own part of a checkpoint, so all must see the same folder."""
-        mark = self.path / f".shared-{ranks.on_main(secrets.token_hex)[:16]}"
-        ranks.on_main(_writing()(mark.touch))
-        try:
-            seen = ranks.gather(_appears(mark, min(_SECONDS_TO_APPEAR, ranks.watch.timeout / 4)))
-        finally:
-            if ranks.is_main:
-                mark.unlink(missing_ok=True)
-        if blind := [rank for rank, has_seen in enumerate(seen) if not has_seen]:
+    def _add_to_record(self, more: dict[str, Any]) -> None:
+        self.shelf.check_claim()
+        if not (record := self.record()):
             raise UserError(
-                f"{self.path} is not shared: {name_ranks(blind, ranks.watch.hosts)} cannot see "
-                f"what rank 0 on {ranks.watch.hosts[0]} writes there\n"
-                "Give an --output_dir that is on a shared file system, by the same path everywhere."
+                f"{self.shown / RECORD} was removed or altered during the run\n"
+                "Run the same command; it writes the file again, and loses no step."
             )
+        self._write_record(record | more)
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        self._refuse_foreign_results()
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
-        with _writing():
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                if _has_locks(self.path / ".lock"):
-                    lock.acquire()
-                else:
-                    notice(f"the file system of {self.path} has no locks; keep other runs out.")
-            except Timeout:
-                raise UserError(
-                    f"another live run is using {self.path}\n"
-                    "Wait for it to end, or give another --output_dir."
-                ) from None
-        try:
-            yield
-        finally:
-            lock.release()
-            if made and not self.record():  # refused before it began: leave no empty folder
-                with contextlib.suppress(OSError):
-                    (self.path / ".lock").unlink(missing_ok=True)
-                    for folder in made:
-                        folder.rmdir()
+    @writing()
+    def _write_record(self, record: dict[str, Any]) -> None:
+        self.shelf.check_claim()
+        write_record(self.path, record)
 
     def _refuse_foreign_results(self) -> None:
-        is_ours = self.record() or any(self.path.glob("checkpoint-*/manifest.json"))
+        if self.record() or any(self.path.glob("checkpoint-*/manifest.json")):
+            return
         found = [file.name for pattern in _RESULTS for file in self.path.glob(pattern)]
-        if found and not is_ours:
+        if found and (self.path / STARTS).exists():
             raise UserError(
-                f"{self.path} holds {found[0]}, which no dstrain run wrote\n"
+                f"{self.loss_of_record()}, and no checkpoint says which run the folder holds\n"
+                "Restore the file, or start again in another --output_dir."
+            )
+        if found:
+            raise UserError(
+                f"{self.shown} holds {found[0]}, which no dstrain run wrote\n"
                 "Give another --output_dir."
             )
-
-
-def _has_locks(file: Path) -> bool:
-    """Without them filelock would leave a marker, which a killed run never takes away."""
-    with file.open("a") as opened:
-        try:
-            fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-    return True
-
-
-def _appears(file: Path, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not os.access(file, os.F_OK) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return os.access(file, os.F_OK)
 
 
 @functools.cache

@@ -26,7 +26,8 @@ class Start:
         return self.checkpoint.run["options"]["global_batch_size"] if self.checkpoint else None
 
 
-def find_start(shelf: Shelf, asked: str | None, ranks: Ranks) -> Start:
+def find_start(shelf: Shelf, asked: str | None, ranks: Ranks, cwd: Path = Path()) -> Start:
+    """`asked` is --resume_from_checkpoint, which may be relative to `cwd`."""
     steps: list[int] = ranks.on_main(shelf.steps)
     newest, damaged = None, {}
     for step in steps:
@@ -37,8 +38,8 @@ def find_start(shelf: Shelf, asked: str | None, ranks: Ranks) -> Start:
             damaged[step] = f"is damaged: {damage}"
 
     # A rerun of the command that named a checkpoint goes on from where that command got to.
-    if asked and not (newest and newest.run["resume_from_checkpoint"] == redact(asked)):
-        named = open_named(asked, ranks)
+    if asked and not (newest and newest.run.get("resume_from_checkpoint") == redact(asked)):
+        named = open_named(cwd / asked, ranks)
         is_own = named.folder.resolve() == shelf.path(named.step).resolve()
         later = [step for step in steps if step > named.step or (step == named.step and not is_own)]
         return Start(named, dict.fromkeys(later, f"is not part of the run from {named.folder}"))
@@ -51,7 +52,7 @@ def find_start(shelf: Shelf, asked: str | None, ranks: Ranks) -> Start:
     return Start(newest, damaged)
 
 
-def open_named(path: str, ranks: Ranks) -> Checkpoint:
+def open_named(path: str | Path, ranks: Ranks) -> Checkpoint:
     folder = Path(ranks.on_main(lambda: str(locate(Path(path)))))
     try:
         return open_together(folder, ranks)

@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ from typing import Any
 from filelock import FileLock
 
 from dstrain.checkpoint.export import holds_model, open_verified, write_model
-from dstrain.checkpoint.manifest import MANIFEST, read_manifest
-from dstrain.checkpoint.shelf import BEST, LATEST, locate
+from dstrain.checkpoint.manifest import MANIFEST, Damaged, read_manifest
+from dstrain.checkpoint.shelf import BEST, LATEST, Shelf, locate
 from dstrain.config.options import RunConfig
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.files import cache_folder
+from dstrain.messages import notice
+from dstrain.run_files import RECORD, STARTS
+from dstrain.run_record import damaged_files, read_record
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.resume import find_start
 
@@ -35,8 +38,15 @@ class RecordedRun:
 
     @classmethod
     def find(cls, folder: Path) -> "RecordedRun | None":
-        record = RunFolder(folder).record()
-        return cls(folder, record) if record else None
+        run = RunFolder(folder)
+        if record := run.record():
+            return cls(folder, record)
+        if not ((loss := run.loss_of_record()) and (folder / STARTS).exists()):
+            return None
+        raise UserError(
+            f"{loss}, so it is not known how the run was trained\n"
+            "Run the training command again, which restores the file from a checkpoint."
+        )
 
     @classmethod
     def of_model(cls, model: Path) -> "RecordedRun | None":
@@ -74,17 +84,43 @@ class RecordedRun:
             )
         folder = RunFolder(self.folder)
         if step := ranks.on_main(folder.final_step):
-            return str(self.folder), f"the result of the run, which finished at step {step}"
-        checkpoint = find_start(folder.shelf, None, ranks).checkpoint
+            if not (damaged := ranks.on_main(folder.damage_to_model)):
+                return str(self.folder), f"the result of the run, which finished at step {step}"
+            if not folder.shelf.steps():
+                raise model_is_lost(self.folder, damaged)
+            name, damage = next(iter(damaged.items()))
+            notice(f"{self.folder / name} {damage}, so the run's checkpoint is used instead")
+        checkpoint = find_start(Shelf(self.folder), None, ranks).checkpoint
         if checkpoint is None:
             raise UserError(
                 f"the run in {self.folder} has saved no model or checkpoint yet\n"
                 "Train it first, or name another model with --model_name_or_path."
             )
         steps = f"step {checkpoint.step} of {self.record['total_steps']}"
-        if self.options.get("load_best_model_at_end") and (self.folder / BEST).is_file():
-            return str(locate(self.folder / BEST)), f"the run's best checkpoint, as of {steps}"
+        best = (checkpoint.state("best") or {}).get("step")
+        if self.options.get("load_best_model_at_end") and best in folder.shelf.steps():
+            return str(Shelf(self.folder).path(best)), f"the run's best checkpoint, as of {steps}"
         return str(checkpoint.folder), f"the run's newest checkpoint, at {steps}"
+
+
+def model_is_lost(folder: Path, damaged: Mapping[str, str]) -> UserError:
+    return UserError.listing(
+        f"the model in {folder} is damaged, and no checkpoint is left to export it from",
+        (f"{name} {damage}" for name, damage in damaged.items()),
+        "Restore the files, or train again in another --output_dir.",
+    )
+
+
+def check_weights(folder: Path) -> None:
+    """Refuse a run's result as a model if its weights are not those that the run exported."""
+    record = read_record(folder)
+    weights = [name for name in record.get("model_files", ()) if name.endswith(".safetensors")]
+    for name, damage in damaged_files(folder, record, weights).items():
+        raise UserError(
+            f"{folder / name} {damage}, so it is not what the run exported\n"
+            "Run the training command again to restore it. If you changed it yourself, copy the "
+            f"model to a folder without {RECORD}."
+        )
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -98,7 +134,9 @@ def is_checkpoint(path: Path) -> bool:
 def trained_with(model: str) -> dict[str, Any]:
     """Return the options of the run that made a model or a whole checkpoint, if they are known."""
     if is_checkpoint(Path(model)):
-        return dict(read_manifest(locate(Path(model)))["run"]["options"])
+        with contextlib.suppress(Damaged):  # loading it will say so
+            return dict(read_manifest(locate(Path(model)))["run"]["options"])
+        return {}
     run = RecordedRun.find(Path(model))
     return run.options if run else {}
 

@@ -76,8 +76,8 @@ def _repository(options: RunConfig) -> str:
         ) from None
     if not hub.get_token():
         raise UserError(f"--push_to_hub needs an account on the hub\n{_LOG_IN}")
-    account = hub.whoami()["name"]
-    return name if "/" in name else f"{account}/{name}"
+    # The hub limits the rate of `whoami` strictly.
+    return name if "/" in name else f"{hub.whoami()['name']}/{name}"
 
 
 def _may_send_card(card: Path, name: str, there: list[str]) -> bool:

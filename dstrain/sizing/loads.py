@@ -16,6 +16,7 @@ from dstrain.planning.facts import Position
 from dstrain.planning.footprint import Load
 
 _EXAMPLES_DEALT = 2048
+_LARGEST_STEP_DEALT = 2**16
 _HANDS_COLLATED = 8
 _UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step may be
 
@@ -28,7 +29,8 @@ def heaviest_load(corpus: Corpus, dealer: Dealer, batch: Batch, total_steps: int
         bound = replace(bound, micro_batches=max(2, bound.micro_batches))
     count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
-    if options.streaming or (is_sample and not options.shuffle):
+    is_too_large = min(global_size, corpus.shape.examples) > _LARGEST_STEP_DEALT
+    if options.streaming or is_too_large or (is_sample and not options.shuffle):
         return replace(bound, is_bound=True)
 
     draws = itertools.islice(corpus.training.draws(Position(), global_size), count)

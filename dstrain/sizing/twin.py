@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from dstrain.messages import muted
 from dstrain.models import loading
 from dstrain.models.blueprint import Blueprint
+from dstrain.models.dropout import disable_dropout
 from dstrain.parameters import whole_shape
 from dstrain.planning.footprint import Weights
 
@@ -29,7 +30,7 @@ def trainable_twin(blueprint: Blueprint) -> Any:
                 lora.add_adapter(twin, blueprint, grown, nullcontext)
             loading.freeze_all_but_the_text_model(twin)
     if options.disable_dropout:
-        loading.disable_dropout(twin)
+        disable_dropout(twin)
     loading.freeze(twin, options.freeze)
     return twin.train()
 

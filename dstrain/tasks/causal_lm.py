@@ -9,6 +9,8 @@ from dstrain.data.examples import Example
 from dstrain.models.paths import ForwardPath, TokenBatch
 from dstrain.protocols import CollatingTask, Sums
 
+TOKEN_ACCURACY = "mean_token_accuracy"  # as TRL names it
+
 
 @dataclass(frozen=True)
 class CausalLM(CollatingTask):
@@ -24,11 +26,14 @@ class CausalLM(CollatingTask):
 
     def sums(self, model: torch.nn.Module, batch: TokenBatch) -> Sums:
         is_balanced = bool(self.balance_weight) and model.training
-        total, balances = self.path.losses(model, batch, summed=True, balance=is_balanced)
+        total, hits, balances = self.path.losses(model, batch, summed=True, balance=is_balanced)
+        metrics = (
+            {TOKEN_ACCURACY: torch.stack([hits, batch.counts.sum()])} if model.training else {}
+        )
         if balances is None:
-            return Sums({"tokens": total})
+            return Sums({"tokens": total}, metrics)
         balance = (balances * batch.counts).sum()
         return Sums(
             {"tokens": total + self.balance_weight * balance},
-            {"aux_loss": torch.stack([balance, batch.counts.sum()])},
+            metrics | {"aux_loss": torch.stack([balance, batch.counts.sum()])},
         )

@@ -69,14 +69,15 @@ class Classification(_Labelling):
         logits = self._logits(model, batch)
         loss = {"examples": F.cross_entropy(logits, batch.targets, reduction="sum")}
         if model.training:
-            return Sums(loss)
+            hits = logits.argmax(1) == batch.targets
+            return Sums(loss, {"accuracy": torch.stack([hits, torch.ones_like(hits)]).sum(1)})
         count = len(self.classes.names)
         said, true = F.one_hot(logits.argmax(1), count), F.one_hot(batch.targets, count)
         return Sums(loss, {"hits": (said * true).sum(0), "said": said.sum(0), "true": true.sum(0)})
 
     def figures(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
-        if not metrics:
-            return {}
+        if "hits" not in metrics:
+            return super().figures(metrics)
         hits, said, true = (np.array(metrics[name]) for name in ("hits", "said", "true"))
         seen = said + true > 0
         f1 = np.mean(2 * hits[seen] / (said + true)[seen])

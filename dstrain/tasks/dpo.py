@@ -44,7 +44,7 @@ class DPO(CollatingTask):
 
     def sums(self, model: torch.nn.Module, batch: PairBatch) -> Sums:
         count, is_balanced = len(batch.references), bool(self.balance_weight) and model.training
-        each, balances = self.path.losses(model, batch.tokens, balance=is_balanced)
+        each, _, balances = self.path.losses(model, batch.tokens, balance=is_balanced)
         # A filler has one answer and no pair: the cut leaves nothing of it but the graph.
         log_probs = _by_answer(-each, batch.tokens)[: 2 * count].view(count, 2)
         ratios = log_probs - batch.references

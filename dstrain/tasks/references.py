@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from dstrain.data.examples import Preference
 from dstrain.files import flush_to_disk
-from dstrain.messages import say
+from dstrain.messages import notice, say
 
 _SECONDS_BETWEEN_WRITES = 60
 
@@ -65,14 +65,27 @@ class References:
         """So that a run which is killed before its first checkpoint need not score them again."""
         draft = path.with_name(f".{path.name}.partial")
         with contextlib.suppress(OSError, SafetensorError):  # a checkpoint will hold them too
-            save_file(self.state_dict(), draft, {"origin": origin})
+            draft.unlink(missing_ok=True)
+            save_file(self.state_dict(), draft, {"origin": origin, "xxh3_64": self._checksum()})
             flush_to_disk(draft)
             draft.replace(path)
 
     def read(self, path: Path, origin: str) -> None:
-        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-            if file.metadata() == {"origin": origin}:
-                self.load_state_dict({name: file.get_tensor(name) for name in ("keys", "values")})
+        """Take what `write` left, if it is whole and has this origin."""
+        stored = References()
+        try:
+            with safe_open(path, "np") as file:
+                metadata = file.metadata() or {}
+                stored._keys, stored._values = map(file.get_tensor, ("keys", "values"))
+        except FileNotFoundError:
+            return
+        except (OSError, SafetensorError, TypeError):
+            metadata = {}
+        if metadata.get("xxh3_64") != stored._checksum():
+            if metadata.keys() != {"origin"}:  # as the first release wrote it
+                notice(f"{path} is damaged, so pairs that no checkpoint holds are scored again")
+        elif metadata.get("origin") == origin:
+            self._add(stored._keys, stored._values)
 
     def state_dict(self) -> dict[str, Any]:
         return {"keys": torch.from_numpy(self._keys), "values": torch.from_numpy(self._values)}
@@ -82,6 +95,12 @@ class References:
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    def _checksum(self) -> str:
+        layout = str([(array.dtype.name, array.shape) for array in (self._keys, self._values)])
+        return xxhash.xxh3_64_hexdigest(
+            layout.encode() + self._keys.tobytes() + self._values.tobytes()
+        )
 
     def _has(self, key: int) -> bool:
         place = np.searchsorted(self._keys, key)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dstrain.data.examples import IGNORED, Transduction
 from dstrain.protocols import CollatingTask, Sums
+from dstrain.tasks.causal_lm import TOKEN_ACCURACY
 from dstrain.tasks.padding import masked_inputs, padded
 
 _FILLER = Transduction(np.zeros(1, np.int32), np.zeros(1, np.int32))
@@ -47,4 +48,6 @@ class Seq2Seq(CollatingTask):
         loss = F.cross_entropy(
             logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="sum"
         )
-        return Sums({"tokens": loss * batch.weight})
+        counts = [(logits.argmax(2) == batch.labels).sum(), (batch.labels != IGNORED).sum()]
+        metrics = {TOKEN_ACCURACY: torch.stack(counts) * batch.weight} if model.training else {}
+        return Sums({"tokens": loss * batch.weight}, metrics)

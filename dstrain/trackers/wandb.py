@@ -131,7 +131,7 @@ class Wandb:
         )
         return wandb.init(
             **redacted(names),
-            dir=os.environ.get("WANDB_DIR") or self._folder,
+            dir=Path(os.environ.get("WANDB_DIR") or self._folder).absolute(),
             id=self.identity["id"],
             resume="allow" if step else None,
             config=self._config(),

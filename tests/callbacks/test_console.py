@@ -13,7 +13,9 @@ from dstrain.protocols import Progress
 from tests.rig.runs import DDP1, DDP2, metrics, stop_after
 
 LINE = {"loss": 1.25, "tokens_per_second": 4321, "utilisation": 0.414, "peak_memory_bytes": 2**31}
-FIGURES = "loss 1.2500  4,321 tokens/s  41% util  2.0 GiB  0:00:00 left"
+LINE |= {"mean_token_accuracy": 0.625, "grad_norm": 3.14159, "learning_rate": 2e-5}
+HEALTH = "loss 1.2500  token accuracy 62.5%  grad norm 3.14  lr 2e-05  epoch 0.25"
+PACE = "4,321 tokens/s  41% util  2.0 GiB  0:00:00 left"
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +30,14 @@ class Terminal(io.StringIO):
 
     def screen(self):
         """The lines as they would be seen, without colours."""
-        lines = (line.rpartition("\r\x1b[K")[2] for line in self.getvalue().split("\n"))
+        lines = [""]
+        for piece in re.split(r"(\n|\r\x1b\[K|\x1b\[A)", self.getvalue()):
+            if piece == "\n":
+                lines.append("")
+            elif piece == "\x1b[A":
+                assert lines.pop() == ""
+            else:
+                lines[-1] = "" if piece == "\r\x1b[K" else lines[-1] + piece
         return [re.sub(r"\x1b\[[\d;]*m", "", line) for line in lines]
 
 
@@ -44,7 +53,7 @@ def on_a_terminal(monkeypatch, columns):
 def two_steps_of_eight():
     console, progress = Console("tokens", 0), Progress(total_steps=8)
     console.on_start(progress)
-    progress.step = 2
+    progress.step, progress.epoch = 2, 0.25
     console.on_log(progress, LINE)
     console.on_save(progress)
     return console, progress
@@ -56,10 +65,11 @@ def test_one_bar_stays_below_all_other_text(monkeypatch):
         console, progress = two_steps_of_eight()
         print("the user's", "[bold]print")
         notice("x" * 200)
-        *above, bar = terminal.screen()
+        *above, health, bar = terminal.screen()
         console.on_end(progress)
     assert above == ["the user's [bold]print", "notice: " + "x" * 200]
-    assert re.fullmatch(f"2/8 \\S+ +{FIGURES}", bar)
+    assert health == HEALTH
+    assert re.fullmatch(f"2/8 \\S+ +{PACE}", bar)
     assert len(bar) < 80
     assert terminal.screen() == [*above, ""]
 
@@ -69,12 +79,12 @@ def test_the_bar_never_wraps(monkeypatch):
     console, progress = two_steps_of_eight()
     shown = terminal.screen()
     console.on_end(progress)
-    assert shown == [f"2/8 {FIGURES}"[:29]]
+    assert shown == [HEALTH[:29], f"2/8 {PACE}"[:29]]
 
 
 def test_plain_lines_off_a_terminal(capsys):
     two_steps_of_eight()
-    assert capsys.readouterr().out == f"step 2/8  {FIGURES}\n"
+    assert capsys.readouterr().out == f"step 2/8  {HEALTH}  {PACE}\n"
 
 
 def test_the_banner_the_summary_and_a_log_for_each_rank(train, job, tmp_path):

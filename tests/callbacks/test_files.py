@@ -1,6 +1,7 @@
-from dstrain.callbacks.metrics_file import MetricsFile, read_metrics
+from dstrain.callbacks.metrics_file import MetricsFile
 from dstrain.callbacks.starts import Starts
 from dstrain.protocols import Progress
+from dstrain.run_logs import read_log
 
 
 def test_a_resume_drops_later_and_torn_lines(tmp_path):
@@ -20,4 +21,4 @@ def test_going_back_to_an_earlier_checkpoint_forgets_later_resumes(tmp_path):
     file = tmp_path / "starts.jsonl"
     for step in (0, 2, 6, 4):
         Starts(file, "DDP").on_start(Progress(total_steps=9, step=step))
-    assert [line["step"] for line in read_metrics(file)] == [0, 2, 4]
+    assert [line["step"] for line in read_log(file)] == [0, 2, 4]

@@ -113,7 +113,7 @@ def test_tied_rows_follow_peft_and_merge(train, job, layout):
 
 @pytest.mark.slow
 @on(DDP2, ZERO1, ZERO2, ZERO3)
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "phi", "cohere"])
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "phi", "cohere"])
 def test_rows_follow_peft_and_merge_on_each_kind_of_head(train, job, tmp_path, layout, family):
     """Untied; tied, scaled and capped; with a bias; with scaled logits."""
     config = families.config(family, vocab_size=104, attn_logit_softcapping=None)

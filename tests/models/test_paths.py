@@ -243,7 +243,8 @@ def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
     logits = linear(hidden) * rule.scale
     capped = rule.soft_cap * torch.tanh(logits / rule.soft_cap) if rule.soft_cap else logits
     expected = torch.nn.functional.cross_entropy(capped, labels, reduction="sum")
-    actual = linear(hidden, labels)
+    actual, hits = linear(hidden, labels)
+    assert hits == (logits.argmax(1) == labels).sum()
     torch.testing.assert_close(actual, expected)
     # A factor applied after the forward pass, as every loss scale is, must reach the weight too.
     torch.testing.assert_close(
@@ -256,7 +257,7 @@ def test_a_heads_gradient_may_be_beyond_fp16():
     linear.weight.data.zero_()
     head.teach_loss(linear, head.LogitRule())
     with torch.autocast("cpu", torch.float16):
-        linear(torch.full((600, 1), 256.0), torch.zeros(600, dtype=torch.int64)).backward()
+        linear(torch.full((600, 1), 256.0), torch.zeros(600, dtype=torch.int64))[0].backward()
     assert linear.weight.grad.flatten().tolist() == [-300 * 256, 300 * 256]
 
 
@@ -274,7 +275,7 @@ def test_each_tokens_loss_can_have_a_weight_of_its_own(monkeypatch, is_frozen):
     head.teach_loss(linear, head.LogitRule())
     inputs = [hidden] if is_frozen else [hidden, *linear.parameters()]
     expected = torch.nn.functional.cross_entropy(linear(hidden), labels, reduction="none")
-    actual = linear(hidden, labels, False)
+    actual, _ = linear(hidden, labels, False)
     torch.testing.assert_close(
         *(torch.autograd.grad(losses @ weights, inputs) for losses in (actual, expected))
     )

@@ -32,7 +32,7 @@ def shipped(name, **zero):
 class Layout:
     ranks: int
     config: str | None = None
-    zero: dict = field(default_factory=dict)
+    zero: dict = field(default_factory=dict, hash=False)
 
     @property
     def options(self):

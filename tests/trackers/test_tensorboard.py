@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from dstrain import UserError
-from dstrain.callbacks.metrics_file import read_metrics
+from dstrain.run_logs import read_log
 from tests.rig.runs import DDP1, metrics, stop_after
 from tests.rig.trackers import with_time_to_close
 
@@ -36,10 +36,10 @@ def test_each_step_shows_once_however_the_run_went(train, job, tmp_path):
     for tag, key in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
         expected = [(line["step"], pytest.approx(line[key])) for line in metrics(folder, key)]
         assert [(one.step, one.value) for one in events.Scalars(tag)] == expected
-    (binned,) = read_metrics(folder / "histograms.jsonl")
+    (binned,) = read_log(folder / "histograms.jsonl")
     (shown,) = events.Histograms("weights/model.norm.weight")
     assert shown.histogram_value.bucket == binned["weights"]["model.norm.weight"]["counts"]
-    (sample,) = read_metrics(folder / "samples.jsonl")
+    (sample,) = read_log(folder / "samples.jsonl")
     for column in ("prompt", "prediction", "reference"):
         assert f"**{column}**\n\n<pre>{sample[column]}</pre>" in texts(events, "samples")[5]
     config = texts(events, "config")[3].removeprefix("<pre>").removesuffix("</pre>")

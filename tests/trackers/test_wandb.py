@@ -11,7 +11,7 @@ from unittest import mock
 
 import psutil
 
-from dstrain.callbacks.metrics_file import read_metrics
+from dstrain.run_logs import read_log
 from dstrain.trackers.wandb import _has_credentials
 from tests.rig.runs import DDP1, DDP2, after_step, metrics, stop_after
 from tests.rig.trackers import as_dict, private_wandb, wandb_records, with_time_to_close
@@ -49,13 +49,13 @@ def test_a_resumed_run_is_one_wandb_run_with_all_it_logged(train, job, tmp_path)
         assert [
             {name: line[name] for name in written[0]} for line in history(folder, key)
         ] == written
-    (binned,) = read_metrics(folder / "histograms.jsonl")
+    (binned,) = read_log(folder / "histograms.jsonl")
     (logged,) = history(folder, "gradients/model.norm.weight.values")
     counts = binned["gradients"]["model.norm.weight"]["counts"]
     assert (logged["step"], logged["gradients/model.norm.weight.values"]) == (4, counts)
     tables = folder.glob("wandb/offline-run-*/files/media/table/*.json")
     rows = {tuple(row) for file in tables for row in json.loads(file.read_text())["data"]}
-    assert rows == {tuple(line.values()) for line in read_metrics(folder / "samples.jsonl")}
+    assert rows == {tuple(line.values()) for line in read_log(folder / "samples.jsonl")}
 
 
 def test_a_branch_from_another_runs_checkpoint_is_a_run_of_its_own(train, job, tmp_path):

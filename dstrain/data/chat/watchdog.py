@@ -38,7 +38,8 @@ class Watchdog:
                     _raise_in(thread, None)  # takes it back, if the work has ended meanwhile
 
     def _reset(self) -> None:
-        self._lock, self._is_watching = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_watching: bool = False
         self._ticks_left: dict[int, float] = {}
 
     def _watch(self) -> None:

@@ -21,8 +21,8 @@ from torch.utils import cpp_extension
 from dstrain.distributed.hardware import cpu_features
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import first_line
-from dstrain.files import cache_folder, fingerprint
-from dstrain.messages import say
+from dstrain.files import cache_folder, checksum, fingerprint, write_atomically
+from dstrain.messages import notice, say
 
 LOCK_PATIENCE_SECONDS = 30
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
@@ -57,6 +57,11 @@ def _build(builder: Any, op: str, folder: Path) -> str | None:
                 torchs_lock.unlink(missing_ok=True)
             if not _is_released(torchs_lock):
                 return f"{torchs_lock} is held; delete it unless another program is building"
+        seal = folder / "dstrain.checksums"
+        if seal.exists() and seal.read_bytes() != _checksums(folder).encode():
+            notice(f"the kernel in {folder} is damaged, and is built again")
+            for file in (*folder.glob("*.so"), *folder.glob("*.o")):
+                file.unlink()
         if not any(folder.glob("*.so")):
             say(f"Building DeepSpeed's {op} kernel. This happens once and can take minutes.")
         under_way.touch()
@@ -70,7 +75,12 @@ def _build(builder: Any, op: str, folder: Path) -> str | None:
                 builder.load(verbose=False)
         finally:
             under_way.unlink()
+        write_atomically(seal, _checksums(folder))
     return None
+
+
+def _checksums(folder: Path) -> str:
+    return " ".join(map(checksum, sorted(folder.glob("*.so"))))
 
 
 def _is_released(lock: Path) -> bool:

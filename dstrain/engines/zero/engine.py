@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from inspect import signature
+from pathlib import Path
 from typing import Any, TypeVar
 
 import deepspeed
@@ -156,6 +157,13 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
             # Likewise, since each rank runs a mixer's parts once for each of its own batches.
             deepspeed.utils.set_z3_leaf_module(mixer, True)
             mixer.register_forward_pre_hook(_expose_input, with_kwargs=True)
+        for module in runner.modules():
+            # peft's LoRA for fused experts uses its children's weights without calling them.
+            if hasattr(module, "parameter_name"):
+                module.register_forward_pre_hook(_expose_input, with_kwargs=True)
+    for offload in map(config["zero_optimization"].get, ("offload_optimizer", "offload_param")):
+        if offload and offload.get("nvme_path"):  # DeepSpeed opens its swap files at every step
+            offload["nvme_path"] = str(Path(offload["nvme_path"]).absolute())
     with contextlib.redirect_stdout(io.StringIO()):
         engine, *_ = deepspeed.initialize(
             model=runner,
@@ -169,9 +177,9 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
 
 
 def _expose_input(leaf: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """ZeRO-3 reduces a leaf module's gradients when its positional inputs have got theirs.
+    """ZeRO-3 ends a module's backward pass when its positional inputs have got their gradients.
 
-    If there is no such input that needs a gradient, it does so before they have been computed.
+    If there is no such input that needs a gradient, it does so before the weights have theirs.
     """
     _, first, *_ = signature(type(leaf).forward).parameters
     states, *rest = arguments or [keywords.pop(first)]
