@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dstrain.checkpoint.adapter import plain_name
 from dstrain.errors import UserError, first_line
+from dstrain.messages import notice
 from dstrain.models import token_rows
 from dstrain.models.adapters import KEY_PREFIX, Adapter, LoraTargets
 from dstrain.models.blueprint import Blueprint
@@ -53,6 +54,11 @@ def add_adapter(model: Any, blueprint: Blueprint, new: Collection[str], whole: W
                     adapter.folder, _ADAPTER, is_trainable=True, autocast_adapter_dtype=False
                 )
             _check_all_loaded(wrapped, adapter, source)
+    if garbled := _garbled_key(wrapped):
+        fact = f"this version of peft renames {garbled} as it loads an adapter, and so loses it"
+        if adapter:
+            raise UserError(f"{fact}\nName the model that `dstrain export --merge` makes of it.")
+        notice(f"{fact}. Serve the model that `dstrain export --merge` makes, not the adapter.")
     token_rows.replace_only_the_rows(model)
     return wrapped
 
@@ -177,6 +183,15 @@ def _check_all_loaded(wrapped: Any, adapter: Adapter, source: ModelSource) -> No
             f"{source.base} has no place for {min(strays)} of the adapter\n"
             "Merge the adapter into its model with peft, and name that."
         )
+
+
+def _garbled_key(wrapped: Any) -> str | None:
+    """peft applies transformers' renaming of published weights to keys that are right already."""
+    keys = {key for key in describe_adapter(wrapped)["keys"] if ".lora_" in key}
+    converted = convert_peft_adapter_state_dict_for_transformers(
+        wrapped, wrapped.peft_config[_ADAPTER], {key: torch.zeros(1, 1) for key in keys}
+    )
+    return min(keys - converted.keys(), default=None)
 
 
 def _carried_key(name: str, wrapped_name: str) -> str:

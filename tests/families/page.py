@@ -1,4 +1,4 @@
-"""Prints docs/models.md from the sweeps of families and templates. Run `make docs/models.md`."""
+"""Writes docs/models.md from the sweeps of families and templates. Run `make docs/models.md`."""
 
 import functools
 import re
@@ -10,6 +10,7 @@ from tests.families.trial import Trial
 from tests.rig import templates
 from tests.rig.families import FAMILIES
 from tests.rig.pool import Pool
+from tests.rig.runs import ROOT
 
 INTRODUCTION = """\
 # Supported models
@@ -99,7 +100,9 @@ def _lora(trial):
     if not plain.fused_experts(trial.family):
         return "yes"
     assert (trial.lora_on_experts.folder / "adapter_model.safetensors").exists()
-    return "yes, experts too"
+    return (
+        "yes; experts must be merged" if plain.loses_experts(trial.family) else "yes, experts too"
+    )
 
 
 def _template(family, statuses):
@@ -126,6 +129,7 @@ if __name__ == "__main__":
     pool = Pool(1)
     try:
         with tempfile.TemporaryDirectory() as root:
-            print(page(functools.partial(_new_trial, {1: pool}, root)))
+            made = page(functools.partial(_new_trial, {1: pool}, root))
+        (ROOT / "docs/models.md").write_text(made + "\n")
     finally:
         pool.close()

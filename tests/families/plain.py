@@ -7,6 +7,7 @@ import peft
 import torch
 import transformers
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from tests.rig import families, oracle
 
@@ -21,7 +22,20 @@ def load(family, folder):
 
 
 def load_adapter(family, source, folder, **settings):
-    return peft.PeftModel.from_pretrained(load(family, source), folder, **settings)
+    """By its keys as they are, where peft would rename them wrongly and only warn."""
+    if not loses_experts(family):
+        return peft.PeftModel.from_pretrained(load(family, source), folder, **settings)
+    config = peft.LoraConfig.from_pretrained(folder)
+    config.inference_mode = not settings.get("is_trainable")
+    network = peft.get_peft_model(load(family, source), config)
+    weights = load_file(Path(folder) / "adapter_model.safetensors")
+    named = {key.replace(".weight", ".default.weight"): one for key, one in weights.items()}
+    assert not network.load_state_dict(named, strict=False).unexpected_keys
+    return network
+
+
+def loses_experts(family):
+    return family == "mistral_large4"
 
 
 @functools.cache

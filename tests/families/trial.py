@@ -66,6 +66,7 @@ class Trial:
         assert plain.stored_shapes(self.full.folder) == plain.stored_shapes(self.source)
 
     def check_lora(self):
+        assert "as it loads an adapter" not in self.lora.output
         self._check_adapter(self.lora.folder, LORA)
 
     def check_merge(self):
@@ -74,6 +75,8 @@ class Trial:
     def check_experts(self):
         """LoRA on the fused experts, besides the default targets, and its merge."""
         folder = self.lora_on_experts.folder
+        is_told = "as it loads an adapter, and so loses it" in self.lora_on_experts.output
+        assert is_told == plain.loses_experts(self.family)
         self._check_adapter(folder, LORA | self._experts_option)
         weights = load_file(folder / "adapter_model.safetensors")
         on_experts = [weight for name, weight in weights.items() if ".experts." in name]

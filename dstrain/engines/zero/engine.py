@@ -156,11 +156,6 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
         for mixer in mixers_of(runner.model):
             # Likewise, since each rank runs a mixer's parts once for each of its own batches.
             deepspeed.utils.set_z3_leaf_module(mixer, True)
-            mixer.register_forward_pre_hook(_expose_input, with_kwargs=True)
-        for module in runner.modules():
-            # peft's LoRA for fused experts uses its children's weights without calling them.
-            if hasattr(module, "parameter_name"):
-                module.register_forward_pre_hook(_expose_input, with_kwargs=True)
     for offload in map(config["zero_optimization"].get, ("offload_optimizer", "offload_param")):
         if offload and offload.get("nvme_path"):  # DeepSpeed opens its swap files at every step
             offload["nvme_path"] = str(Path(offload["nvme_path"]).absolute())
@@ -173,17 +168,22 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
             config=config,
             dist_init_required=False,
         )
+    if config["zero_optimization"]["stage"] == 3:
+        # DeepSpeed has made some leaf modules of its own, such as Mixtral's block of experts.
+        for leaf in set(deepspeed.utils.get_z3_leaf_modules(runner)) - set(uneven_blocks(runner)):
+            leaf.register_forward_pre_hook(_expose_input, with_kwargs=True, prepend=True)
     return engine
 
 
 def _expose_input(leaf: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """ZeRO-3 ends a module's backward pass when its positional inputs have got their gradients.
+    """ZeRO-3 reduces a leaf module's gradients when its positional inputs have got theirs.
 
-    If there is no such input that needs a gradient, it does so before the weights have theirs.
+    If there is no such input that needs a gradient, it does so before they have been computed.
     """
     _, first, *_ = signature(type(leaf).forward).parameters
     states, *rest = arguments or [keywords.pop(first)]
-    if torch.is_grad_enabled() and not states.requires_grad:
+    is_float = isinstance(states, Tensor) and states.is_floating_point()
+    if torch.is_grad_enabled() and is_float and not states.requires_grad:
         states = states.detach().requires_grad_()
     return (states, *rest), keywords
 
