@@ -10,21 +10,27 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors.torch import load_file
 
 from dstrain import cli
+from dstrain.checkpoint.shelf import Shelf
 from dstrain.demo import CHAT_FILE
 from dstrain.demo.stand_in import make_stand_in
 from dstrain.distributed.supervisor import reserved_port
+from dstrain.files import cache_folder
 from dstrain.run_logs import read_log
 
 TOLERANCE = 1e-5
-STEPS_PER_LIFE = 5  # at most, so that the run cannot finish before its last kill
+ENDLESS = 10**6
+AIMS = ("steps", "tokenising", "steps", "export", "steps", "start", "steps")
 LAYOUTS = [
     *((ranks, "zero0") for ranks in (1, 2, 3)),
     *((2, name) for name in ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")),
@@ -42,7 +48,6 @@ class Life:
     """One start of the same command."""
 
     def __init__(self, arguments: list[str], folder: Path, ranks: int, ds_config: str) -> None:
-        self.folder = folder
         self._log = folder.with_suffix(".log")
         self._log.write_text("")
         arguments = [*arguments, "--output_dir", str(folder), "--ds_config", ds_config]
@@ -61,9 +66,12 @@ class Life:
         for rank in self._ranks:
             rank.start()
 
-    def wait_for(self, text: str, count: int = 1) -> None:
-        while self._log.read_text().count(text) < count:
-            if any(rank.exitcode is not None for rank in self._ranks):
+    def output(self) -> str:
+        return self._log.read_text()
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if any(rank.exitcode is not None for rank in self._ranks) and not condition():
                 self.kill()
                 sys.exit(f"the run ended by itself:\n{self._log.read_text()}")
             time.sleep(0.001)
@@ -92,16 +100,44 @@ def run_rank(arguments: list[str], variables: dict[str, str], log: Path) -> None
     sys.exit(cli.main(["train", *arguments]))
 
 
-def kill_at_random(life: Life, draw: random.Random) -> str:
-    """Kill it, and say what it was doing."""
-    if draw.random() < 0.1:
-        life.wait_for("Optimizer")
-        time.sleep(draw.uniform(0, 0.05))
+def kill_at_random(
+    start: Callable[[int], Life], folder: Path, aim: str, draw: random.Random
+) -> str:
+    """Start the run, kill it around the moment aimed at, and say what it was doing."""
+    data = cache_folder() / "data"
+    drafts = {
+        "in tokenising": (data, "*.partial"),
+        "in an export": (folder, ".export*.partial"),
+        "in a save": (folder, ".checkpoint-*.partial"),
+    }
+    if aim == "tokenising":
+        shutil.rmtree(data, ignore_errors=True)
+
+    def find(moment: str) -> set[tuple[Path, int]]:
+        place, pattern = drafts[moment]
+        with contextlib.suppress(FileNotFoundError):  # it was published meanwhile
+            return {(draft, draft.stat().st_mtime_ns) for draft in place.glob(pattern)}
+        return set()
+
+    left_by_earlier_kills = set().union(*map(find, drafts))
+
+    def is_busy(moment: str) -> bool:
+        return bool(find(moment) - left_by_earlier_kills)
+
+    step = next(iter(Shelf(folder).steps()), 0)
+    life = start(step + 1 if aim == "export" else ENDLESS)
+    if aim == "tokenising":
+        life.wait_until(lambda: is_busy("in tokenising"))
+    elif aim == "export":
+        life.wait_until(lambda: is_busy("in an export") or "Finished" in life.output())
+    elif aim == "start":
+        life.wait_until(lambda: "Optimizer" in life.output())
     else:
-        life.wait_for("tokens/s", draw.randint(1, STEPS_PER_LIFE - 2))
-        time.sleep(draw.uniform(0, 0.06))
+        count = draw.randint(1, 3)
+        life.wait_until(lambda: life.output().count("tokens/s") >= count)
+    time.sleep(draw.uniform(0, 0.01 if aim == "export" else 0.06))
     life.kill()
-    return "in a save" if any(life.folder.glob(".checkpoint-*.partial")) else "elsewhere"
+    return next(filter(is_busy, drafts), "elsewhere")
 
 
 def compare(killed: Path, whole: Path, steps: int) -> None:
@@ -123,25 +159,39 @@ def compare(killed: Path, whole: Path, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA cannot be forked, and three ranks need no GPUs
-    draw, steps = random.Random(args.seed), STEPS_PER_LIFE * args.kills + 20
-    arguments = [
-        *("--model_name_or_path", str(make_stand_in(CHAT_FILE)), "--dataset", str(CHAT_FILE)),
-        *("--global_batch_size", "7", "--max_steps", str(steps), "--precision", "fp32"),
-        *("--learning_rate", "1e-4", "--weight_decay", "0.1", "--save_steps", "1"),
-    ]
-    layouts = itertools.cycle(draw.sample(LAYOUTS, len(LAYOUTS)))
+    draw, model = random.Random(args.seed), make_stand_in(CHAT_FILE)
+    layouts, aims = itertools.cycle(draw.sample(LAYOUTS, len(LAYOUTS))), itertools.cycle(AIMS)
     with tempfile.TemporaryDirectory() as scratch:
-        killed, whole = Path(scratch, "killed"), Path(scratch, "whole")
-        Life(arguments, whole, 1, "zero0").finish()
-        moments = [
-            kill_at_random(Life(arguments, killed, *next(layouts)), draw) for _ in range(args.kills)
+        killed, whole, rows, cache = (
+            Path(scratch, name) for name in ("killed", "whole", "rows.jsonl", "cache")
+        )
+        rows.write_text(CHAT_FILE.read_text() * 10)  # enough to be killed while it is tokenised
+        cache.mkdir()
+        (cache_folder() / "kernels").mkdir(exist_ok=True)
+        (cache / "kernels").symlink_to(cache_folder() / "kernels")
+        os.environ["DSTRAIN_CACHE"] = str(cache)
+        # At a constant rate the run's length changes no update, so it can end and export often.
+        arguments = [
+            *("--model_name_or_path", str(model), "--dataset", str(rows), "--precision", "fp32"),
+            *("--global_batch_size", "7", "--learning_rate", "1e-4", "--weight_decay", "0.1"),
+            *("--lr_scheduler_type", "constant", "--allow_changed", "max_steps"),
+            *("--adam_epsilon", "1e-4", "--save_steps", "1", "--dataset_num_proc", "1"),
         ]
-        Life(arguments, killed, *next(layouts)).finish()
-        print(f"{len(moments)} kills, {moments.count('in a save')} of them in a save.")
+
+        def start(steps: int) -> Life:
+            return Life([*arguments, "--max_steps", str(steps)], killed, *next(layouts))
+
+        moments = Counter(
+            kill_at_random(start, killed, next(aims), draw) for _ in range(args.kills)
+        )
+        steps = Shelf(killed).steps()[0] + 5
+        start(steps).finish()
+        Life([*arguments, "--max_steps", str(steps)], whole, 1, "zero0").finish()
+        print(f"{args.kills} kills: {', '.join(f'{n} {at}' for at, n in sorted(moments.items()))}.")
         compare(killed, whole, steps)
 
 

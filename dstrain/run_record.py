@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from dstrain.files import damage_to, is_intact, leading_outside, sealed, write_json
 from dstrain.messages import notice
 from dstrain.run_files import LOGS, RECORD
@@ -34,8 +36,7 @@ def damaged_files(folder: Path, record: Mapping[str, Any], names: Iterable[str])
     def damage(name: str) -> str | None:
         if name in described:
             return damage_to(folder / name, described[name])
-        is_missing = name in record.get("model_files", ()) and not (folder / name).is_file()
-        return "is missing" if is_missing else None
+        return _visible_damage(folder / name) if name in record.get("model_files", ()) else None
 
     return {name: found for name in names if (found := damage(name))}
 
@@ -43,6 +44,19 @@ def damaged_files(folder: Path, record: Mapping[str, Any], names: Iterable[str])
 def tell_of_altered_logs(folder: Path, record: Mapping[str, Any]) -> None:
     for name, damage in damaged_files(folder, record, LOGS).items():
         notice(f"{folder / name} {damage}, so its figures may be missing or wrong")
+
+
+def _visible_damage(path: Path) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "np")
+    except (OSError, ValueError, RecursionError, SafetensorError):
+        return "cannot be read"
+    return None
 
 
 def _is_whole(record: dict[str, Any]) -> bool:

@@ -43,6 +43,10 @@ _NEEDS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="How many each damage test and each fuzzer tries.")
+
+
 def pytest_runtest_setup(item):
     for marker, (is_met, reason) in _NEEDS.items():
         if item.get_closest_marker(marker) and not is_met():

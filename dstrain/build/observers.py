@@ -49,7 +49,11 @@ def build_observers(job: Job, unit: str) -> dict[str, Callback]:
     stop_file = folder / STOP_FILE if ranks.is_main else None
     observers: dict[str, Callback] = {
         "preemption": Preemption(
-            stop_file, job.deadline, find_launcher(), preemption_check(ranks.size)
+            stop_file,
+            job.deadline,
+            find_launcher(),
+            preemption_check(ranks.size),
+            job.folder.shelf.check_claim,
         ),
         "memory": PeakMemory(),
     }

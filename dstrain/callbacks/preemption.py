@@ -21,6 +21,7 @@ class Preemption(Callback):
     deadline: float | None  # on time.monotonic()
     launcher: Launcher
     is_announced: Callable[[], bool] = lambda: False  # by a launcher that restarts the run itself
+    check_folder: Callable[[], None] = lambda: None
     _has_heard: bool = False
     _signal: str | None = None
     _handlers: ExitStack = field(default_factory=ExitStack)
@@ -46,6 +47,7 @@ class Preemption(Callback):
         if self._signal:
             return self._signal
         if self.stop_file and self.stop_file.exists():
+            self.check_folder()  # else the file is meant for another run
             self.stop_file.unlink(missing_ok=True)  # so that the same command resumes
             return f"the file {self.stop_file}"
         if self.deadline is not None and time.monotonic() >= self.deadline:

@@ -71,7 +71,7 @@ def _check_structure(manifest: dict[str, Any]) -> None:
     parts = (*manifest["models"].values(), *manifest["optimizers"].values())
     if not (
         is_identity(manifest["run"])
-        and all(isinstance(part, dict) for part in (*parts, *manifest["state"].values()))
+        and all(isinstance(part, dict) for part in parts)
         and all(map(is_file_description, manifest["files"].values()))
     ):
         raise Damaged(f"{MANIFEST} is not laid out as dstrain's are")

@@ -1,8 +1,13 @@
 """Opening a checkpoint, and checking that it is whole."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 
 from dstrain.checkpoint.manifest import (
     ASSETS,
@@ -14,7 +19,8 @@ from dstrain.checkpoint.manifest import (
     read_manifest,
 )
 from dstrain.checkpoint.pinned import pinned_tensors
-from dstrain.checkpoint.stored import materialise
+from dstrain.checkpoint.schema import CHECKPOINT
+from dstrain.checkpoint.stored import StoredSlice, materialise, slices_in
 from dstrain.errors import UserError, first_line
 from dstrain.files import damage_to
 from dstrain.protocols import MODEL
@@ -29,14 +35,23 @@ class Checkpoint:
         described = {key: self.manifest[key] for key in ("models", "optimizers", "state")}
         try:
             self._tree = decode(described, {name: folder / name for name in self.manifest["files"]})
+            CHECKPOINT.validate_python(self._tree | {"run": self.run})
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise Damaged(f"{MANIFEST} has no valid `{where}`") from None
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise Damaged(f"{MANIFEST} describes a tensor wrongly: {first_line(error)}") from None
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check the files against the manifest. Ranks can each take a share of them."""
+        slices = defaultdict(list)
+        for part in slices_in(self._tree):
+            slices[part.file].append(part)
         for name, expected in list(self.manifest["files"].items())[share::shares]:
             if damage := damage_to(self.folder / name, expected):
                 raise Damaged(f"{name} {damage}")
+            if not _has_slices(self.folder / name, slices[self.folder / name]):
+                raise Damaged(f"{name} does not hold the tensors that {MANIFEST} says it does")
 
     def engine_state(self, name: str = MODEL) -> dict[str, Any]:
         """For a resume, whose model already has the frozen weights that were left out."""
@@ -100,3 +115,15 @@ class Checkpoint:
         if name not in self._tree["models"]:
             raise UserError(f"{self.folder} has no model named {name}\nName another checkpoint.")
         return {"buffers": {}, "aliases": {}, **self._tree["models"][name]}
+
+
+def _has_slices(path: Path, slices: list[StoredSlice]) -> bool:
+    if not slices:
+        return True
+    try:
+        with safe_open(path, "pt") as file:
+            return all(
+                math.prod(file.get_slice(one.key).get_shape()) == one.length for one in slices
+            )
+    except (SafetensorError, TypeError, UnicodeError):
+        return False

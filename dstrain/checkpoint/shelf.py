@@ -53,7 +53,8 @@ class Shelf:
         return {}
 
     def best_step(self) -> int | None:
-        step = self.newest_manifest().get("state", {}).get("best", {}).get("step")
+        best = self.newest_manifest().get("state", {}).get("best")
+        step = best.get("step") if isinstance(best, dict) else None
         return step if isinstance(step, int) else None
 
     @property

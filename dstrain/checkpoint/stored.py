@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,3 +73,11 @@ def materialise(tree: Any, device: torch.device | str = "cpu") -> Any:
     if isinstance(tree, list):
         return [materialise(value, device) for value in tree]
     return tree
+
+
+def slices_in(tree: Any) -> Iterator[StoredSlice]:
+    if isinstance(tree, StoredTensor):
+        yield from tree.slices
+    elif isinstance(tree, dict | list):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from slices_in(branch)

@@ -49,6 +49,8 @@ def kept_in(path: Path) -> Iterator[None]:
         outer = _file
         with contextlib.suppress(OSError):  # a full disk is reported by the run's other files
             path.parent.mkdir(exist_ok=True)
+            if path.is_symlink() and not _is_log(path):
+                path.unlink()
             # Unbuffered, so that a kill loses nothing and a forked worker repeats nothing.
             _file = stack.enter_context(path.open("ab", buffering=0))
             while _held:
@@ -57,6 +59,17 @@ def kept_in(path: Path) -> Iterator[None]:
             yield
         finally:
             _file = outer
+
+
+def _is_log(link: Path) -> bool:
+    """Whether a link leads to a place for this log, and not to another run's or to other text."""
+    target = link.resolve()
+    if not target.is_file():
+        return True
+    with target.open("rb") as file:
+        head = file.read(32)
+    is_anothers = (target.parent.parent / "run.json").exists()
+    return not is_anothers and bool(re.match(rb"$|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  ", head))
 
 
 def _append(entry: bytes) -> None:

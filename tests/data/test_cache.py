@@ -1,11 +1,13 @@
 import os
+import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from dstrain import UserError
 from dstrain.data import cache, parallel
-from tests.rig import tiny
+from tests.rig import damage, tiny
 from tests.rig.data import corpus, first_epoch
 
 
@@ -44,11 +46,47 @@ def test_the_cache_is_never_stale(tmp_path, writes):
     assert len(writes) == 5
 
 
-def test_a_damaged_cache_is_made_again(tmp_path, writes):
+@pytest.mark.parametrize("name", ["values", "ends", "lengths", "summary.json"])
+@pytest.mark.parametrize("kind", damage.KINDS)
+def test_a_damaged_cache_is_made_again(tmp_path, writes, capsys, name, kind):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(5))
     expected = first_epoch(rows)
-    os.truncate(next(tmp_path.glob("cache/data/*/values")), 8)
+    damage.inflict(kind, next(tmp_path.glob(f"cache/data/*/{name}")), random.Random(1))
     assert first_epoch(rows) == expected
+    assert len(writes) == 2
+    assert "is tokenised again" in capsys.readouterr().err
+
+
+def test_a_file_that_changes_while_it_is_tokenised_is_not_cached(tmp_path, writes, monkeypatch):
+    file, write = tmp_path / "rows.jsonl", cache._write
+    rows = tiny.write_rows(file, [{"text": "old"}])
+
+    def rewriting(folder, chunks):
+        tiny.write_rows(file, [{"text": "newer"}])
+        write(folder, chunks)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while it was"):
+        patch.setattr(cache, "_write", rewriting)
+        first_epoch(rows)
+    tiny.write_rows(file, [{"text": "old"}])
+    assert first_epoch(rows) == ["[old</s>]"]
+
+
+def test_old_and_surplus_entries_are_pruned_unless_in_use(tmp_path, writes, monkeypatch):
+    def entry(text, days_unused=0):
+        opened = corpus(tiny.write_rows(tmp_path / "rows.jsonl", [{"text": text * 1000}]))
+        os.utime(folder := writes[-1].with_suffix(""), (0, time.time() - days_unused * 86400))
+        return folder, opened
+
+    (in_use, _reader), old, recent = entry("a", 40), entry("b", 31)[0], entry("c", 2)[0]
+    newer = entry("d", 1)[0]
+    assert [one.exists() for one in (in_use, old, recent, newer)] == [True, False, True, True]
+    monkeypatch.setenv("DSTRAIN_CACHE_LIMIT", "20KB")
+    entry("e")
+    assert [one.exists() for one in (in_use, recent, newer)] == [True, False, True]
+    monkeypatch.setenv("DSTRAIN_CACHE_LIMIT", "plenty")
+    with pytest.raises(UserError, match="DSTRAIN_CACHE_LIMIT is plenty"):
+        entry("f")
 
 
 def test_several_processes_give_the_same_examples_and_errors(tmp_path, writes, monkeypatch):

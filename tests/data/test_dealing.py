@@ -8,9 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dstrain.data.balancing import pack
 from dstrain.data.dealing import Dealer
 from dstrain.data.examples import Example, Preference
-from dstrain.data.prices import Prices
+from dstrain.data.prices import Bill, Prices
 from dstrain.models.paths import lay_out
 from dstrain.planning.facts import ModelShape
 from tests.rig import tiny
@@ -61,6 +62,34 @@ def test_swaps_mend_what_dealing_in_order_leaves_uneven():
     lengths = [30, 30, 20, 20, 20]
     deal = Dealer(2, 8, 30, BY_LENGTH, packed=True).deal(examples_of(lengths))
     assert by_rank(deal, lengths) == [60, 60]
+
+
+@given(
+    rooms=st.lists(st.integers(1, 50), min_size=1, max_size=60),
+    count=st.integers(1, 12),
+    seed=st.integers(0, 9),
+)
+def test_packing_with_heaps_is_the_plain_greedy_rule(rooms, count, seed):
+    times = [room + random.Random(seed + n).randrange(30) for n, room in enumerate(rooms)]
+    hands = [[] for _ in range(count)]
+    for position in sorted(range(len(rooms)), key=lambda position: -rooms[position]):
+        fitting = [hand for hand in hands if sum(rooms[one] for one in [*hand, position]) <= 120]
+        if not fitting:
+            hands = None
+            break
+        min(fitting, key=lambda hand: sum(times[one] for one in hand)).append(position)
+    assert pack(Bill(times, rooms, 0), count, 120) == hands
+
+
+@pytest.mark.parametrize(("world_size", "micro_size"), [(512, 8), (64, 2), (2, 4096)])
+def test_a_large_step_is_as_even_as_a_small_one(world_size, micro_size):
+    draw = random.Random(0)
+    lengths = [draw.randint(20, 300) for _ in range(4096)]
+    deal = Dealer(world_size, micro_size, 300, BY_LENGTH, packed=True).deal(examples_of(lengths))
+    assert sorted(itertools.chain(*itertools.chain(*deal))) == list(range(4096))
+    tokens = [[sum(lengths[one] for one in hand) for hand in hands] for hands in deal]
+    assert max(map(max, tokens)) <= micro_size * 300
+    assert sum(map(max, tokens)) * world_size <= 1.005 * sum(lengths)
 
 
 def test_targets_are_shared_out_too():

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import shutil
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -84,6 +86,14 @@ def after_step(number, action, rank=0):
 
 def interrupt(progress):
     progress.interruption = "the test"
+
+
+def replace_folder(folder, copy_of, moved_to, _progress):
+    """What a user might do in another terminal, between two saves of a live run."""
+    while any(folder.glob(".checkpoint-*")) or not (folder / "latest").exists():
+        time.sleep(0.01)
+    folder.rename(moved_to)
+    shutil.copytree(copy_of, folder)
 
 
 def stop_after(step):

@@ -50,6 +50,7 @@ def test_what_a_run_leaves(train, job):
         "loss",
         "grad_norm",
         "learning_rate",
+        "mean_token_accuracy",
         "num_tokens",
         "tokens_per_second",
         "model_flops_per_second",

@@ -153,6 +153,12 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
         # Gathered whole, since ranks that call different experts would ask for different weights.
         deepspeed.utils.set_z3_leaf_module(block, True)
     if config["zero_optimization"]["stage"] == 3:
+        name, first = next(runner.model.named_parameters())
+        if not (first.is_floating_point() or hasattr(first, "ds_id")):
+            raise UserError(
+                f"ZeRO-3 takes the model's dtype from its first parameter, but {name} is "
+                f"{first.dtype}\nMake it a buffer, or use stage 2 or lower."
+            )
         for mixer in mixers_of(runner.model):
             # Likewise, since each rank runs a mixer's parts once for each of its own batches.
             deepspeed.utils.set_z3_leaf_module(mixer, True)
