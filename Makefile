@@ -29,7 +29,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 docs/models.md: install
-	$(BIN)/python -m tests.families.page
+	$(BIN)/python -m tests.models.families.page
 
 docs/options.md: dstrain/config/options.py docs/make_options.py | install
 	$(BIN)/python docs/make_options.py > $@

@@ -35,9 +35,9 @@ def write_rows(file: Path, count: int) -> None:
 def prepare(file: Path) -> None:
     """Runs in a process of its own, and prints the seconds from the data's opening to a step."""
     from dstrain import RunConfig
+    from dstrain.config.planning.facts import Position
     from dstrain.data.corpus import open_corpus
-    from dstrain.inputs import open_model
-    from dstrain.planning.facts import Position
+    from dstrain.workflows.finetune.inputs import open_model
 
     _, encoder = open_model(RunConfig(model_name_or_path=MODEL, dataset=file))
     started = time.perf_counter()
@@ -58,10 +58,10 @@ def measure_preparation(file: Path) -> tuple[float, float]:
 
 def measure_resume(file: Path, rows_behind: int) -> float:
     from dstrain import RunConfig
+    from dstrain.config.planning.facts import Position
     from dstrain.data.corpus import open_corpus, training_sources
     from dstrain.data.stream import Cursor
-    from dstrain.inputs import open_model
-    from dstrain.planning.facts import Position
+    from dstrain.workflows.finetune.inputs import open_model
 
     _, encoder = open_model(RunConfig(model_name_or_path=MODEL, dataset=file, streaming=True))
     (source,) = training_sources(encoder)

@@ -49,7 +49,7 @@ def timing(owner: type, method: str) -> Iterator[list[float]]:
 
 
 def train_with_dstrain(rows: Path, output: Path, precision: str) -> Timings:
-    from dstrain.tasks.references import References
+    from dstrain.models.tasks.references import References
 
     with timing(References, "complete") as reference:
         steps = peers.train_with_dstrain(

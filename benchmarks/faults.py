@@ -21,12 +21,12 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from dstrain import cli
-from dstrain.checkpoint.shelf import Shelf
-from dstrain.demo import CHAT_FILE
-from dstrain.demo.stand_in import make_stand_in
-from dstrain.distributed.supervisor import reserved_port
-from dstrain.files import cache_folder
-from dstrain.run_logs import read_log
+from dstrain.checkpoint.store import Shelf
+from dstrain.core.distributed.supervisor import reserved_port
+from dstrain.core.files import cache_folder
+from dstrain.core.run_logs import read_log
+from dstrain.workflows.finetune.demo import CHAT_FILE
+from dstrain.workflows.finetune.demo.stand_in import make_stand_in
 
 TOLERANCE = 1e-5
 ENDLESS = 10**6
@@ -40,7 +40,7 @@ LAYOUTS = [
 # Ranks are forked from a process that has done the imports, which would take most of each life.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["dstrain.finetune", "deepspeed", "transformers.models.llama.modeling_llama"]
+    ["dstrain.workflows.finetune.run", "deepspeed", "transformers.models.llama.modeling_llama"]
 )
 
 

@@ -47,7 +47,7 @@ def report(**figures: Any) -> None:
 
 
 def add_precision(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    from dstrain.distributed.hardware import has_native_bf16
+    from dstrain.core.distributed.hardware import has_native_bf16
 
     default = "bf16" if has_native_bf16() else "fp32"
     parser.add_argument("--precision", choices=["fp32", "bf16"], default=default)

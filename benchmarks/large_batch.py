@@ -14,12 +14,12 @@ import numpy as np
 
 from benchmarks.data_scale import write_rows
 from benchmarks.harness import describe_machine
-from dstrain.data.dealing import Dealer
+from dstrain.core.run_logs import read_log
+from dstrain.data.costs import Prices
 from dstrain.data.examples import Example
-from dstrain.data.prices import Prices
-from dstrain.demo import CHAT_FILE
-from dstrain.demo.stand_in import make_stand_in
-from dstrain.run_logs import read_log
+from dstrain.data.micro_batches import Dealer
+from dstrain.workflows.finetune.demo import CHAT_FILE
+from dstrain.workflows.finetune.demo.stand_in import make_stand_in
 
 BATCHES = (4096, 40_960)
 RANKS, MICRO_SIZES = 512, (1, 2, 8, 128)

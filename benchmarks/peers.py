@@ -46,7 +46,7 @@ class Steps:
 
 def train_with_dstrain(precision: str, **options: Any) -> Steps:
     import dstrain
-    from dstrain.loop import Loop
+    from dstrain.loop.loop import Loop
 
     steps, tell, pulses = Steps(), Loop._tell, []
     pulse, training = Pulse(precision), contextlib.ExitStack()

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from dstrain.distributed.peak import peak_flops
+from dstrain.core.distributed.peak_flops import peak_flops
 
 _SECONDS_BETWEEN = 1.0
 _SIDE = 768

@@ -20,7 +20,7 @@ REPEATS = 3
 def run_rank(folder: Path) -> None:
     import dstrain
     from dstrain.checkpoint.saver import Saver
-    from dstrain.demo import CHAT_FILE
+    from dstrain.workflows.finetune.demo import CHAT_FILE
 
     stalls: dict[str, list[float]] = {"dstrain": [], "DeepSpeed": []}
     save = Saver.__call__

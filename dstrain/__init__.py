@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dstrain.checking.run import check
-    from dstrain.checkpoint.export import export
+    from dstrain.checkpoint.exporter import export
     from dstrain.config.options import RunConfig
-    from dstrain.custom.task import Context, Task
-    from dstrain.distributed.spawning import spawn
-    from dstrain.distributed.world import World
-    from dstrain.errors import UserError
-    from dstrain.finetune import train
-    from dstrain.profiling.run import profile
-    from dstrain.protocols import Callback, Progress
-    from dstrain.running import TrainResult
-    from dstrain.scoring import evaluate, predict
-    from dstrain.trainer import Trainer
+    from dstrain.core.distributed.spawning import spawn
+    from dstrain.core.distributed.world import World
+    from dstrain.core.errors import UserError
+    from dstrain.core.protocols import Callback, Progress
+    from dstrain.workflows.check.run import check
+    from dstrain.workflows.finetune.inference import evaluate, predict
+    from dstrain.workflows.finetune.run import train
+    from dstrain.workflows.profile.run import profile
+    from dstrain.workflows.run import TrainResult
+    from dstrain.workflows.trainer.custom.task import Context, Task
+    from dstrain.workflows.trainer.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -41,22 +41,22 @@ __all__ = [
 
 # Loaded on first use, so that `dstrain --help` does not wait for torch.
 _HOMES = {
-    "Callback": "dstrain.protocols",
-    "Context": "dstrain.custom.task",
-    "Progress": "dstrain.protocols",
+    "Callback": "dstrain.core.protocols",
+    "Context": "dstrain.workflows.trainer.custom.task",
+    "Progress": "dstrain.core.protocols",
     "RunConfig": "dstrain.config.options",
-    "Task": "dstrain.custom.task",
-    "TrainResult": "dstrain.running",
-    "Trainer": "dstrain.trainer",
-    "UserError": "dstrain.errors",
-    "World": "dstrain.distributed.world",
-    "check": "dstrain.checking.run",
-    "evaluate": "dstrain.scoring",
-    "export": "dstrain.checkpoint.export",
-    "predict": "dstrain.scoring",
-    "profile": "dstrain.profiling.run",
-    "spawn": "dstrain.distributed.spawning",
-    "train": "dstrain.finetune",
+    "Task": "dstrain.workflows.trainer.custom.task",
+    "TrainResult": "dstrain.workflows.run",
+    "Trainer": "dstrain.workflows.trainer.trainer",
+    "UserError": "dstrain.core.errors",
+    "World": "dstrain.core.distributed.world",
+    "check": "dstrain.workflows.check.run",
+    "evaluate": "dstrain.workflows.finetune.inference",
+    "export": "dstrain.checkpoint.exporter",
+    "predict": "dstrain.workflows.finetune.inference",
+    "profile": "dstrain.workflows.profile.run",
+    "spawn": "dstrain.core.distributed.spawning",
+    "train": "dstrain.workflows.finetune.run",
 }
 
 

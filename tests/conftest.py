@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import dstrain
-from dstrain.files import cache_folder
-from dstrain.inputs import is_installed
+from dstrain.core.files import cache_folder
+from dstrain.workflows.finetune.inputs import is_installed
 from tests.rig import oracle, tiny
 from tests.rig.pool import Pool
 from tests.rig.runs import SGD, SHARED, train_with
@@ -28,7 +28,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 @functools.cache
 def _is_hub_reachable():
-    from dstrain import demo
+    from dstrain.workflows.finetune import demo
 
     return demo.is_model_at_hand()
 

@@ -13,7 +13,7 @@ import dstrain
 from dstrain import RunConfig, UserError
 from dstrain.checkpoint.manifest import read_manifest
 from dstrain.config.run_file import overlay, read_run_file
-from dstrain.files import sealed
+from dstrain.core.files import sealed
 from tests.rig import plans
 from tests.rig.data import corpus
 from tests.rig.runs import ROOT

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from dstrain.inputs import is_installed
 from dstrain.models import attention, kernels
-from dstrain.models.documents import Documents
 from dstrain.models.fusing import fuse
+from dstrain.models.packed_sequences import Documents
+from dstrain.workflows.finetune.inputs import is_installed
 from tests.models import test_attention, test_kernels
 from tests.rig import oracle
 from tests.rig.launch import launcher, run

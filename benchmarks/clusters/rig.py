@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
-from dstrain.demo import CHAT_FILE
-from dstrain.demo.stand_in import make_stand_in
+from dstrain.workflows.finetune.demo import CHAT_FILE
+from dstrain.workflows.finetune.demo.stand_in import make_stand_in
 
 ROOT = Path(__file__).parents[2]
 LINK = "link0"

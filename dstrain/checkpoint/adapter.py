@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dstrain.checkpoint.stored import StoredTensor
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Not config.json, which would make transformers look for a whole model beside the adapter.

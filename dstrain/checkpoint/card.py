@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from dstrain.config.options import RunConfig
-from dstrain.files import fingerprint
-from dstrain.messages import one_line
-from dstrain.redaction import redacted
+from dstrain.core.files import fingerprint
+from dstrain.core.logs.messages import one_line
+from dstrain.core.logs.redaction import redacted
 
 CARD = "README.md"
 _SEAL = "\n<!-- Written by dstrain, which leaves this file alone once it is edited: {} -->\n"

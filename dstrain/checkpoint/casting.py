@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dstrain.checkpoint.stored import LazyTensor, StoredTensor
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 _STATISTICS = ("running_mean", "running_var")
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
+from dstrain.checkpoint.hub_weights import pinned_tensors
 from dstrain.checkpoint.manifest import (
     ASSETS,
     AVERAGE,
@@ -18,12 +19,11 @@ from dstrain.checkpoint.manifest import (
     optimizer_of,
     read_manifest,
 )
-from dstrain.checkpoint.pinned import pinned_tensors
-from dstrain.checkpoint.schema import CHECKPOINT
 from dstrain.checkpoint.stored import StoredSlice, materialise, slices_in
-from dstrain.errors import UserError, first_line
-from dstrain.files import damage_to
-from dstrain.protocols import MODEL
+from dstrain.checkpoint.validation import CHECKPOINT
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.files import damage_to
+from dstrain.core.protocols import MODEL
 
 
 class Checkpoint:

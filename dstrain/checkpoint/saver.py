@@ -19,15 +19,15 @@ from dstrain.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
-from dstrain.checkpoint.shelf import Shelf
+from dstrain.checkpoint.store import Shelf
 from dstrain.checkpoint.stored import FROZEN
 from dstrain.checkpoint.writer import PartWriter
-from dstrain.distributed.hardware import free_host_memory
-from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError
-from dstrain.files import remove
-from dstrain.messages import notice
-from dstrain.protocols import Callback, Engine, Entry, Progress, Stateful
+from dstrain.core.distributed.hardware import free_host_memory
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
+from dstrain.core.files import remove
+from dstrain.core.logs.messages import notice
+from dstrain.core.protocols import Callback, Engine, Entry, Progress, Stateful
 
 
 @dataclass(frozen=True)

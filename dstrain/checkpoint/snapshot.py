@@ -14,9 +14,9 @@ from torch import Tensor
 from dstrain.checkpoint.manifest import TENSOR, VERSION, write_manifest
 from dstrain.checkpoint.stored import FROZEN
 from dstrain.checkpoint.writer import PartWriter
-from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError
-from dstrain.protocols import Entry, Slice
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
+from dstrain.core.protocols import Entry, Slice
 
 _SECTIONS = ("models", "optimizers", "state")
 _TREE = "tree"

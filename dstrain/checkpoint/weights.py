@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from dstrain.checkpoint.hub_weights import pinned_tensors
 from dstrain.checkpoint.naming import SourceNames
-from dstrain.checkpoint.pinned import pinned_tensors
 from dstrain.checkpoint.stored import LazyTensor
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 
 def as_published(

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 from dstrain.checkpoint.manifest import FLOAT, PAIRS, describe_tensor
 from dstrain.checkpoint.stored import TRAINED
-from dstrain.errors import UserError
-from dstrain.files import describe_file, flush_to_disk, share_like_other_files
-from dstrain.protocols import Entry, Slice
+from dstrain.core.errors import UserError
+from dstrain.core.files import describe_file, flush_to_disk, share_like_other_files
+from dstrain.core.protocols import Entry, Slice
 
 _FILE_BYTES = 2**29
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 import dstrain
-from dstrain.distributed.environment import EXIT_RANK_LOST, RankLost
-from dstrain.errors import UserError, suggest
+from dstrain.core.distributed.environment import EXIT_RANK_LOST, RankLost
+from dstrain.core.errors import UserError, suggest
 
 EXIT_MISTAKE = 2
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL: saved, and to be run again
@@ -81,7 +81,7 @@ def _report(error: UserError) -> None:
     if not (torch and torch.distributed.is_initialized()):
         print(f"error: {error}", file=sys.stderr)
         return
-    from dstrain.distributed.ranks import join
+    from dstrain.core.distributed.ranks import join
 
     try:
         ranks = join()

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, TextIO
 
 from dstrain.config.commands import READ
 from dstrain.config.flags import Parser
-from dstrain.errors import UserError
-from dstrain.messages import notice, say
-from dstrain.redaction import printable
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice, say
+from dstrain.core.logs.redaction import printable
 
 if TYPE_CHECKING:
-    from dstrain.chatting import Chat
+    from dstrain.workflows.finetune.chatting import Chat
 
 _PROMPT = ">>> "
 _HELP = {
@@ -40,7 +40,7 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--system", metavar="TEXT", help="The system prompt.")
     parser.add_options(READ["chat"], _HELP)
     options, own = parser.parse_options(arguments)
-    from dstrain.chatting import open_chat
+    from dstrain.workflows.finetune.chatting import open_chat
 
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")

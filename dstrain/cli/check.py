@@ -8,12 +8,12 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
 
-from dstrain import limits
-from dstrain.checking.findings import CheckResult
-from dstrain.cli.ranks import run_on_ranks
+from dstrain.cli.launching import run_on_ranks
 from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
-from dstrain.messages import one_line, say
+from dstrain.core import limits
+from dstrain.core.logs.messages import one_line, say
+from dstrain.workflows.check.findings import CheckResult
 
 EXIT_FAILED = 1
 
@@ -31,8 +31,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _check(config: RunConfig, own: argparse.Namespace) -> int:
-    from dstrain.checking.run import check
-    from dstrain.distributed.ranks import join
+    from dstrain.core.distributed.ranks import join
+    from dstrain.workflows.check.run import check
 
     with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
         result = check(config, layers=own.layers)

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from dstrain import limits
 from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
-from dstrain.errors import UserError
-from dstrain.messages import say
+from dstrain.core import limits
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import say
 
 if TYPE_CHECKING:
     from dstrain.data.encoders.base import Encoder
@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _print_json(config: RunConfig, limit: int | None) -> None:
     from dstrain.data.examples import unpacked
-    from dstrain.inputs import open_model
+    from dstrain.workflows.finetune.inputs import open_model
 
     stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
@@ -60,7 +60,7 @@ def _print_json(config: RunConfig, limit: int | None) -> None:
 def _show(config: RunConfig, count: int) -> None:
     from dstrain.data import preview
     from dstrain.data.corpus import tokenised
-    from dstrain.inputs import open_model
+    from dstrain.workflows.finetune.inputs import open_model
 
     _, encoder = open_model(config)
     labels: set[str] = set()

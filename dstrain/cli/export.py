@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import dstrain
 from dstrain.config.flags import Parser
-from dstrain.messages import say
+from dstrain.core.logs.messages import say
 
 
 def run(arguments: Sequence[str]) -> int:

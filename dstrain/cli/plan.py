@@ -10,19 +10,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from dstrain import limits
-from dstrain.config.ds.document import leaves
+from dstrain.config.ds.ds_config import leaves
 from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
-from dstrain.errors import UserError
-from dstrain.messages import notice, say
-from dstrain.planning.advice import describe_tradeoffs, refusal, with_layout_open
-from dstrain.planning.choosing import Candidate, best_of, best_of_each_layout
-from dstrain.planning.facts import Machine, Position
-from dstrain.planning.gpus import GPUS, with_gpu
-from dstrain.planning.memory import PARTS, Pool, size
-from dstrain.planning.plan import Plan
-from dstrain.planning.question import Question
+from dstrain.config.planning.advice import describe_tradeoffs, refusal, with_layout_open
+from dstrain.config.planning.breakdown import PARTS, Pool, size
+from dstrain.config.planning.choosing import Candidate, best_of, best_of_each_layout
+from dstrain.config.planning.facts import Machine, Position
+from dstrain.config.planning.gpus import GPUS, with_gpu
+from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core import limits
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice, say
 
 _RANKS_PER_NODE = 8
 
@@ -71,9 +71,9 @@ def _parser() -> Parser:
 def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, Question]:
     machine = _machine(own)
 
-    from dstrain import demo
-    from dstrain.inputs import open_inputs, plan_for, settle_options
-    from dstrain.sizing.watch import disk_warning
+    from dstrain.workflows.finetune import demo
+    from dstrain.workflows.finetune.inputs import open_inputs, plan_for, settle_options
+    from dstrain.workflows.memory_guard import disk_warning
 
     settings = settle_options(config, machine)
     if config.model_name_or_path is None:
@@ -102,7 +102,7 @@ def _machine(own: argparse.Namespace) -> Machine:
             f"--host_memory is {own.host_memory}\nGive a size such as 512GiB."
         ) from None
 
-    from dstrain.inputs import this_machine
+    from dstrain.workflows.finetune.inputs import this_machine
 
     machine = replace(this_machine(own.world_size, local_size), has_deepspeed=True, nodes=nodes)
     machine = with_gpu(machine, own.gpu) if own.gpu else machine

@@ -8,10 +8,10 @@ import argparse
 from collections.abc import Sequence
 
 import dstrain
-from dstrain.cli.ranks import run_on_ranks
+from dstrain.cli.launching import run_on_ranks
 from dstrain.config.flags import Parser
 from dstrain.config.options import RunConfig
-from dstrain.messages import say
+from dstrain.core.logs.messages import say
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -10,15 +10,15 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from dstrain import limits
-from dstrain.cli.ranks import run_on_ranks
+from dstrain.cli.launching import run_on_ranks
 from dstrain.config.flags import Parser, count_up_to
 from dstrain.config.options import RunConfig
-from dstrain.messages import say, say_table
-from dstrain.planning.memory import size
+from dstrain.config.planning.breakdown import size
+from dstrain.core import limits
+from dstrain.core.logs.messages import say, say_table
 
 if TYPE_CHECKING:
-    from dstrain.profiling.findings import Profile
+    from dstrain.workflows.profile.findings import Profile
 
 _TITLES = {"data": "data wait", "idle": "idle ranks"}
 _NAME_WIDTH = 60
@@ -45,7 +45,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _profile(config: RunConfig, own: argparse.Namespace) -> int:
-    from dstrain.profiling.run import profile
+    from dstrain.workflows.profile.run import profile
 
     with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
         found = profile(config, steps=own.steps, trace=own.trace)

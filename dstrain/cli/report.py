@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dstrain.config.flags import Parser
-from dstrain.errors import UserError
-from dstrain.files import write_atomically
-from dstrain.messages import say
-from dstrain.report.page import render
-from dstrain.report.runs import read_runs
+from dstrain.core.errors import UserError
+from dstrain.core.files import write_atomically
+from dstrain.core.logs.messages import say
+from dstrain.workflows.report.page import render
+from dstrain.workflows.report.run_data import read_runs
 
 _NAME = "report.html"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import dstrain
 from dstrain.cli import EXIT_UNFINISHED
-from dstrain.cli.ranks import run_on_ranks
+from dstrain.cli.launching import run_on_ranks
 from dstrain.config.flags import Parser
 from dstrain.config.options import RunConfig
 

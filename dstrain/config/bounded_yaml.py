@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from dstrain import limits
+from dstrain.core import limits
 
 
 def load_yaml(text: str, loader: type[Any]) -> Any:

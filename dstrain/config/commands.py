@@ -1,9 +1,9 @@
 """Which options each way of running reads. One run file can serve every command."""
 
 from dstrain.config.options import RunConfig, options_where
-from dstrain.config.sampling import SAMPLING
-from dstrain.errors import UserError
-from dstrain.messages import notice
+from dstrain.config.sampling_options import SAMPLING
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice
 
 _MODEL = (
     *("model_name_or_path", "model_revision", "tokenizer_name_or_path", "chat_template_path"),

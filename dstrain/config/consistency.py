@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from dstrain.config.optimizers import OPTIMIZERS
+from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.options import RunConfig
-from dstrain.config.sampling import SAMPLING, sampling_problems
-from dstrain.config.schedules import PLATEAU, SCHEDULES
-from dstrain.errors import UserError, suggest
+from dstrain.config.sampling_options import SAMPLING, sampling_problems
+from dstrain.config.schedule_kinds import PLATEAU, SCHEDULES
+from dstrain.core.errors import UserError, suggest
 
 _ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
 _ABOUT_EVALUATION = (

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from dstrain.config.options import RunConfig, declared
 from dstrain.config.run_file import overlay, read_run_file
 from dstrain.config.spellings import ALIASES, MASK_SWITCHES, PRECISION_SWITCHES, usual_name
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 _POINTERS = ("latest", "best")  # files that name a checkpoint
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "true|false"}

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from dstrain import limits
 from dstrain.config import values as v
-from dstrain.config.optimizers import optimizer_named
-from dstrain.config.schedules import schedule_named
+from dstrain.config.optimizer_kinds import optimizer_named
+from dstrain.config.schedule_kinds import schedule_named
 from dstrain.config.spellings import describe_invalid, usual_spelling
-from dstrain.errors import UserError
+from dstrain.core import limits
+from dstrain.core.errors import UserError
 
 
 class Decides(StrEnum):

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from dstrain.config.optimizers import squash
+from dstrain.config.optimizer_kinds import squash
 from dstrain.config.values import parse_scalar
-from dstrain.errors import UserError, nearest
+from dstrain.core.errors import UserError, nearest
 
 ALIASES = {
     "deepspeed": "ds_config",

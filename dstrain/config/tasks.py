@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dstrain.config.options import RunConfig, options_where
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 _DECODERS = ("causal_lm", "dpo")
 _GENERATORS = (*_DECODERS, "seq2seq")

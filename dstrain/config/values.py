@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from dstrain import limits
+from dstrain.core import limits
 
 
 def parse_scalar(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dstrain.data.prices import Bill
+from dstrain.data.costs import Bill
 
 Hands = list[list[int]]
 _EVEN_ENOUGH = 1.002  # the slowest hand's time over the mean

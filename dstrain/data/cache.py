@@ -17,15 +17,8 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from dstrain import messages
-from dstrain.data.classes import MOST_CLASSES
-from dstrain.data.encoders.base import Encoded, Encoder
-from dstrain.data.examples import Item, Labelled, unpacked
-from dstrain.data.parallel import encode_in_parallel
-from dstrain.data.pruning import mark_in_use, prune_cache
-from dstrain.data.sources import Source
-from dstrain.errors import UserError
-from dstrain.files import (
+from dstrain.core.errors import UserError
+from dstrain.core.files import (
     cache_folder,
     checksum,
     damage_to,
@@ -37,6 +30,13 @@ from dstrain.files import (
     sealed,
     write_json,
 )
+from dstrain.core.logs import messages
+from dstrain.data.classes import MOST_CLASSES
+from dstrain.data.encoders.base import Encoded, Encoder
+from dstrain.data.examples import Item, Labelled, unpacked
+from dstrain.data.parallel import encode_in_parallel
+from dstrain.data.pruning import mark_in_use, prune_cache
+from dstrain.data.sources import Source
 
 # Every example's arrays end to end; where each array ends; and each example's length.
 _FILES = {"values": np.int32, "ends": np.int64, "lengths": np.int32}

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from dstrain.core.errors import UserError, nearest
+from dstrain.core.logs.messages import notice
 from dstrain.data.cells import as_text
 from dstrain.data.rows import BadRow
-from dstrain.errors import UserError, nearest
-from dstrain.messages import notice
 
 MOST_CLASSES = 100_000
 _MANY_FOR_NUMBERS = 100

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from dstrain.config.options import RunConfig
+from dstrain.config.planning.facts import DataShape
+from dstrain.core.distributed.hardware import core_count
+from dstrain.core.errors import UserError
+from dstrain.core.files import fingerprint
+from dstrain.core.logs.messages import notice, say
 from dstrain.data.cache import CachedExamples, cached_examples
 from dstrain.data.cells import folded
+from dstrain.data.counts import describe_counts, describe_sizes, nothing_to_train_on, remarks
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Epochs, Examples, Joined, Sampler, hold_out
 from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import BadRow, Row
 from dstrain.data.sources import FileShard, Source, SourceOpener
 from dstrain.data.stream import Stream, Streams, sample_checksum
-from dstrain.data.summary import describe_counts, describe_sizes, nothing_to_train_on, remarks
-from dstrain.distributed.hardware import core_count
-from dstrain.errors import UserError
-from dstrain.files import fingerprint
-from dstrain.messages import notice, say
-from dstrain.planning.facts import DataShape
 
 _ROWS_CHECKED_FIRST, _BYTES_CHECKED_FIRST = 100, 2**22
 _MOST_BYTES_CHECKSUMMED = 2**31

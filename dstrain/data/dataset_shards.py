@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.logs.messages import notice
 from dstrain.data.formats.tables import dataset_rows
 from dstrain.data.rows import Bookmark, Row, without_columns
-from dstrain.errors import UserError, first_line
-from dstrain.messages import notice
 
 _STEPS_THAT_SHARD = {
     f"{kind}Iterable"

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dstrain.core.errors import UserError
+from dstrain.core.files import checksum, sampled_checksum
 from dstrain.data.formats.delimited import delimited_rows
 from dstrain.data.formats.json_rows import json_rows
 from dstrain.data.formats.lines import COMPRESSED, Lines, line_rows, text_rows
 from dstrain.data.formats.tables import arrow_rows, parquet_length, parquet_rows
 from dstrain.data.rows import Bookmark, Row, without_columns
-from dstrain.errors import UserError
-from dstrain.files import checksum, sampled_checksum
 
 _JSON = (".jsonl", ".json", ".ndjson")
 _DELIMITED = (".csv", ".tsv")

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from dstrain.config.bounded_yaml import load_yaml
+from dstrain.core.errors import UserError, first_line, suggest
+from dstrain.core.logs.messages import notice
 from dstrain.data.file_shards import FORMATS, TEXT_FORMATS, format_of
-from dstrain.errors import UserError, first_line, suggest
-from dstrain.messages import notice
 
 _HELD_OUT = "test|validation|valid|val|dev|eval"
 _NOT_DATA = re.compile(r"(readme|license|licence|notice|dataset_infos?)\b", re.IGNORECASE)

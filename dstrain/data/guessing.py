@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from dstrain import messages
 from dstrain.config.options import RunConfig
+from dstrain.core.logs import messages
 from dstrain.data.cells import folded
 from dstrain.data.corpus import by_name
 from dstrain.data.encoders.labelled import TEXT_COLUMNS

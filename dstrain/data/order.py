@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dstrain.config.planning.facts import Position
 from dstrain.data.examples import unpacked
-from dstrain.planning.facts import Position
 
 
 class Examples(Protocol):

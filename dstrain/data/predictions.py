@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
 from dstrain.data.sources import FileShard, Source
-from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError
 
 
 class PredictionFile:

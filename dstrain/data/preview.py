@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.text import Text
 
+from dstrain.core.logs.redaction import printable
 from dstrain.data.examples import (
     IGNORED,
     Example,
@@ -18,7 +19,6 @@ from dstrain.data.examples import (
     Transduction,
     unpacked,
 )
-from dstrain.redaction import printable
 
 _BINS, _BAR_WIDTH = 10, 40
 

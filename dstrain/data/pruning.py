@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 from filelock import FileLock
 
 from dstrain.config.options import RunConfig
-from dstrain.errors import UserError
-from dstrain.files import cache_folder, remove
+from dstrain.core.errors import UserError
+from dstrain.core.files import cache_folder, remove
 
 LIMIT_VARIABLE = "DSTRAIN_CACHE_LIMIT"
 _DEFAULT_LIMIT = "100GiB"

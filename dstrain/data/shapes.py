@@ -20,7 +20,7 @@ from dstrain.data.chat import Conversation, Message
 from dstrain.data.examples import IGNORED, Example
 from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
 from dstrain.data.rows import BadColumns, BadRow, Text
-from dstrain.data.tools import tool_schemas
+from dstrain.data.tool_calls import tool_schemas
 from dstrain.data.turns import as_messages, structured
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")

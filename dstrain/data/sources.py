@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.logs.messages import notice
 from dstrain.data.dataset_shards import dataset_shards, is_stream, join_datasets, slice_dataset
 from dstrain.data.file_shards import FORMATS, count_rows, format_of, slice_shards
 from dstrain.data.file_shards import FileShard as FileShard
 from dstrain.data.folders import choose_config, data_among, files_of_split, no_such_split
 from dstrain.data.rows import Bookmark, Row
-from dstrain.data.splits import SplitSlice, parse_split
-from dstrain.errors import UserError, first_line
-from dstrain.messages import notice
+from dstrain.data.split_slices import SplitSlice, parse_split
 
 
 class Shard(Protocol):

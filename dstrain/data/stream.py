@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from dstrain.config.planning.facts import Position
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice
+from dstrain.data.counts import nothing_to_train_on, template_remarks
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import unpacked
 from dstrain.data.order import Draw, permutation
 from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import Bookmark, Row, Text
 from dstrain.data.sources import Shard, Source
-from dstrain.data.summary import nothing_to_train_on, template_remarks
-from dstrain.errors import UserError
-from dstrain.messages import notice
-from dstrain.planning.facts import Position
 
 _WINDOW_BYTES = 2**24
 _ROWS_SAMPLED = 100

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from dstrain.config.planning.facts import Position
 from dstrain.data.corpus import Corpus
 from dstrain.data.examples import Preference
 from dstrain.data.order import Epochs, Subset
-from dstrain.planning.facts import Position
 
 EXAMPLES_READ_AHEAD = 256
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dstrain.protocols import Slice
+from dstrain.core.protocols import Slice
 
 Owned = Iterable[tuple[str, Slice]]  # views of this rank's fp32 weights
 

@@ -12,16 +12,16 @@ from torch.optim import Optimizer
 
 from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.snapshot import assembled
-from dstrain.distributed.ranks import Ranks
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError, suggest
+from dstrain.core.logs.messages import notice
+from dstrain.core.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
+from dstrain.core.tensors import whole_shape
 from dstrain.engines.average import Average
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.runner import Runner, RunnerInOneBlock, set_training
 from dstrain.engines.unused import give_every_weight_a_gradient, uneven_blocks
-from dstrain.errors import UserError, suggest
-from dstrain.messages import notice
-from dstrain.parameters import whole_shape
-from dstrain.planning.plan import Plan
-from dstrain.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

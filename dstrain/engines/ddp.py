@@ -12,7 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from dstrain.checkpoint.stored import materialise
-from dstrain.distributed.ranks import Ranks
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
+from dstrain.core.protocols import Entry, Slice
 from dstrain.engines.base import (
     COUNTERS,
     DTYPES,
@@ -22,11 +25,8 @@ from dstrain.engines.base import (
     torch_scalar,
 )
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.optim.optimizers import describe_torch_optimizer, torch_optimizer
 from dstrain.engines.runner import Runner, set_training
-from dstrain.errors import UserError
-from dstrain.optim.optimizers import describe_torch_optimizer, torch_optimizer
-from dstrain.planning.plan import Plan
-from dstrain.protocols import Entry, Slice
 
 T = TypeVar("T")
 _CLIPPING_EPSILON = 1e-6  # that torch adds to the norm

@@ -15,8 +15,8 @@ from transformers.utils import cached_file
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, plain_name
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.options import RunConfig, options_where
+from dstrain.core.errors import UserError
 from dstrain.data.classes import Classes
-from dstrain.errors import UserError
 from dstrain.models.hub import check_absent
 
 KEY_PREFIX = "base_model.model."

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from dstrain.models.blueprint import Blueprint
+from dstrain.models.model_spec import Blueprint
 
 
 def export_assets(model: Any, blueprint: Blueprint) -> dict[str, bytes]:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from dstrain.models.documents import Block, Documents, LocalRule
 from dstrain.models.layers import decoder_layers
+from dstrain.models.packed_sequences import Block, Documents, LocalRule
 from dstrain.models.scores import soft_capped_attention, with_sink_key
 from dstrain.models.unsupported import Unsupported
 

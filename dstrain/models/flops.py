@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from dstrain.core.tensors import whole_shape
 from dstrain.data.examples import Example, Labelled, Preference, Transduction
 from dstrain.models.layers import last_feed_forward
 from dstrain.models.paths import lay_out
-from dstrain.parameters import whole_shape
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _EXPERTS_PICKED = ("num_experts_per_tok", "top_k_experts")

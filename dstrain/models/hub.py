@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-from dstrain.errors import UserError, first_line
+from dstrain.core.errors import UserError, first_line
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dstrain.errors import UserError, first_line
-from dstrain.planning.plan import Tradeoffs
+from dstrain.config.planning.run_plan import Tradeoffs
+from dstrain.core.errors import UserError, first_line
 
 WANTED = "wanted_rows"  # the model's argument that names the positions whose output is read
 

@@ -11,12 +11,12 @@ from safetensors import safe_open
 from torch import nn
 
 from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
-from dstrain.errors import UserError
-from dstrain.messages import notice
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice
 from dstrain.models.assets import export_assets
-from dstrain.models.blueprint import Blueprint
 from dstrain.models.dropout import disable_dropout
 from dstrain.models.fresh import Whole, draw_weights
+from dstrain.models.model_spec import Blueprint
 from dstrain.models.tokenizer import GREW
 
 

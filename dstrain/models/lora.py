@@ -20,13 +20,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.errors import UserError, first_line
-from dstrain.messages import notice
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.logs.messages import notice
 from dstrain.models import token_rows
 from dstrain.models.adapters import KEY_PREFIX, Adapter, LoraTargets
-from dstrain.models.blueprint import Blueprint
 from dstrain.models.fresh import Whole
 from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
+from dstrain.models.model_spec import Blueprint
 from dstrain.models.source import ModelSource
 
 _TASK_TYPES = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}

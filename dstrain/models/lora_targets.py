@@ -14,10 +14,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from dstrain.config.options import RunConfig
-from dstrain.errors import UserError, suggest
-from dstrain.messages import notice
+from dstrain.core.errors import UserError, suggest
+from dstrain.core.logs.messages import notice
+from dstrain.core.tensors import whole_shape
 from dstrain.models.adapters import KEY_PREFIX, LoraTargets, is_plain_name, matches, whole_patterns
-from dstrain.parameters import whole_shape
 
 # People pass these whatever the family, and peft skips those that the model lacks.
 _USUAL_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

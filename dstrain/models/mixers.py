@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from dstrain.models.documents import Documents
 from dstrain.models.layers import decoder_layers
+from dstrain.models.packed_sequences import Documents
 
 _DELTA_RULE_CHUNK = 64  # fixed in its kernels, where Mamba-2 has a setting
 

@@ -11,20 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
+from dstrain.core.transfer import to_device
+from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example
-from dstrain.data.prices import shared_length
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
-from dstrain.models.balance import balance_losses
-from dstrain.models.documents import Documents
 from dstrain.models.fusing import can_fuse, fuse
 from dstrain.models.head import LogitRule, teach_loss
 from dstrain.models.kernels import FUSED, Kernels
 from dstrain.models.layers import WANTED, body_of, last_feed_forward, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
-from dstrain.models.relay import relay_documents, unreached_attention
+from dstrain.models.packed_sequences import Documents
+from dstrain.models.router_loss import balance_losses
 from dstrain.models.scores import take_over_temperature
+from dstrain.models.sequence_hooks import relay_documents, unreached_attention
 from dstrain.models.unsupported import Unsupported
-from dstrain.transfer import to_device
 
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
 _Layout = tuple[dict[str, Any], list[Any], dict[str, Any]]

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
+from dstrain.core.logs import log_file
+from dstrain.core.logs.messages import notice
+from dstrain.core.protocols import Inference
+from dstrain.data.costs import SHORTEST_SHARED_PREFIX
 from dstrain.data.examples import Example
-from dstrain.data.prices import SHORTEST_SHARED_PREFIX
-from dstrain.distributed.ranks import Ranks
-from dstrain.errors import UserError
-from dstrain.logs import file as log_file
-from dstrain.messages import notice
 from dstrain.models.attention import has_flash_attention, suits_flash_attention
 from dstrain.models.kernels import Kernels, compiled, ligers
 from dstrain.models.paths import ForwardPath
 from dstrain.models.unsupported import Unsupported
-from dstrain.protocols import Inference
 
 _LENGTHS = (11, 14, 7)
 # Mean difference allowed between two runs' token losses, as a share of the losses' spread.

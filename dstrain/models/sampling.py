@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
-from dstrain.config.sampling import FILTERS
+from dstrain.config.sampling_options import FILTERS
 
 
 @dataclass(frozen=True)

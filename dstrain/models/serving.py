@@ -16,7 +16,7 @@ from huggingface_hub.errors import StrictDataclassError
 from dstrain.data.chat import ChatTemplate, probes
 from dstrain.data.chat.renderer import Renderer
 from dstrain.data.examples import IGNORED, Example
-from dstrain.models.blueprint import Blueprint
+from dstrain.models.model_spec import Blueprint
 from dstrain.models.tokenizer import VISIBLE
 
 _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from dstrain.config.options import RunConfig
+from dstrain.core.errors import UserError
+from dstrain.core.files import fingerprint, leading_outside, sampled_checksum
 from dstrain.data.classes import Classes
-from dstrain.errors import UserError
-from dstrain.files import fingerprint, leading_outside, sampled_checksum
 from dstrain.models.adapters import Adapter
 from dstrain.models.hub import check_absent, explained
 from dstrain.models.tokenizer import adapt_tokenizer

@@ -7,13 +7,13 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 from huggingface_hub.hf_api import RepoFile
 
-from dstrain import run_files
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG
 from dstrain.checkpoint.card import CARD
-from dstrain.checkpoint.export import TOKENIZER_FILES
-from dstrain.errors import first_line
-from dstrain.files import leading_outside
-from dstrain.messages import notice
+from dstrain.checkpoint.exporter import TOKENIZER_FILES
+from dstrain.core import run_files
+from dstrain.core.errors import first_line
+from dstrain.core.files import leading_outside
+from dstrain.core.logs.messages import notice
 from dstrain.models.source import ModelSource
 
 _OTHER_FILES = ("*.json", "*.txt", "*.md", "*.py", "*.jinja", "LICEN[CS]E*", "NOTICE*", "COPYING*")

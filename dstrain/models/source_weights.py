@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers.modeling_utils import load_state_dict
 
+from dstrain.checkpoint.hub_weights import pin
 from dstrain.checkpoint.naming import SourceNames
-from dstrain.checkpoint.pinned import pin
-from dstrain.models.blueprint import Blueprint
+from dstrain.models.model_spec import Blueprint
 
 
 def describe_source(blueprint: Blueprint) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from dstrain.messages import notice, one_line
-from dstrain.models.blueprint import Blueprint
+from dstrain.core.logs.messages import notice, one_line
 from dstrain.models.head import TrainedRows
+from dstrain.models.model_spec import Blueprint
 from dstrain.models.untrained import untrained_tokens
 
 _ADAPTER = "default"

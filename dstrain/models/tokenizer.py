@@ -7,8 +7,8 @@ import jinja2
 import transformers
 
 from dstrain.config.options import RunConfig
-from dstrain.errors import UserError, first_line
-from dstrain.files import read_config_text
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.files import read_config_text
 
 GREW = "dstrain_added_tokens"  # the attribute that says whether the options added any
 # The attribute that lists a template's tokens that servers must show, such as <think>.

@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from dstrain.core.tensors import whole_shape
 from dstrain.models.source import ModelSource
-from dstrain.parameters import whole_shape
 
 # Rows are the same if they are closer than this share of a typical row's distance from the mean.
 # <|im_end|> is at 0.02 in SmolLM2-135M and at 0.19 in its Instruct version; words are above 0.3.

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import dstrain
 from dstrain import UserError
 from dstrain.checkpoint.adapter import merged_weights
-from dstrain.checkpoint.export import open_verified
+from dstrain.checkpoint.exporter import open_verified
 from tests.rig import families, tiny
 from tests.rig.adapters import CAUSAL, adapter_outcome, assert_merges, load_adapter, trained_by_peft
 from tests.rig.runs import DDP1, DDP2, ZERO3, assert_same, on

@@ -16,8 +16,8 @@ import dstrain
 from dstrain import UserError
 from dstrain.checkpoint import saver, writer
 from dstrain.checkpoint.reader import Checkpoint
-from dstrain.distributed.environment import Launcher
-from dstrain.evaluation import Evaluation
+from dstrain.core.distributed.environment import Launcher
+from dstrain.loop.evaluation import Evaluation
 from tests.rig import oracle, tiny
 from tests.rig.runs import (
     DDP1,
@@ -224,7 +224,7 @@ def test_the_best_is_not_carried_over_to_other_evaluation_data(train, job, tmp_p
 
 def under_an_impatient_launcher():
     return mock.patch(
-        "dstrain.build.loop.find_launcher", lambda: Launcher((), seconds_until_killed=1e-6)
+        "dstrain.workflows.build.find_launcher", lambda: Launcher((), seconds_until_killed=1e-6)
     )
 
 

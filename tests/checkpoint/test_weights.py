@@ -195,7 +195,7 @@ def merging_with(damage):
         damage(weights)
         return weights, is_untied
 
-    return mock.patch("dstrain.checkpoint.export.merged_weights", faulty)
+    return mock.patch("dstrain.checkpoint.exporter.merged_weights", faulty)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import datasets.distributed
 import pytest
 
 from dstrain import RunConfig, UserError
+from dstrain.config.planning.facts import Position
 from dstrain.data.shapes import Recogniser
 from dstrain.data.sources import SourceOpener
-from dstrain.planning.facts import Position
 from tests.data.test_sources import write
 from tests.rig import tiny
 from tests.rig.data import corpus, first_epoch, shown

@@ -9,7 +9,6 @@ import transformers
 
 import dstrain
 from dstrain.cli import main
-from tests.checking.faults import check_with
 from tests.rig import oracle, tiny
 from tests.rig.launch import flags
 from tests.rig.runs import (
@@ -24,6 +23,7 @@ from tests.rig.runs import (
     outcome_of,
     stop_after,
 )
+from tests.workflows.check.faults import check_with
 
 # The prompt opens the reasoning with w0, as DeepSeek R1's does with <think>. w1 closes it.
 TEMPLATE = (

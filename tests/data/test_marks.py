@@ -5,14 +5,14 @@ import json
 import pytest
 
 from dstrain import RunConfig, UserError
+from dstrain.config.planning.facts import Position
 from dstrain.data.corpus import open_corpus, training_sources
 from dstrain.data.encoders.labelled import LabelledEncoder
 from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.encoders.preference import PreferenceEncoder
-from dstrain.data.encoders.seq2seq import Seq2SeqEncoder
+from dstrain.data.encoders.source_target import Seq2SeqEncoder
 from dstrain.data.guessing import task_suggested_by_rows
 from dstrain.data.shapes import Recogniser
-from dstrain.planning.facts import Position
 from tests.rig import tiny
 from tests.rig.data import BYTES, first_epoch, shown
 

@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 import pytest
 
+from dstrain.config.planning.facts import Position
 from dstrain.data.encoders.language import LanguageEncoder
-from dstrain.planning.facts import Position
 from tests.rig import tiny
 from tests.rig.data import corpus, shown
 

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from dstrain import finetune
+from dstrain.config.planning.run_plan import Tradeoffs
 from dstrain.data.examples import Example
 from dstrain.engines.zero import gloo
-from dstrain.loop import Loop
+from dstrain.loop.loop import Loop
 from dstrain.models.layers import recompute
 from dstrain.models.paths import ForwardPath
-from dstrain.planning.plan import Tradeoffs
+from dstrain.workflows.finetune import run
 from tests.rig import oracle, tiny
 from tests.rig.runs import (
     DDP2,
@@ -38,13 +38,13 @@ KEEPING = Layout(2, "zero3", {"stage3_param_persistence_threshold": "auto"})
 
 @contextlib.contextmanager
 def trading(**tradeoffs):
-    build = finetune.build_finetuning
+    build = run.build_finetuning
 
     def with_these(job, inputs):
         plan = dataclasses.replace(job.plan, tradeoffs=Tradeoffs(**tradeoffs))
         return build(dataclasses.replace(job, plan=plan), inputs)
 
-    with mock.patch.object(finetune, "build_finetuning", with_these):
+    with mock.patch.object(run, "build_finetuning", with_these):
         yield
 
 

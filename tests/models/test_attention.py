@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dstrain.models import attention, documents, scores
-from dstrain.models.documents import Documents, LocalRule
+from dstrain.models import attention, packed_sequences, scores
+from dstrain.models.packed_sequences import Documents, LocalRule
 
 CPU = torch.device("cpu")
 
@@ -58,7 +58,7 @@ def with_gradients(output, states):
 @given(rows(), st.sampled_from([None, sliding(3), sliding(30), chunked(7)]))
 def test_blocks_give_each_documents_own_attention(row, rule):
     states = states_for(row, dtype=torch.float64)
-    with mock.patch.multiple(documents, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20):
+    with mock.patch.multiple(packed_sequences, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20):
         actual, _ = attention._attend_within_documents(None, *states, rule, documents=row)
     expected = one_by_one(*states, row, rule)
     torch.testing.assert_close(*(with_gradients(one, states) for one in (actual, expected)))
@@ -84,7 +84,7 @@ def test_sinks_and_soft_capping_follow_their_formulas_and_never_go_to_flash(row,
     sinks = torch.randn(4, dtype=torch.float64, requires_grad=True)
     variant = {"s_aux": sinks} if has_sinks else {"softcap": 0.7}
     with (
-        mock.patch.multiple(documents, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20),
+        mock.patch.multiple(packed_sequences, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20),
         mock.patch.dict(scores._MOST_SCORES, cpu=500),
     ):
         actual, _ = attention._attend_within_documents(

@@ -6,8 +6,8 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from dstrain.core.distributed.peak_flops import listed_flops
 from dstrain.data.examples import Example, Labelled, Transduction
-from dstrain.distributed.peak import listed_flops
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
 from tests.models.test_paths import FAMILIES
 from tests.rig import families, tiny

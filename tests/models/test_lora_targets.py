@@ -90,7 +90,7 @@ def test_the_usual_names_adapt_what_they_do_in_peft(family):
     ],
 )
 def test_what_the_usual_names_leave_out_is_said(family, options, said, capsys, monkeypatch):
-    monkeypatch.setattr("dstrain.messages._speaking", True)
+    monkeypatch.setattr("dstrain.core.logs.messages._speaking", True)
     chosen(family, lora_target_modules=SEVEN, **options)
     assert re.search(said, capsys.readouterr().err)
 

@@ -8,11 +8,11 @@ import transformers
 from safetensors.torch import load_file
 
 import dstrain
+from dstrain.config.planning.facts import Machine, Position
 from dstrain.data import cache
-from dstrain.inputs import open_inputs, settle_options
 from dstrain.models.source import ModelSource
 from dstrain.models.untrained import untrained_tokens
-from dstrain.planning.facts import Machine, Position
+from dstrain.workflows.finetune.inputs import open_inputs, settle_options
 from tests.rig import families, tiny
 from tests.rig.adapters import (
     CAUSAL,

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from tests.families import plain
+from tests.models.families import plain
+from tests.models.tasks.test_dpo import log_ratios
 from tests.rig import families, oracle, tiny
 from tests.rig.runs import DDP1, DDP2, ZERO2, ZERO3, assert_same, metrics, on
-from tests.tasks.test_dpo import log_ratios
 
 FAMILIES = [
     *("gpt_oss", "gemma2", "gemma4_text-shared_keys", "gemma3n_text", "llama4_text", "llama4"),

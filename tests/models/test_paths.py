@@ -11,9 +11,9 @@ import transformers
 from dstrain import UserError
 from dstrain.data.examples import Example
 from dstrain.models import head
-from dstrain.models.balance import has_balance_loss
-from dstrain.models.documents import Documents
+from dstrain.models.packed_sequences import Documents
 from dstrain.models.paths import ForwardPath
+from dstrain.models.router_loss import has_balance_loss
 from tests.rig import families, oracle, tiny
 from tests.rig.runs import DDP1, DDP2, SGD, ZERO3, assert_same, on, outcome_of
 

@@ -3,10 +3,10 @@
 import itertools
 
 from dstrain import RunConfig
+from dstrain.config.planning.facts import Position
 from dstrain.data.corpus import open_corpus
 from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.examples import IGNORED
-from dstrain.planning.facts import Position
 from tests.rig import tiny
 
 PLAIN_TEMPLATE = (

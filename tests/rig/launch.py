@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from dstrain.distributed.supervisor import reserved_port
+from dstrain.core.distributed.supervisor import reserved_port
 from tests.rig.runs import ROOT
 
 TIMEOUT_SECONDS = 400

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from dstrain import RunConfig
 from dstrain.config.ds.reading import read_ds_config
-from dstrain.planning.choosing import choose
-from dstrain.planning.facts import DataShape, Machine, ModelShape
-from dstrain.planning.footprint import RoughFootprint, Weights
-from dstrain.planning.question import Question
-from dstrain.planning.settings import settle
+from dstrain.config.planning.choosing import choose
+from dstrain.config.planning.facts import DataShape, Machine, ModelShape
+from dstrain.config.planning.footprint import RoughFootprint, Weights
+from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.settings import settle
 
 CPU = Machine(world_size=2)
 GPU = replace(CPU, device="cuda", native_bf16=True, memory_per_rank=80 * 2**30)
@@ -31,7 +31,7 @@ def parse_with_deepspeed(config):
     """Runs on each rank of a pool, since DeepSpeed takes the world size from the group."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    from dstrain.distributed.ranks import join
+    from dstrain.core.distributed.ranks import join
     from dstrain.engines.zero.internals import join_process_group
 
     join()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 from tests.rig.launch import free_port
 
 TIMEOUT_SECONDS = 1400  # the first use of a kernel compiles it, beside another worker's tests
@@ -28,7 +28,13 @@ class Reply:
 # Ranks are forked from a process that has done these imports, which take longer than most tests.
 multiprocessing.set_forkserver_preload(
     [
-        *("dstrain.finetune", "dstrain.trainer", "datasets", "peft", "pytest"),
+        *(
+            "dstrain.workflows.finetune.run",
+            "dstrain.workflows.trainer.trainer",
+            "datasets",
+            "peft",
+            "pytest",
+        ),
         *("torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"),
     ]
 )

@@ -71,7 +71,7 @@ def train_with(options, faults=()):
 @contextlib.contextmanager
 def after_step(number, action, rank=0):
     """Call `action(progress)` on one rank, where a callback would see that step."""
-    from dstrain.callbacks.preemption import Preemption
+    from dstrain.loop.callbacks.preemption import Preemption
 
     original = Preemption.on_step
 

@@ -18,10 +18,10 @@ from unittest import mock
 from transformers.utils import chat_template_utils
 
 from dstrain import RunConfig, UserError
+from dstrain.data.counts import remarks
 from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.examples import unpacked
 from dstrain.data.rows import Bookmark, Row
-from dstrain.data.summary import remarks
 from tests.rig import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

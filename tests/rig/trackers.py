@@ -11,7 +11,7 @@ import pytest
 
 def with_time_to_close():
     """An interrupted run hurries its trackers, which a busy machine cannot keep up with."""
-    return mock.patch("dstrain.trackers.relay._SECONDS_TO_CLOSE_IN_A_HURRY", 300)
+    return mock.patch("dstrain.loop.trackers.relay._SECONDS_TO_CLOSE_IN_A_HURRY", 300)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dstrain.config.ds.document import AUTO, Document, spell
-from dstrain.config.optimizers import OPTIMIZERS, optimizer_named, squash
+from dstrain.config.ds.ds_config import AUTO, Document, spell
+from dstrain.config.optimizer_kinds import OPTIMIZERS, optimizer_named, squash
 from dstrain.config.options import RunConfig
-from dstrain.config.schedules import SCHEDULES, ScheduleKind, schedule_named
+from dstrain.config.schedule_kinds import SCHEDULES, ScheduleKind, schedule_named
 from dstrain.config.values import parse_scalar
-from dstrain.errors import UserError, suggest
+from dstrain.core.errors import UserError, suggest
 
 BATCH_KEYS = {
     "train_batch_size": "global_batch_size",

@@ -1,10 +1,10 @@
 """From a config as its user wrote it to one in today's spelling that dstrain can run."""
 
-from dstrain.config.ds.document import Document
+from dstrain.config.ds.ds_config import Document
 from dstrain.config.ds.features import screen_features
 from dstrain.config.ds.legacy import translate
 from dstrain.config.ds.schema import check_keys
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 
 def checked(written: Document) -> Document:

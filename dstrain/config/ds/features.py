@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dstrain.config.ds.document import AUTO, ZERO, Document, spell
+from dstrain.config.ds.ds_config import AUTO, ZERO, Document, spell
 from dstrain.config.ds.legacy import is_on
 from dstrain.config.values import parse_scalar
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dstrain.config.ds.document import AUTO, ZERO, Document, leaves, spell
+from dstrain.config.ds.ds_config import AUTO, ZERO, Document, leaves, spell
 from dstrain.config.values import parse_scalar
 
 _STAGE3_KEYS = (

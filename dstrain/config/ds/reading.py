@@ -7,11 +7,11 @@ from typing import Any
 
 import hjson
 
-from dstrain import limits
-from dstrain.config.ds.document import AUTO, Document, automatic
+from dstrain.config.ds.ds_config import AUTO, Document, automatic
 from dstrain.config.values import parse_scalar
-from dstrain.errors import UserError, suggest
-from dstrain.files import read_config_text
+from dstrain.core import limits
+from dstrain.core.errors import UserError, suggest
+from dstrain.core.files import read_config_text
 
 _PACKAGE = Path(__file__).parents[2]
 _COMMENT_KEYS = ("_", "#", "//", "$", "comment")

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from dstrain.config import values as v
-from dstrain.config.ds.document import AUTO, ZERO, Document, leaves, spell
+from dstrain.config.ds.ds_config import AUTO, ZERO, Document, leaves, spell
 from dstrain.config.spellings import reason_of
-from dstrain.errors import nearest
+from dstrain.core.errors import nearest
 
 Integer = Annotated[int, BeforeValidator(v.parse_scalar)]
 Device = Annotated[Literal["none", "cpu", "nvme"], v.FoldCase]

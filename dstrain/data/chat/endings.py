@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dstrain.data.chat import probes
 from dstrain.data.chat.conversation import shared_length
 from dstrain.data.chat.renderer import Renderer
-from dstrain.data.chat.tools import ToolFormat
+from dstrain.data.chat.tool_formats import ToolFormat
 
 
 class Ending(NamedTuple):

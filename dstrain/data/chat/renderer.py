@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from dstrain import limits
+from dstrain.core import limits
+from dstrain.core.errors import UserError, first_line
 from dstrain.data.chat import probes
 from dstrain.data.chat.conversation import (
     Conversation,
@@ -14,9 +15,8 @@ from dstrain.data.chat.conversation import (
     shared_length,
     shared_suffix_length,
 )
-from dstrain.data.chat.watchdog import TookTooLong, Watchdog
+from dstrain.data.chat.time_limit import TookTooLong, Watchdog
 from dstrain.data.rows import BadRow
-from dstrain.errors import UserError, first_line
 
 SENTINEL = "\ue000"  # from the private use area, so no template writes it
 # For templates that write the date: with the real one, a rerun would train on other tokens.

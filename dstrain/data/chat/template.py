@@ -14,7 +14,7 @@ from dstrain.data.chat.conversation import Conversation, shared_length, shared_s
 from dstrain.data.chat.endings import Endings
 from dstrain.data.chat.reasoning import ReasoningFormat, reasoning_and_answer
 from dstrain.data.chat.renderer import SENTINEL, Renderer, with_sentinel
-from dstrain.data.chat.tools import ToolFormat
+from dstrain.data.chat.tool_formats import ToolFormat
 from dstrain.data.rows import BadRow
 
 

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from dstrain import limits
 from dstrain.config.options import RunConfig, options_where
 from dstrain.config.tasks import applies
+from dstrain.core import limits
+from dstrain.core.errors import UserError
+from dstrain.core.files import fingerprint
 from dstrain.data.examples import Item, Tokens
 from dstrain.data.rows import BadColumns, BadRow, Row
 from dstrain.data.shapes import Fields
-from dstrain.errors import UserError
-from dstrain.files import fingerprint
 
 _NOT_IN_THE_FINGERPRINT = ("packing", "chat_template_path", "max_length")
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dstrain.core.errors import UserError
 from dstrain.data.cells import Fields, as_text, folded
 from dstrain.data.classes import Classes, as_label
 from dstrain.data.encoders.base import Encoder
@@ -14,7 +15,6 @@ from dstrain.data.examples import Item, Labelled
 from dstrain.data.marks import check_text_row
 from dstrain.data.rows import BadRow
 from dstrain.data.shapes import no_shape
-from dstrain.errors import UserError
 
 TEXT_COLUMNS = (
     *(("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b")),

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dstrain import limits
+from dstrain.core import limits
+from dstrain.core.errors import UserError
 from dstrain.data.chat import ChatTemplate, Conversation, Masked, shared_length
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
 from dstrain.data.rows import BadRow, Text
 from dstrain.data.shapes import Fields, Pair, Recogniser, Shape
-from dstrain.errors import UserError
 
 
 class LanguageEncoder(Encoder):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dstrain import limits
+from dstrain.core import limits
+from dstrain.core.errors import UserError
 from dstrain.data.formats.lines import Lines, row_lines
 from dstrain.data.rows import BadRow, Bookmark, Row
-from dstrain.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_FIND_A_HEADER = 20

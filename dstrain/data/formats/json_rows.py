@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dstrain import limits
+from dstrain.core import limits
+from dstrain.core.errors import UserError
 from dstrain.data.formats.lines import Lines, row_lines
 from dstrain.data.rows import BadRow, Bookmark, Row
-from dstrain.errors import UserError
 
 _TOO_DEEP = f"nested more than {limits.NESTING} levels deep\nFlatten the row."
 _BETWEEN_VALUES = re.compile(r"[\s,]*")

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 import pyarrow
 
-from dstrain import limits
+from dstrain.core import limits
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.files import encoding_of
 from dstrain.data.rows import Bookmark, Row, Text
-from dstrain.errors import UserError, first_line
-from dstrain.files import encoding_of
 
 COMPRESSED = (".gz", ".zst", ".zstd")
 _PIECE_CHARACTERS = 2**21  # of plain text to tokenise at a time

@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from dstrain.data.formats.features import decoded, without_nulls
+from dstrain.core.errors import UserError, first_line
+from dstrain.data.formats.arrow_features import decoded, without_nulls
 from dstrain.data.rows import BadRow, Bookmark, Row
-from dstrain.errors import UserError, first_line
 
 _BATCH_ROWS = 1000
 

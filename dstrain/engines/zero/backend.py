@@ -18,18 +18,18 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers.integrations import deepspeed as hf_deepspeed
 
-from dstrain.config.ds.document import Document
-from dstrain.distributed.ranks import Ranks
+from dstrain.config.ds.ds_config import Document
+from dstrain.config.planning.resolver import quantised_collectives
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.protocols import Inference
 from dstrain.engines.base import DTYPES, BaseEngine
 from dstrain.engines.ddp import PlainInference
 from dstrain.engines.loss_scale import LossScale
-from dstrain.errors import UserError, first_line
-from dstrain.planning.plan import Plan
-from dstrain.planning.resolver import quantised_collectives
-from dstrain.protocols import Inference
 
 if TYPE_CHECKING:
-    from dstrain.engines.zero.kernels import Kernel
+    from dstrain.engines.zero.optimizer_kernels import Kernel
 
 T = TypeVar("T")
 
@@ -58,9 +58,9 @@ class DeepSpeedBackend:
 
     @functools.cached_property
     def _kernel(self) -> "Kernel":
-        from dstrain.engines.zero import kernels
+        from dstrain.engines.zero import optimizer_kernels
 
-        return kernels.prepare(self._plan, self._ranks)
+        return optimizer_kernels.prepare(self._plan, self._ranks)
 
     @property
     def optimizer_kernel(self) -> str:

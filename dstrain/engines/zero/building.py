@@ -8,7 +8,7 @@ import deepspeed
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dstrain.errors import UserError
+from dstrain.core.errors import UserError
 
 _INITIALISERS = {
     *("normal_", "uniform_", "kaiming_uniform_", "constant_", "zero_", "fill_", "copy_"),

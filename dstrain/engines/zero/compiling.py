@@ -18,11 +18,11 @@ from deepspeed.accelerator import get_accelerator
 from filelock import FileLock
 from torch.utils import cpp_extension
 
-from dstrain.distributed.hardware import cpu_features
-from dstrain.distributed.ranks import Ranks
-from dstrain.errors import first_line
-from dstrain.files import cache_folder, checksum, fingerprint, write_atomically
-from dstrain.messages import notice, say
+from dstrain.core.distributed.hardware import cpu_features
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import first_line
+from dstrain.core.files import cache_folder, checksum, fingerprint, write_atomically
+from dstrain.core.logs.messages import notice, say
 
 LOCK_PATIENCE_SECONDS = 30
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"

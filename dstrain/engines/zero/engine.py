@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.checkpoint.stored import StoredTensor
-from dstrain.distributed.ranks import Ranks
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
+from dstrain.core.protocols import Entry, Slice
 from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.runner import Runner, set_training
 from dstrain.engines.unused import uneven_blocks
 from dstrain.engines.zero import internals
 from dstrain.engines.zero.holding import HeldGradients
-from dstrain.errors import UserError
 from dstrain.models.mixers import mixers_of
-from dstrain.planning.plan import Plan
-from dstrain.protocols import Entry, Slice
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from deepspeed.runtime.fp16.loss_scaler import LossScaler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dstrain.core.errors import UserError
 from dstrain.engines.zero import gloo
-from dstrain.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,146 @@
+"""What makes a run this run and no other: all that decides its result."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.options import RESULT, RunConfig, options_where
+from dstrain.config.planning.run_plan import Plan
+from dstrain.config.spellings import usual_name
+from dstrain.core.errors import UserError, suggest
+from dstrain.core.files import fingerprint
+from dstrain.core.logs.redaction import may_be_same, redacted
+
+_LENGTH = ("max_steps", "num_train_epochs")
+# Compared by what they lead to, since the same model and data have other paths on other machines.
+_PLACES = (
+    *("model_name_or_path", "model_revision", "dataset", "dataset_config"),
+    *("dataset_train_split", "chat_template_path", "tokenizer_name_or_path"),
+)
+# With any of these changed, the stored tensors or the place in the data would mean something else.
+_NEVER_CHANGED = (
+    *("model_name_or_path", "task", "from_scratch", "freeze", "added_tokens", "ref_model"),
+    *("optim", "optim_args", "streaming", "ema_decay", *options_where("group", "Classification")),
+    *(name for name in options_where("group", "LoRA") if name != "lora_dropout"),
+)
+
+
+def result_options(options: RunConfig) -> dict[str, Any]:
+    everything = options.as_json()
+    return {name: everything[name] for name in options_where("decides", RESULT)}
+
+
+def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
+    """The same on any layout, and for any length, so that a rerun finds its run."""
+    defaults = result_options(RunConfig())
+    # Defaults are left out, so that an option added by a later version moves no run.
+    deciding = {
+        name: value
+        for name, value in result_options(options).items()
+        if value != defaults[name] and name not in _LENGTH
+    }
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if micro and accumulation and not options.global_batch_size:
+        deciding["examples_per_rank"] = micro * accumulation
+    if module:
+        deciding[module] = more
+    model = re.sub(r"[^\w.-]", "_", module or Path(str(options.model_name_or_path)).resolve().name)
+    return f"runs/{model}-{fingerprint(deciding)[:8]}"
+
+
+def identify(
+    plan: Plan, model_fingerprint: str, data_fingerprint: str, classes: Sequence[str] = ()
+) -> dict[str, Any]:
+    options = redacted(result_options(plan.options))
+    return {
+        "options": options | {"global_batch_size": plan.batch.global_size},
+        "model_fingerprint": model_fingerprint,
+        "data_fingerprint": data_fingerprint,
+        "classes": list(classes),
+        "total_steps": plan.total_steps,
+        "precision": plan.precision,
+        "resume_from_checkpoint": redacted(plan.options.resume_from_checkpoint),
+    }
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """By option, each way in which this run would learn something else than the earlier one."""
+    old, new = result_options(RunConfig()) | redacted(before["options"]), now["options"]
+    changed = {
+        name: f"--{name} was {old[name]}, and is now {new[name]}"
+        for name in new
+        if not may_be_same(old[name], new[name])
+    }
+    found = {name: text for name, text in changed.items() if name not in (*_PLACES, *_LENGTH)}
+    if before["model_fingerprint"] != now["model_fingerprint"]:
+        altered = (
+            f"--model_name_or_path {new['model_name_or_path']} holds another model than it did"
+        )
+        if not new["model_name_or_path"]:
+            altered = "the model has other parameters than it had"
+        found["model_name_or_path"] = changed.get("model_name_or_path", altered)
+    explained = found.keys() & {*options_where("group", "Examples"), "model_name_or_path"}
+    if _has_other_data(before, now) and ("dataset" in changed or not explained):
+        altered = f"--dataset {new['dataset'] or '(train_data)'} gives other examples than it did"
+        found["dataset"] = changed.get("dataset", altered)
+    if before.get("classes", []) != now["classes"]:
+        found.setdefault("class_names", "the rows have other classes than they had")
+    if now["total_steps"] < before["total_steps"]:
+        for name in changed.keys() & _LENGTH:
+            found[name] = f"{changed[name]}, which shortens the run"
+    return found
+
+
+def _has_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """An older run has no fingerprint of its stream."""
+    keys = {"data_fingerprint", "stream_fingerprint"} & before.keys() & now.keys()
+    return any(before[key] != now[key] for key in keys)
+
+
+def check_resumable(
+    before: Mapping[str, Any], now: Mapping[str, Any], options: RunConfig, source: Path
+) -> Iterator[str]:
+    """Refuse a changed result, unless the user allowed it. Yield notices of what did change."""
+    changes, allowed = differences(before, now), allowed_changes(options)
+    if refused := [name for name in changes if name not in allowed]:
+        ways = [
+            "To start a new run, give another --output_dir.",
+            f"To start one from these weights, also pass --load_weights_from {source}.",
+        ]
+        if not set(changes) & set(_unchangeable(options)):
+            ways.append(f"To go on all the same, pass --allow_changed {','.join(changes)}.")
+        heading = f"{source} belongs to a run with other options"
+        raise UserError.listing(heading, (changes[name] for name in refused), "\n".join(ways))
+    yield from changes.values()
+    if before["precision"] != now["precision"]:
+        yield f"the precision changes from {before['precision']} to {now['precision']}"
+    if now["total_steps"] > before["total_steps"]:
+        yield (
+            f"the run grows from {before['total_steps']} to {now['total_steps']} steps, and its "
+            "schedule with it"
+        )
+
+
+def allowed_changes(options: RunConfig) -> set[str]:
+    allowed = set(map(usual_name, options.allow_changed))
+    known = options_where("decides", RESULT)
+    for name in allowed:
+        if name not in known:
+            raise UserError(
+                f"--allow_changed {name} is not a result option; {suggest(name, known)}"
+            )
+        if name in _unchangeable(options):
+            raise UserError(
+                f"a run cannot go on with --{name} changed\n"
+                "Start a new one from its weights with --load_weights_from."
+            )
+    return allowed
+
+
+def _unchangeable(options: RunConfig) -> tuple[str, ...]:
+    place_in_stream = (
+        *("dataset", "dataset_weights", "max_samples", "ignore_columns"),
+        *("seed", "shuffle", "shuffle_window"),
+    )
+    return _NEVER_CHANGED + (place_in_stream if options.streaming else ())

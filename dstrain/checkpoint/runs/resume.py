@@ -1,0 +1,74 @@
+"""Choosing the checkpoint to go on from. Nothing is changed on disk here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dstrain.checkpoint.manifest import Damaged
+from dstrain.checkpoint.reader import Checkpoint
+from dstrain.checkpoint.store import Shelf, locate
+from dstrain.config.planning.facts import Position
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError
+from dstrain.core.logs.redaction import redact
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None
+    displaced: dict[int, str]  # steps on the shelf that are in the way, and why
+
+    @property
+    def position(self) -> Position:
+        return Position(**self.checkpoint.state("feed") or {}) if self.checkpoint else Position()
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.checkpoint.run["options"]["global_batch_size"] if self.checkpoint else None
+
+
+def find_start(shelf: Shelf, asked: str | None, ranks: Ranks, cwd: Path = Path()) -> Start:
+    """`asked` is --resume_from_checkpoint, which may be relative to `cwd`."""
+    steps: list[int] = ranks.on_main(shelf.steps)
+    newest, damaged = None, {}
+    for step in steps:
+        try:
+            newest = open_together(shelf.path(step), ranks)
+            break
+        except Damaged as damage:
+            damaged[step] = f"is damaged: {damage}"
+
+    # A rerun of the command that named a checkpoint goes on from where that command got to.
+    if asked and not (newest and newest.run.get("resume_from_checkpoint") == redact(asked)):
+        named = open_named(cwd / asked, ranks)
+        is_own = named.folder.resolve() == shelf.path(named.step).resolve()
+        later = [step for step in steps if step > named.step or (step == named.step and not is_own)]
+        return Start(named, dict.fromkeys(later, f"is not part of the run from {named.folder}"))
+    if newest is None and damaged:
+        raise UserError.listing(
+            f"{shelf.folder} holds a run, but no whole checkpoint of it",
+            (f"{shelf.path(step).name} {why}" for step, why in damaged.items()),
+            "Restore a checkpoint, or start again in another --output_dir.",
+        )
+    return Start(newest, damaged)
+
+
+def open_named(path: str | Path, ranks: Ranks) -> Checkpoint:
+    folder = Path(ranks.on_main(lambda: str(locate(Path(path)))))
+    try:
+        return open_together(folder, ranks)
+    except Damaged as damage:
+        raise UserError(f"{folder} is not a whole checkpoint: {damage}\nName another.") from None
+
+
+def open_together(folder: Path, ranks: Ranks) -> Checkpoint:
+    """Each rank checks a share of the files, and all come to the same verdict."""
+    damage = None
+    with ranks.together():
+        try:
+            checkpoint = Checkpoint(folder)
+            checkpoint.verify(ranks.rank, ranks.size)
+        except Damaged as error:
+            damage = str(error)
+    if damages := list(filter(None, ranks.gather(damage))):
+        raise Damaged(damages[0])
+    return checkpoint

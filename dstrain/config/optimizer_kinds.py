@@ -1,0 +1,85 @@
+"""The optimizers that can be named, and what each one takes."""
+
+import re
+from dataclasses import dataclass
+
+from dstrain.core.errors import suggest
+
+_ADAM_BETAS = (0.9, 0.999)
+
+
+@dataclass(frozen=True)
+class OptimizerKind:
+    title: str  # as torch and DeepSpeed spell it
+    betas: tuple[float, float] | None = None  # defaults; None if it takes none
+    eps: float | None = None
+    arguments: tuple[str, ...] = ()  # what optim_args may hold
+    decays: bool = True
+    # ZeRO hands an optimizer flat shards, which only an elementwise rule cannot tell from tensors.
+    needs_whole_tensors: str | None = None
+
+
+OPTIMIZERS = {
+    kind.title.lower(): kind
+    for kind in (
+        OptimizerKind("AdamW", _ADAM_BETAS, 1e-8, ("amsgrad",)),
+        OptimizerKind("Adam", _ADAM_BETAS, 1e-8, ("amsgrad",)),
+        OptimizerKind("Adamax", _ADAM_BETAS, 1e-8),
+        OptimizerKind("NAdam", _ADAM_BETAS, 1e-8, ("momentum_decay", "decoupled_weight_decay")),
+        OptimizerKind("RAdam", _ADAM_BETAS, 1e-8, ("decoupled_weight_decay",)),
+        OptimizerKind("Lion", (0.9, 0.99)),
+        OptimizerKind("SGD", arguments=("momentum", "dampening", "nesterov")),
+        OptimizerKind("ASGD", arguments=("lambd", "alpha", "t0")),
+        OptimizerKind("Adadelta", eps=1e-6, arguments=("rho",)),
+        OptimizerKind("Adagrad", eps=1e-10, arguments=("lr_decay", "initial_accumulator_value")),
+        OptimizerKind("RMSprop", eps=1e-8, arguments=("alpha", "momentum", "centered")),
+        OptimizerKind("Rprop", arguments=("etas", "step_sizes"), decays=False),
+        OptimizerKind(
+            "Adafactor",
+            arguments=("beta2_decay", "d"),
+            needs_whole_tensors="factors each matrix by rows and columns",
+        ),
+        OptimizerKind(
+            "Lamb",
+            _ADAM_BETAS,
+            1e-8,
+            ("min_coeff", "max_coeff"),
+            needs_whole_tensors="scales each update by its tensor's norm",
+        ),
+        OptimizerKind(
+            "Muon",
+            _ADAM_BETAS,
+            1e-8,
+            ("momentum", "nesterov", "ns_steps", "adjust_lr_fn"),
+            needs_whole_tensors="orthogonalises each matrix",
+        ),
+        OptimizerKind(
+            "LBFGS",
+            arguments=(
+                *("max_iter", "max_eval", "history_size", "line_search_fn"),
+                *("tolerance_grad", "tolerance_change"),
+            ),
+            decays=False,
+            needs_whole_tensors="searches along the whole gradient",
+        ),
+    )
+}
+
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("adamwtorch", "adamwtorchfused", "adamwhf", "adamwapexfused"), "adamw"),
+    **dict.fromkeys(("fusedadam", "cpuadam", "deepspeedcpuadam"), "adamw"),
+    **dict.fromkeys(("lion32bit", "fusedlion", "cpulion", "deepspeedcpulion"), "lion"),
+    "fusedlamb": "lamb",
+}
+
+
+def squash(name: str) -> str:
+    """A name without its case and separators."""
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def optimizer_named(spelling: str) -> str:
+    name = _OTHER_SPELLINGS.get(squash(spelling), squash(spelling))
+    if name not in OPTIMIZERS:
+        raise ValueError(f"is not an optimizer that dstrain has; {suggest(spelling, OPTIMIZERS)}")
+    return name

@@ -1,0 +1,184 @@
+"""What to change when a plan does not fit."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dstrain.config.ds.ds_config import AUTO, ZERO
+from dstrain.config.planning.breakdown import size
+from dstrain.config.planning.choosing import best_of, best_of_each_layout
+from dstrain.config.planning.layouts import layouts, with_any_layout
+from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core.errors import UserError
+
+_BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_RECOMPUTING = ("gradient_checkpointing", "gradient_checkpointing_layers")
+# Those that an estimate depends on. DeepSpeed's defaults for them are large.
+_SIZES_BY_STAGE = {
+    0: (),
+    **dict.fromkeys((1, 2), ("reduce_bucket_size",)),
+    3: (
+        *("reduce_bucket_size", "sub_group_size", "stage3_param_persistence_threshold"),
+        *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance"),
+    ),
+}
+_MOST_DOUBLINGS = 10
+_SHRINK_AFTER_FAILURE = 0.8
+
+
+def describe_tradeoffs(plan: Plan) -> list[str]:
+    """Those that differ from a plain run's."""
+    tradeoffs = plan.tradeoffs
+    phrases = {
+        f"{tradeoffs.checkpointed_layers} layer(s) recompute": tradeoffs.checkpointed_layers,
+        f"{tradeoffs.feed_forward_tiles} feed-forward tiles": tradeoffs.feed_forward_tiles > 1,
+        "gradients are reduced once a step": tradeoffs.reduces_once,
+        f"{tradeoffs.kept_parameters:,} weights stay gathered": tradeoffs.kept_parameters,
+        "freed memory goes back to the system": not tradeoffs.reuses_memory,
+    }
+    return [phrase for phrase, applies in phrases.items() if applies]
+
+
+def refusal(plan: Plan, question: Question) -> UserError | None:
+    memory = plan.memory
+    assert memory is not None
+    # A guess is no ground to refuse a run on.
+    guessed = ("activations", "logits", "allocator") if memory.rough_because else ()
+    unknown = ("optimizer",) if question.has_users_optimizer else ()
+    for pool, where, left_out in (
+        (memory.device, "its device", (*guessed, *unknown)),
+        (memory.host, "its share of the host", ("files", "runtime", *unknown)),
+    ):
+        if pool and pool.limit and pool.peak_without(left_out) > pool.limit:
+            is_asked = pool is memory.device and plan.options.memory_limit
+            parts = Counter(pool.phases[pool.fullest_phase]).most_common(4)
+            return UserError(
+                f"this run does not fit in memory: a rank needs about {size(pool.peak)}, and "
+                f"{'--memory_limit allows' if is_asked else f'{where} has'} {size(pool.limit)}\n"
+                f"  {_named(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
+                f"{_smallest_change(plan, question, [])}"
+            )
+    return None
+
+
+def after_running_out(plan: Plan, question: Question) -> str:
+    """The estimate, and a layout that needs clearly less."""
+    assert plan.memory is not None
+    smaller = round(min(plan.memory.device.peak, question.limit) * _SHRINK_AFTER_FAILURE)
+    tighter = _with_options(question, {"memory_limit": smaller})
+    advice = _smallest_change(plan, tighter, [f"--memory_limit {smaller // 2**20 + 1}MiB"])
+    return f"  The estimate for {_named(plan)} was {plan.memory}.\n{advice}"
+
+
+def with_layout_open(question: Question) -> Question:
+    return replace(question, settings=with_any_layout(question.settings, question.machine))
+
+
+def _named(plan: Plan) -> str:
+    return f"{plan.layout} at micro-batch size {plan.batch.micro_size}"
+
+
+def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
+    least = math.inf
+    for changed, is_any_layout in _ever_more_open(question):
+        best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
+        if ranks == plan.batch.world_size:
+            least = min(least, best.memory.device.peak)
+        if best.has_room:
+            changes = [f"{ranks} ranks that each have as much memory"] * (
+                ranks != plan.batch.world_size
+            )
+            changes += _layout_changes(best.plan, question) if is_any_layout else []
+            changes += [*_changes(plan, best.plan, question), *further]
+            return (
+                f"Run it with {' and '.join(changes)}: {_named(best.plan)} needs about "
+                f"{size(best.memory.device.peak)}, and learns the same."
+            )
+    others = ["--use_peft"] * (not plan.options.use_peft) + ["a lower --max_length"]
+    others = ["freezing some weights"] if question.is_users_module else others
+    return (
+        f"The leanest layout needs about {size(least)}. Give a rank more memory, or try "
+        f"{', '.join(others)} or a smaller model."
+    )
+
+
+def _ever_more_open(question: Question) -> Iterator[tuple[Question, bool]]:
+    """With each, whether it has set the user's layout aside."""
+    yield (leaner := _with_options(question, {"per_device_eval_batch_size": None})), False
+    yield (leaner := _with_micro_size_open(leaner)), False
+    if not question.is_users_module:
+        yield (leaner := _with_recomputing_open(leaner)), False
+    yield (opened := with_layout_open(leaner)), True
+    machine = question.machine
+    for factor in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
+        # Ranks are added as whole nodes, unless a limit of their own says what each has.
+        nodes = machine.nodes * (1 if question.settings.options.memory_limit else factor)
+        more = replace(machine, world_size=machine.world_size * factor, nodes=nodes)
+        yield replace(opened, machine=more), True
+
+
+def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
+    """To what the user has fixed. What is open will be chosen again."""
+    settings, options, data = question.settings, question.settings.options, question.data
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
+        origin = settings.origins.get(
+            "per_device_train_batch_size", "--per_device_train_batch_size"
+        )
+        yield f"{origin}{'' if origin.startswith('--') else ' at'} {new.batch.micro_size}"
+    if accumulation and new.batch != old.batch:
+        yield f"--global_batch_size {new.batch.global_size} in place of the accumulation steps"
+    evaluated = (options.per_device_eval_batch_size or 0) * data.longest_in_evaluation
+    if evaluated > max(new.batch.micro_size * data.longest, data.longest_in_evaluation):
+        yield "--per_device_eval_batch_size left out"
+    layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing
+    is_stage_open = settings.document and settings.document.leaves_stage_open
+    is_implied = is_stage_open and not options.is_given("gradient_checkpointing")
+    if options.gradient_checkpointing_layers and layers > old.tradeoffs.checkpointed_layers:
+        yield f"--gradient_checkpointing_layers {layers}"
+    elif layers and not (asked or is_implied or options.gradient_checkpointing_layers):
+        yield "--gradient_checkpointing auto"
+
+
+def _layout_changes(new: Plan, question: Question) -> list[str]:
+    settings, written = question.settings, question.settings.document
+    offloaded = [what for what in ("optimizer", "param") if new.offload_device(what)]
+    is_allowed = any(
+        replace(new, document=one.document, backend=one.backend).layout == new.layout
+        for one in layouts(settings, question.machine)
+    )
+    sizes = _SIZES_BY_STAGE[new.stage]
+    fixed = [key for key in sizes if not written or written.get(f"{ZERO}.{key}") != AUTO]
+    if is_allowed and not fixed:
+        return []
+    backend = ["--backend auto"] * (settings.options.backend == "ddp")
+    # Another config would lose the options that this one sets.
+    if written and any(
+        origin.endswith(f" in {written.name}") for origin in settings.origins.values()
+    ):
+        keys = [f'"stage": {new.stage}', *(f'offload_{what} to "cpu"' for what in offloaded)]
+        keys = keys * (not is_allowed) + [f'"{key}": "auto"' for key in fixed]
+        return [f"{', '.join(keys)} in {written.name}", *backend]
+    if new.stage == 3 and len(offloaded) == 1:  # which no shipped config does
+        return ["--ds_config auto", *backend]
+    return [f"--ds_config zero{new.stage}{'_offload' * bool(offloaded)}", *backend]
+
+
+def _with_micro_size_open(question: Question) -> Question:
+    size, document = question.global_batch[0], question.settings.document
+    changed = _with_options(question, dict.fromkeys(_BATCH_SPLIT) | {"global_batch_size": size})
+    if document:
+        document = document.copy()
+        document.pop("train_micro_batch_size_per_gpu")
+    return replace(changed, settings=replace(changed.settings, document=document))
+
+
+def _with_recomputing_open(question: Question) -> Question:
+    return _with_options(question, dict(zip(_RECOMPUTING, ("auto", None), strict=True)))
+
+
+def _with_options(question: Question, changes: dict[str, object]) -> Question:
+    options = question.settings.options.model_copy(update=changes)
+    return replace(question, settings=replace(question.settings, options=options))

@@ -1,0 +1,94 @@
+"""Batch arithmetic. Only the global batch decides the result; the rest is how it is split."""
+
+import math
+from dataclasses import dataclass
+
+from dstrain.config.planning.facts import Machine, Position
+from dstrain.config.planning.settings import Settings
+from dstrain.core import limits
+from dstrain.core.errors import UserError
+
+DEFAULT_GLOBAL_BATCH = 32
+# Beyond this many tokens a micro-batch costs more memory and runs no faster.
+_SATURATING_TOKENS = {"cpu": 4096, "cuda": 16384}
+
+
+@dataclass(frozen=True)
+class Batch:
+    global_size: int
+    micro_size: int
+    accumulation: int  # at most; packing often needs fewer micro-batches
+    world_size: int
+
+    @property
+    def capacity(self) -> int:
+        return self.micro_size * self.accumulation * self.world_size
+
+    def __str__(self) -> str:
+        split = (
+            f"{self.world_size} rank(s) x {self.accumulation} micro-batch(es) x {self.micro_size}"
+        )
+        if self.capacity == self.global_size:
+            return f"{self.global_size} examples a step = {split}"
+        return f"{self.global_size} examples a step, dealt unevenly into {split}"
+
+
+def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> tuple[int, str]:
+    """The examples in a step, and why. `kept` is the size in the checkpoint being resumed."""
+    options = settings.options
+    stated = options.global_batch_size
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if kept and stated in (None, kept):
+        return kept, "kept from the checkpoint"
+    implied = micro * accumulation * world_size if micro and accumulation else None
+    if (
+        stated
+        and implied
+        and (implied < stated if settings.batch_is_rounded else implied != stated)
+    ):
+        names = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+        raise UserError.listing(
+            f"the batch sizes contradict each other: {micro} x {accumulation} x {world_size} "
+            f"rank(s) is {implied}, not {stated}",
+            [f"{settings.origin(name)} is {getattr(options, name)}" for name in names],
+            'Leave out the accumulation steps, or make them "auto": they follow from the others.',
+        )
+    if stated:
+        return stated, settings.origin("global_batch_size")
+    if implied and implied > limits.BATCH_SIZE:
+        raise UserError(
+            f"{micro} x {accumulation} x {world_size} rank(s) is {implied:,} examples a step, and "
+            f"the limit is {limits.BATCH_SIZE:,}\nLower --gradient_accumulation_steps."
+        )
+    if implied:
+        return implied, "micro-batch size x accumulation x ranks"
+    return DEFAULT_GLOBAL_BATCH, "the default global batch"
+
+
+def micro_sizes(global_size: int, settings: Settings, longest: int, machine: Machine) -> list[int]:
+    """The micro-batch sizes to choose from, the fastest first."""
+    options = settings.options
+    micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    per_rank = math.ceil(global_size / machine.world_size)
+    if micro or accumulation:
+        return [micro or math.ceil(per_rank / (accumulation or 1))]
+    sizes = [min(per_rank, max(1, _SATURATING_TOKENS[machine.device] // longest))]
+    while sizes[-1] > 1:
+        sizes.append(sizes[-1] * 3 // 4)
+    return sizes
+
+
+def split_batch(global_size: int, micro_size: int, settings: Settings, world_size: int) -> Batch:
+    needed = math.ceil(global_size / (world_size * micro_size))
+    # A resume on fewer ranks needs more accumulation than was asked for.
+    accumulation = max(needed, settings.options.gradient_accumulation_steps or 0)
+    return Batch(global_size, micro_size, accumulation, world_size)
+
+
+def steps_for(epochs: float, examples: int, global_size: int, start: Position) -> int:
+    """The step at which `epochs` are done. The last step of an epoch may be short."""
+    per_epoch = math.ceil(examples / global_size)
+    left_in_epoch = math.ceil(max(0, examples - start.offset) / global_size)
+    behind = (start.epoch + 1) * per_epoch - left_in_epoch
+    # Rounded first, because 0.07 x 100 is a hair over 7.
+    return start.step + math.ceil(round(epochs * per_epoch, 9)) - behind

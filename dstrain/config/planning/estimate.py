@@ -1,0 +1,213 @@
+"""A plan's memory, phase by phase. benchmarks/memory.py holds it to real runs."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dstrain.config.planning.breakdown import MARGIN, PARTS, Memory, Pool, Usage
+from dstrain.config.planning.facts import DataShape, Machine
+from dstrain.config.planning.footprint import Activations, Load, Weights
+from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.run_plan import Plan
+from dstrain.config.planning.states import States, moments, states_of
+
+_MIB = 2**20
+_Phases = dict[str, dict[str, float]]
+# Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, assumed.
+_RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
+_HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
+# Allowed for gaps, as a share of what a step allocates and frees. A CPU rank is held to it.
+_GAPS = {"cpu": 0.15, "cuda": 0.1}
+_SPARE_GAPS = 0.07  # of all that a rank holds
+_UNKNOWN_LENGTHS = "every example is taken to be as long as it can be"
+_CHECKPOINT_FILE_BYTES = 512 * _MIB
+_EXPORT_FILE_BYTES = 2 * 10**9
+
+
+def estimate(plan: Plan, question: Question) -> Memory:
+    machine, weights = question.machine, question.footprint.weights
+    activations = question.footprint.activations(plan.precision, plan.casts_weights)
+    load = question.load(plan)
+    on_device, offloaded = states_of(plan, weights, machine.device)
+    device = _training(plan, on_device, activations, load, weights)
+    if plan.options.eval_dataset is not None or plan.options.validation_split:
+        evaluating = _evaluating(plan, on_device, activations, load, question.data)
+        device["evaluation"] = _added(_resting(on_device), evaluating)
+    host = {phase: _resting(offloaded) for phase in device}
+    for phase, usage in _moving_files(plan, weights, machine).items():
+        host[phase] = _added(host[phase], usage)
+
+    if plan.tradeoffs.reuses_memory:
+        for usage in device.values():
+            freed = sum(usage.values()) - sum(_resting(on_device).values())
+            usage["allocator"] = _GAPS[machine.device] * max(0, freed)
+    runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.stage)
+    if machine.device == "cpu":
+        merged = {phase: _added(device[phase], host[phase]) for phase in device}
+        device_pool, host_pool = _pool(merged, runtime, question.limit), None
+        if plan.tradeoffs.reuses_memory:
+            device_pool = _with_spare_gaps(device_pool)
+    else:
+        context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
+        device_pool = _pool(device, context, question.limit)
+        host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
+        host_pool = replace(host_pool, mapped=host_pool.phases["loading"]["files"])
+    return Memory(
+        device=device_pool,
+        host=host_pool,
+        model_states=round(on_device.total + offloaded.total),
+        checkpoint_bytes=_checkpoint_bytes(plan, weights),
+        other_disk_bytes=_other_disk_bytes(plan, weights),
+        rough_because=activations.untraced_because or (_UNKNOWN_LENGTHS if load.is_bound else None),
+    )
+
+
+def _with_spare_gaps(pool: Pool) -> Pool:
+    """Pages that a CPU rank gives back must be faulted in again, so spare memory goes to gaps."""
+    if pool.fullness * (1 + _SPARE_GAPS) * (1 + MARGIN["cpu"]) > 1:
+        return pool
+    phases = {
+        phase: {**usage, "allocator": usage["allocator"] + round(_SPARE_GAPS * pool.total(phase))}
+        for phase, usage in pool.phases.items()
+    }
+    return replace(pool, phases=phases)
+
+
+def _resting(states: States) -> dict[str, float]:
+    """What is there between steps."""
+    return {
+        "weights": states.weights + states.kept,
+        "optimizer": states.optimizer,
+        "gradients": states.gradient_store,
+        "buckets": states.buckets,
+    }
+
+
+def _training(
+    plan: Plan, states: States, activations: Activations, load: Load, weights: Weights
+) -> _Phases:
+    # From the second micro-batch on, the first one's gradients are there all the time.
+    held = _unreduced(plan, weights) if load.micro_batches > 1 else 0
+    waiting = held or (states.gradients if load.micro_batches > 1 else 0)
+
+    def forward(tokens: int, targets: int) -> dict[str, float]:
+        kept, working = _activation_bytes(plan, activations, weights, tokens)
+        logits = activations.logit_bytes(targets)
+        return {
+            "weights": states.gathered,
+            "gradients": waiting + activations.head_copies,
+            "activations": kept + max(0, working - logits),
+            "logits": logits,
+        }
+
+    # The first update is what makes the optimizer's moments.
+    owners = plan.batch.world_size if plan.stage else 1
+    unmade = min(states.optimizer, 4 * moments(plan.options) * weights.trained / owners)
+    first = forward(*load.first_step) | {"optimizer": -unmade}
+    most_tokens = max(load.tokens, load.first_step[0])
+    phases: _Phases = {
+        "forward": max(forward(load.tokens, load.targets), first, key=lambda u: sum(u.values())),
+        "backward": {
+            "weights": states.gathered,
+            "gradients": states.gradients + held + states.passing,
+            "activations": _activation_bytes(plan, activations, weights, most_tokens)[1],
+        },
+        "update": {"gradients": states.gradients + states.update},
+        "saving": {},
+    }
+    loading = {"loading": {"weights": states.weights}}
+    return loading | {phase: _added(_resting(states), more) for phase, more in phases.items()}
+
+
+def _evaluating(
+    plan: Plan, states: States, activations: Activations, load: Load, data: DataShape
+) -> dict[str, float]:
+    """Nothing is kept for a backward pass, but the rows may be longer."""
+    longest, size = data.longest_in_evaluation, plan.options.per_device_eval_batch_size
+    tokens = size * longest if size else max(plan.batch.micro_size * data.longest, longest)
+    targets = tokens if activations.logit_rows else round(tokens * load.share_of_targets)
+    return {
+        "weights": states.gathered,
+        "activations": (activations.one_layer + activations.outside) * tokens,
+        "logits": activations.logit_bytes(targets),
+    }
+
+
+def _activation_bytes(
+    plan: Plan, activations: Activations, weights: Weights, tokens: int
+) -> tuple[float, float]:
+    """What a forward pass keeps, and what a layer needs for a moment beyond that."""
+    recomputed = min(1.0, plan.tradeoffs.checkpointed_layers / max(1, weights.layers))
+    kept = (1 - recomputed) * activations.layers + recomputed * activations.layer_inputs
+    # Autocast caches its copies of trained weights; those of frozen ones go with the activations.
+    copies = activations.weight_copies * (1 - recomputed * (1 - weights.trained / weights.total))
+    working = activations.working
+    if recomputed:
+        untiled = 1 - 1 / plan.tradeoffs.feed_forward_tiles
+        saved = untiled * activations.feed_forward / (activations.one_layer or 1)
+        # The layers that keep their activations have let go of them by the time that one reruns.
+        freed = (1 - recomputed) * activations.layers
+        working = max(
+            working * (1 - saved), (working + activations.one_layer) * (1 - saved) - freed
+        )
+    return (kept + activations.outside) * tokens + copies, working * tokens
+
+
+def _unreduced(plan: Plan, weights: Weights) -> int:
+    """Whole gradients that wait for the step's last micro-batch, beside a layout's own."""
+    is_beside_buckets = not plan.stage and plan.batch.world_size > 1
+    return 4 * weights.trained if plan.tradeoffs.reduces_once or is_beside_buckets else 0
+
+
+def _moving_files(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
+    """What reading the model and writing checkpoints take on the host."""
+    width = 2 if plan.casts_weights else 4
+    staged = width * weights.total if machine.device != "cpu" and not plan.shards_weights else 0
+    # A machine holds a mapped file once, though it counts in full in each rank's resident size.
+    is_by_process = machine.device == "cpu" and plan.options.memory_limit
+    mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
+    share = _checkpoint_bytes(plan, weights) / plan.batch.world_size
+    exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
+    phases: _Phases = {
+        "loading": {"weights": staged, "files": mapped},
+        "saving": {"files": max(min(share, _CHECKPOINT_FILE_BYTES), exported)},
+    }
+    if plan.tradeoffs.saves_in_background and saves_on_the_way(plan):
+        phases |= {phase: {"files": share} for phase in ("forward", "saving")}
+    return phases
+
+
+def saves_on_the_way(plan: Plan) -> bool:
+    """Whether the options ask for a save before the last step."""
+    options = plan.options
+    by_steps = options.save_steps and options.save_steps < plan.total_steps
+    by_epochs = options.save_strategy == "epoch" and (
+        options.max_steps or options.num_train_epochs > 1
+    )
+    return bool(by_steps or by_epochs or options.save_interval)
+
+
+def _checkpoint_bytes(plan: Plan, weights: Weights) -> int:
+    return 4 * weights.trained * (1 + moments(plan.options) + bool(plan.options.ema_decay))
+
+
+def _export_bytes(plan: Plan, weights: Weights) -> int:
+    exported = weights.trained if plan.options.use_peft else weights.total
+    return exported * (4 if plan.precision == "fp32" else 2)
+
+
+def _other_disk_bytes(plan: Plan, weights: Weights) -> int:
+    return _export_bytes(plan, weights) + weights.stored_frozen * (2 if plan.casts_weights else 4)
+
+
+def _added(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
+    total = Counter(one)
+    total.update(other)
+    return dict(total)
+
+
+def _pool(phases: _Phases, runtime: int, limit: int | None) -> Pool:
+    def whole(usage: Mapping[str, float]) -> Usage:
+        return {part: round(usage.get(part, 0)) for part in PARTS} | {"runtime": runtime}
+
+    return Pool({phase: whole(usage) for phase, usage in phases.items()}, limit)

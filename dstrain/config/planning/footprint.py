@@ -1,0 +1,111 @@
+"""What an estimate needs to know of a model at work on its data."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from dstrain.config.planning.batch import Batch
+from dstrain.config.planning.facts import DataShape, ModelShape
+
+# A transformer layer keeps about this many vectors of the hidden size for each token.
+_VECTORS_PER_LAYER = 24
+_VECTORS_IN_FEED_FORWARD = 14
+_VECTORS_OUTSIDE_LAYERS = 4
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Counted in elements."""
+
+    total: int
+    trained: int
+    largest: int  # the tensor; often the embedding
+    largest_trained: int
+    file_bytes: int = 0  # that loading maps into memory
+    stored_frozen: int = 0  # that a checkpoint holds, because the hub does not
+    layers: int = 0  # that can recompute their activations
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for each token of a micro-batch, unless a field says otherwise."""
+
+    layers: float  # kept by all of them for the backward pass
+    layer_inputs: float  # kept instead, if all recompute
+    one_layer: float
+    feed_forward: float  # the part of that which tiles divide
+    outside: float  # kept before and after the layers
+    working: float  # needed for a moment, beyond what is kept
+    logits: float = 0  # for each target
+    logit_rows: int | None = None  # the most targets whose logits exist at once
+    weight_copies: int = 0  # bytes in all: autocast's copies of the layers' weights
+    head_copies: int = 0  # bytes in all: the head's copy and its gradient, made with the loss
+    untraced_because: str | None = None
+
+    def logit_bytes(self, targets: int) -> float:
+        return self.logits * min(targets, self.logit_rows or targets)
+
+    @classmethod
+    def by_rule_of_thumb(
+        cls, model: ModelShape, element_bytes: int, why: str | None
+    ) -> "Activations":
+        vector = model.hidden_size * element_bytes
+        return cls(
+            layers=model.num_layers * _VECTORS_PER_LAYER * vector,
+            layer_inputs=model.num_layers * vector,
+            one_layer=_VECTORS_PER_LAYER * vector,
+            feed_forward=_VECTORS_IN_FEED_FORWARD * vector,
+            outside=_VECTORS_OUTSIDE_LAYERS * vector,
+            working=_VECTORS_PER_LAYER * vector / 2,
+            untraced_because=why,
+        )
+
+
+@dataclass(frozen=True)
+class Load:
+    """A rank's work in a step, at its heaviest."""
+
+    tokens: int  # in its fullest micro-batch, with any padding
+    targets: int  # in the same
+    micro_batches: int
+    step_tokens: int  # in all of them
+    # The tokens and targets of a short run's first step, which the first two then leave out.
+    first_step: tuple[int, int] = (0, 0)
+    is_bound: bool = False  # the examples' lengths are not known
+
+    @property
+    def share_of_targets(self) -> float:
+        tokens, targets = max((self.tokens, self.targets), self.first_step)
+        return targets / tokens
+
+    @classmethod
+    def at_most(cls, batch: Batch, longest: int) -> "Load":
+        """As if every example were the longest."""
+        per_rank = math.ceil(batch.global_size / batch.world_size)
+        tokens = min(batch.micro_size, per_rank) * longest
+        return cls(tokens, tokens, math.ceil(per_rank / batch.micro_size), per_rank * longest)
+
+
+class Footprint(Protocol):
+    @property
+    def weights(self) -> Weights: ...
+
+    def activations(self, precision: str, casts_weights: bool) -> Activations: ...
+
+    def load(self, batch: Batch, total_steps: int) -> Load: ...
+
+
+@dataclass(frozen=True)
+class RoughFootprint:
+    """For a model that is known only by its shape."""
+
+    weights: Weights
+    model: ModelShape
+    data: DataShape
+    why: str | None
+
+    def activations(self, precision: str, casts_weights: bool) -> Activations:
+        return Activations.by_rule_of_thumb(self.model, 4 if precision == "fp32" else 2, self.why)
+
+    def load(self, batch: Batch, total_steps: int) -> Load:
+        return Load.at_most(batch, self.data.longest)

@@ -1,0 +1,46 @@
+"""Everything that a plan is made from."""
+
+from dataclasses import dataclass, field
+
+from dstrain.config.planning.batch import global_batch_size, steps_for
+from dstrain.config.planning.facts import DataShape, Machine, ModelShape, Position
+from dstrain.config.planning.footprint import Footprint, Load
+from dstrain.config.planning.run_plan import Plan
+from dstrain.config.planning.settings import Settings
+
+
+@dataclass(frozen=True)
+class Question:
+    settings: Settings
+    model: ModelShape
+    data: DataShape
+    machine: Machine
+    footprint: Footprint
+    start: Position = field(default_factory=Position)
+    kept_batch_size: int | None = None  # of the checkpoint being resumed
+    is_users_module: bool = False
+    has_users_optimizer: bool = False  # whose state is taken to be as large as --optim's
+
+    @property
+    def global_batch(self) -> tuple[int, str]:
+        """The examples in a step, and why."""
+        return global_batch_size(self.settings, self.machine.world_size, self.kept_batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        options, size = self.settings.options, self.global_batch[0]
+        by_epochs = steps_for(options.num_train_epochs, self.data.examples, size, self.start)
+        return options.max_steps or max(1, by_epochs)
+
+    @property
+    def layers(self) -> int:
+        """That can recompute; of an encoder and a decoder, the deeper one's."""
+        return self.footprint.weights.layers or self.model.num_layers
+
+    @property
+    def limit(self) -> int:
+        """The bytes that a rank may use on its device."""
+        return self.settings.options.memory_limit or self.machine.memory_per_rank
+
+    def load(self, plan: Plan) -> Load:
+        return self.footprint.load(plan.batch, plan.total_steps)

@@ -1,0 +1,1 @@
+"""What every layer uses: protocols, errors, files, seeding, tensors, ranks and logs."""

@@ -1,0 +1,82 @@
+"""What the launcher told this process. Importing this does not import torch."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from dstrain.core.errors import UserError
+
+_RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+SUPERVISED = "DSTRAIN_SUPERVISED"
+_GRACE_OF_LAUNCHERS = 30  # seconds: fixed in deepspeed, and torchrun's default
+EXIT_RANK_LOST = 69  # EX_UNAVAILABLE
+
+
+class RankLost(UserError):
+    """Another rank never came, or has gone."""
+
+
+def is_launched() -> bool:
+    """Whether a launcher started this process as one of its ranks."""
+    present = [name for name in _RENDEZVOUS if os.environ.get(name)]
+    if len(present) == len(_RENDEZVOUS):
+        return True
+    # Clusters often export the address to every job; only a rank or a size asks for a group.
+    if os.environ.get("WORLD_SIZE", "1") == "1" and os.environ.get("RANK", "0") == "0":
+        return False
+    missing = [name for name in _RENDEZVOUS if name not in present]
+    raise UserError(
+        f"the environment sets {', '.join(present)} but not {', '.join(missing)}\n"
+        "Start with deepspeed, torchrun or `dstrain train --nproc N`, or unset those variables."
+    )
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This process's place among the ranks of its own machine."""
+
+    local_rank: int
+    local_size: int
+
+    @classmethod
+    def of(cls, rank: int, world_size: int) -> "Seat":
+        # torchrun sets LOCAL_WORLD_SIZE; the deepspeed launcher sets LOCAL_SIZE.
+        size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size)
+        return cls(int(os.environ.get("LOCAL_RANK") or rank % size), size)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """The processes that started this rank, if it is known that they wait for it."""
+
+    processes: tuple[psutil.Process, ...] = ()
+    seconds_until_killed: float | None = None  # after it has passed a signal on
+
+    def has_died(self) -> bool:
+        try:
+            return any(
+                not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+                for process in self.processes
+            )
+        except psutil.NoSuchProcess:
+            return True
+
+
+@functools.cache
+def find_launcher() -> Launcher:
+    """Call this early: once a launcher has died, nothing shows that there was one."""
+    try:
+        parents = psutil.Process().parents()[:2]
+        commands = [" ".join(parent.cmdline()) for parent in parents]
+    except psutil.Error:
+        return Launcher()
+    if commands and "deepspeed.launcher.launch" in commands[0]:
+        # The `deepspeed` command starts that launcher, and passes it no signal when it is killed.
+        has_outer = len(commands) == 2 and bool(re.search(r"/(deepspeed|ds) ", commands[1]))
+        return Launcher(tuple(parents[: 1 + has_outer]), _GRACE_OF_LAUNCHERS)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return Launcher(tuple(parents[:1]), _GRACE_OF_LAUNCHERS)
+    return Launcher(tuple(parents[:1]) if SUPERVISED in os.environ else ())

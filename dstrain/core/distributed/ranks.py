@@ -1,0 +1,235 @@
+"""The group of ranks, and ways for it to fail as one."""
+
+import atexit
+import functools
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock
+
+from dstrain.core.distributed import groups, heartbeat
+from dstrain.core.distributed.environment import RankLost, Seat, is_launched
+from dstrain.core.distributed.hardware import claim_device
+from dstrain.core.distributed.watchdog import DEFAULT_TIMEOUT, Watch
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.files import cache_folder, fingerprint
+from dstrain.core.logs import messages
+
+if TYPE_CHECKING:
+    from dstrain.config.options import RunConfig
+
+T = TypeVar("T")
+
+_SHORTEST_TIMEOUT = 10
+_SECONDS_TO_SETTLE = 0.2
+_init_method: str | None = None  # that the process group was started with, if by this module
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    seat: Seat
+    device: torch.device
+    watch: Watch
+    _patient_group: Any
+    _is_background: bool = False
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @functools.cached_property
+    def for_background(self) -> "Ranks":
+        """The same ranks on a channel of their own, for a thread that runs beside the loop."""
+        return replace(self, _patient_group=groups.new_patient_group(), _is_background=True)
+
+    def sum(self, values: Sequence[Any]) -> list[float]:
+        """Total each number, or one-element tensor, over all ranks."""
+        if self.size == 1:
+            return list(map(float, values))
+        scalars = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
+        totals = torch.stack(scalars)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def meet(self) -> None:
+        """A barrier under --ddp_timeout, after work that only a stuck rank is late from."""
+        self.sum([0])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank. Waits as long as the slowest one takes."""
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
+        encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(encoded)]))]
+        padded = torch.nn.functional.pad(encoded, (0, max(sizes) - len(encoded)), value=ord(" "))
+        return [json.loads(text.numpy().tobytes()) for text in self._all_gather(padded)]
+
+    def gather_objects(self, value: T) -> list[T]:
+        """The same for what only pickle can carry."""
+        gathered: list[Any] = [None] * self.size
+        with self._patiently(), self.watch.naming_the_lost():
+            dist.all_gather_object(gathered, value, group=self._patient_group)
+        return gathered
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Leave the block together; if it fails on any rank, it fails on all.
+
+        The block must hold no collective, since a rank that failed would never join it.
+        """
+        failure = None
+        try:
+            with self._patiently():
+                yield
+        except UserError as error:
+            failure = str(error)
+        except Exception as error:
+            self.gather(f"rank {self.rank} failed: {type(error).__name__}: {first_line(error)}")
+            raise
+        if failures := list(filter(None, self.gather(failure))):
+            raise UserError(failures[0])
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its JSON result."""
+        with self.together():
+            result = work() if self.is_main else None
+        return self.gather(result)[0]
+
+    def one_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on one rank of each machine, to fill a cache, and then on the others."""
+        for turn in (True, False):
+            with self.together():
+                if turn == (self.seat.local_rank == 0):
+                    result = work()
+        return result
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Run the user's `work` on rank 0, then on the others. Another job's waits its turn."""
+        place = f"{Path.cwd()} {getattr(work, '__qualname__', type(work).__name__)}"
+        lock = cache_folder() / "locks" / fingerprint(place)
+        if not self.is_main:
+            self.gather(None)
+        with FileLock(lock):
+            result = work()
+        if self.is_main:
+            self.gather(None)
+        self.gather(None)
+        return result
+
+    def all_arrive(self, within: timedelta) -> bool:
+        """A barrier that gives up."""
+        try:
+            dist.monitored_barrier(self._patient_group, timeout=within)
+        except RuntimeError:
+            return False
+        return True
+
+    def _patiently(self) -> AbstractContextManager[None]:
+        return self.watch.on_duty() if self._is_background else self.watch.patiently()
+
+    def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        with self._patiently(), self.watch.naming_the_lost():
+            dist.all_gather(gathered, tensor, group=self._patient_group)
+        return gathered
+
+
+def join() -> Ranks:
+    """The ranks of this job: an existing process group, the launcher's, or this process alone."""
+    if not dist.is_initialized():
+        _start_process_group(None, None, DEFAULT_TIMEOUT)
+    return _ranks_of(dist.group.WORLD)
+
+
+def join_as_asked(options: "RunConfig") -> Ranks:
+    backend, method = options.ddp_backend, options.ddp_init_method
+    if backend == "nccl" and not torch.cuda.is_available():
+        raise UserError("nccl needs a GPU, and there is none\nLeave --ddp_backend out.")
+    if options.ddp_timeout < _SHORTEST_TIMEOUT:
+        raise UserError(
+            f"--ddp_timeout is {options.ddp_timeout:g} s, which a healthy rank may be late by\n"
+            f"Give {_SHORTEST_TIMEOUT}s or more."
+        )
+    if not dist.is_initialized():
+        _start_process_group(backend, method, options.ddp_timeout)
+    elif (backend and backend not in dist.get_backend()) or method not in (None, _init_method):
+        raise UserError(
+            f"a {dist.get_backend()} process group exists already\n"
+            "Leave --ddp_backend and --ddp_init_method out, or let dstrain start it."
+        )
+    ranks = join()
+    ranks.watch.timeout = options.ddp_timeout
+    return ranks
+
+
+def _start_process_group(backend: str | None, method: str | None, seconds: float) -> None:
+    global _init_method
+    has_peers = bool(method) or is_launched()
+    place = os.environ if has_peers else {}
+    if method and not method.startswith(("env://", "tcp://", "file://")):
+        raise UserError(f"--ddp_init_method is {method}\nStart it with env://, tcp:// or file://.")
+    rank, size = int(place.get("RANK", 0)), int(place.get("WORLD_SIZE", 1))
+    timeout = timedelta(seconds=seconds)
+    try:
+        dist.init_process_group(
+            backend or ("nccl" if torch.cuda.is_available() else "gloo"),
+            init_method=method,
+            store=None if has_peers else dist.HashStore(),
+            rank=rank,
+            world_size=size,
+            timeout=timeout,
+        )
+        if dist.get_backend() != "gloo":  # nccl connects late, and so would not miss a rank yet
+            dist.destroy_process_group(dist.new_group(backend="gloo", timeout=timeout))
+    except RuntimeError as error:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        where = method or f"{place.get('MASTER_ADDR')}:{place.get('MASTER_PORT')}"
+        raise RankLost(
+            f"rank {rank} of {size} could not meet the others at {where}: {first_line(error)}\n"
+            "Check that all have started, that the port is free, and that GLOO_SOCKET_IFNAME names "
+            "the network between the machines."
+        ) from None
+    _init_method = method
+
+
+@functools.cache
+def _ranks_of(world: dist.ProcessGroup) -> Ranks:
+    rank, size = world.rank(), world.size()
+    if rank:
+        messages.mute()
+    # gloo's threads need the GIL to let go of the last collective's tensors. One that gets it only
+    # once Python is shutting down aborts the process, after a run that went well.
+    atexit.register(time.sleep, _SECONDS_TO_SETTLE)
+    seat = Seat.of(rank, size)
+    watch = Watch(rank, seat.local_rank)
+    ranks = Ranks(rank, size, seat, claim_device(seat), watch, groups.new_patient_group())
+    if size > 1:
+        _start_watch(ranks)
+    return ranks
+
+
+def _start_watch(ranks: Ranks) -> None:
+    ranks.watch.hosts = ranks.gather(socket.gethostname())
+    given = urlsplit(_init_method or "").hostname, os.environ.get("MASTER_ADDR")
+    addresses = [*filter(None, given), ranks.watch.hosts[0]]
+    if connected := heartbeat.connect(ranks.rank, addresses, ranks.gather):
+        ranks.watch.start(connected)
+    else:
+        messages.notice(
+            f"not every rank can connect to rank 0 at {addresses[0]}, so a lost rank will not be "
+            "named, and is missed only in a training step. Set MASTER_ADDR to rank 0's machine."
+        )

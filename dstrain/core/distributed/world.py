@@ -1,0 +1,78 @@
+"""The ranks of a job, as a user's script sees them."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.ranks import join
+from dstrain.core.errors import UserError, suggest
+
+T = TypeVar("T")
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "min": torch.amin,
+    "max": torch.amax,
+}
+
+
+class World:
+    """This process and its peers: the launcher's, an existing process group's, or none.
+
+    Call each method on every rank.
+    """
+
+    def __init__(self) -> None:
+        self._ranks = join()
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._ranks.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._ranks.size
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's GPU, or the CPU."""
+        return self._ranks.device
+
+    def barrier(self) -> None:
+        """Wait until every rank is here, however long that takes."""
+        self._ranks.gather(None)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        return self._ranks.gather_objects(value)
+
+    def reduce(self, value: Any, how: Literal["sum", "mean", "min", "max"] = "sum") -> Any:
+        """A number or a tensor, combined over the ranks element by element."""
+        if how not in _REDUCTIONS:
+            raise UserError(f"{how} is not a reduction; {suggest(how, _REDUCTIONS)}")
+        is_tensor = isinstance(value, torch.Tensor)
+        exact = torch.float64 if isinstance(value, float) else None
+        own = torch.as_tensor(value, dtype=exact).detach().to(self.device).contiguous()
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own)
+        every = torch.stack(parts)
+        needs_fractions = how == "mean" and not every.is_floating_point()
+        result = _REDUCTIONS[how](every.double() if needs_fractions else every, dim=0)
+        return result.to(value.device) if is_tensor else result.tolist()
+
+    def run(self, function: Callable[[], T]) -> list[T]:
+        """Call `function` on every rank, and return all results. If one raises, all do."""
+        with failing_as_one(self._ranks):
+            return self.gather(function())
+
+    def one_first(self, function: Callable[[], T]) -> T:
+        """Call `function` on one rank at a time, so that the first can make what the rest find.
+
+        A lock keeps other jobs on this machine out meanwhile.
+        """
+        return self._ranks.in_turn(function)

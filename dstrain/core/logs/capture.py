@@ -1,0 +1,155 @@
+"""Sending what libraries print, log and warn of to the log file instead of the console.
+
+Their errors stay on the console, and so does all that the user's own code causes. What native code
+writes to the file descriptors is left alone, since that is how NCCL and a crash report. Nothing is
+kept from the console while there is no file to put it in.
+"""
+
+import contextlib
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO, cast
+
+from dstrain.core.logs import log_file, terminal
+from dstrain.core.logs.redaction import printable, redact
+
+_LOGGERS = ("DeepSpeed", "torch", "transformers", "peft", "datasets", "huggingface_hub")
+_LIBRARIES = {*map(str.lower, _LOGGERS), "wandb", "tensorboard", "triton", "tqdm", "click"}
+_STANDS_FOR_THE_USER = (
+    "dstrain.workflows.trainer.custom",
+    "dstrain.core.logs.messages",
+    "deepspeed.profiling",
+)
+_ONLY_RELAYS = ("dstrain.core.logs", "wandb.sdk.lib.console_capture")
+
+warnings_logged = 0
+_is_diverting = False
+
+
+@contextlib.contextmanager
+def diverted() -> Iterator[None]:
+    """It may be nested, to take in the loggers of libraries that were imported meanwhile."""
+    with contextlib.ExitStack() as stack:
+        if not _is_diverting:
+            stack.enter_context(_streams_and_warnings_diverted())
+        for logger in _library_loggers():
+            stack.enter_context(_logger_diverted(logger))
+        yield
+
+
+class _Sieve:
+    """Stands in for stdout or stderr."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unsifted, self._unfinished = stream, ""
+
+    def write(self, text: str) -> int:
+        caller = _cause() if _is_diverting else "dstrain.core.logs.messages"
+        if caller is not None or not log_file.is_kept():
+            terminal.write_above(text, self.unsifted)
+        if caller != "dstrain.core.logs.messages":  # which writes to the log itself
+            lines, _, rest = (self._unfinished + text).rpartition("\n")
+            self._unfinished = rest.rpartition("\r")[2]  # of a bar, only its last state
+            if lines:
+                log_file.write(lines)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unsifted, name)
+
+
+class _ToLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        global warnings_logged
+        try:
+            text = f"{record.name}: {record.levelname.lower()}: {self.format(record)}"
+        except Exception:
+            self.handleError(record)
+            return
+        log_file.write(text)
+        warnings_logged += record.levelno == logging.WARNING
+        if record.levelno >= (logging.ERROR if log_file.is_kept() else logging.WARNING):
+            with contextlib.suppress(OSError):
+                stream = getattr(sys.stderr, "unsifted", sys.stderr)
+                terminal.write_above(f"{printable(redact(text))}\n", stream)
+
+
+def _cause() -> str | None:
+    """The module on whose behalf text is being written; None if it is a library's own doing."""
+    is_from_library = False
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        if module.startswith(_STANDS_FOR_THE_USER):
+            return module
+        if package in sys.stdlib_module_names or module.startswith(_ONLY_RELAYS):
+            continue
+        if package in _LIBRARIES:
+            is_from_library = True
+        elif package == "dstrain":
+            break
+        else:
+            return module
+    return None if is_from_library else "dstrain"
+
+
+@contextlib.contextmanager
+def _streams_and_warnings_diverted() -> Iterator[None]:
+    global _is_diverting, warnings_logged
+    show = warnings.showwarning
+
+    def show_or_log(message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
+        global warnings_logged
+        if log_file.is_kept() and _cause() is None:
+            warnings_logged += 1
+            log_file.write(warnings.formatwarning(message, category, filename, line))
+        else:
+            show(message, category, filename, line, *rest)
+
+    _is_diverting, warnings_logged = True, 0
+    warnings.showwarning = cast(Any, show_or_log)
+    try:
+        with (
+            log_file.held(),
+            contextlib.redirect_stdout(cast(TextIO, _Sieve(sys.stdout))),
+            contextlib.redirect_stderr(cast(TextIO, _Sieve(sys.stderr))),
+        ):
+            yield
+    finally:
+        _is_diverting, warnings.showwarning = False, show
+
+
+def _library_loggers() -> list[logging.Logger]:
+    """Each library's own, and those below it that keep their records from it, as torch's do."""
+    below = [
+        logger
+        for name, logger in list(logging.root.manager.loggerDict.items())
+        if isinstance(logger, logging.Logger) and not logger.propagate
+        if "." in name and name.partition(".")[0] in _LOGGERS
+    ]
+    return [*map(logging.getLogger, _LOGGERS), *below]
+
+
+@contextlib.contextmanager
+def _logger_diverted(logger: logging.Logger) -> Iterator[None]:
+    to_console = [one for one in logger.handlers if type(one) in (logging.StreamHandler, _ToLog)]
+    to_log, propagated = _ToLog(), logger.propagate
+    was_silenced = log_file.is_kept() and logger.level == logging.ERROR
+    logger.handlers = [*(one for one in logger.handlers if one not in to_console), to_log]
+    logger.propagate = False
+    if was_silenced:  # for the console's sake
+        logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        added = [one for one in logger.handlers if one not in (to_log, *to_console)]
+        logger.handlers = [*to_console, *added]
+        logger.propagate = propagated
+        if was_silenced:
+            logger.setLevel(logging.ERROR)

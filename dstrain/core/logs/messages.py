@@ -1,0 +1,68 @@
+"""What a run tells its user: once, however many ranks there are."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from dstrain.core.logs import log_file
+from dstrain.core.logs.redaction import printable, redact
+
+_speaking = True
+_is_rehearsing = False
+
+
+def mute() -> None:
+    """Leave this process only its log file, because another rank speaks for the run."""
+    global _speaking
+    _speaking = False
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work that will be done again, aloud."""
+    global _is_rehearsing
+    was_rehearsing, _is_rehearsing = _is_rehearsing, True
+    try:
+        yield
+    finally:
+        _is_rehearsing = was_rehearsing
+
+
+def is_speaking() -> bool:
+    return _speaking and not _is_rehearsing
+
+
+def say(text: str) -> None:
+    _write(text, sys.stdout)
+
+
+def say_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [list(map(one_line, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+
+
+def notice(text: str) -> None:
+    """Report that the run goes on, but not quite as the user may expect."""
+    _write(f"notice: {text}", sys.stderr)
+
+
+def warn(text: str) -> None:
+    """Report that the run goes on, though its result is probably of no use."""
+    _write(f"warning: {text}", sys.stderr)
+
+
+def one_line(text: str) -> str:
+    """Users' text, without anything that a terminal would act on."""
+    return " ".join("".join(filter(str.isprintable, word)) for word in text.split())
+
+
+def _write(text: str, stream: TextIO) -> None:
+    if not _is_rehearsing:
+        log_file.write(text)
+    # The reader may be gone with the launcher, and the run must still get to save.
+    with contextlib.suppress(OSError):
+        if is_speaking():
+            stream.write(f"{printable(redact(text))}\n")
+            stream.flush()

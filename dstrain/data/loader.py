@@ -1,0 +1,91 @@
+"""Feeds: a step's examples, made into this rank's micro-batches."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dstrain.config.planning.facts import Position
+from dstrain.core.protocols import Callback, CollatingTask, LazyBatches, Progress, Step
+from dstrain.data.examples import unpacked
+from dstrain.data.micro_batches import Dealer
+from dstrain.data.order import Draw, Examples, Sampler
+
+
+@dataclass(frozen=True)
+class StepMaker:
+    task: CollatingTask
+    dealer: Dealer
+    rank: int
+    count_flops: Callable[[Sequence[Any]], float] = lambda _: 0.0
+
+    def __call__(
+        self, examples: Sequence[Any], number: int, epoch: float, ends_epoch: bool
+    ) -> Step:
+        deal = self.dealer.deal(examples)
+        hands = [[examples[index] for index in one[self.rank]] for one in deal]
+        batches = LazyBatches(self.task.collate, hands)
+        flops = sum(map(self.count_flops, filter(None, hands)))
+        # Every rank sees the whole step, so the totals need no collective.
+        totals, tokens = self.task.denominators(examples), sum(map(len, examples))
+        return Step(number, epoch, batches, totals, tokens, ends_epoch, flops=flops)
+
+
+@dataclass
+class TrainingFeed(Callback):
+    """Makes the next step in a thread while this one trains. Its state is the step in training."""
+
+    sampler: Sampler
+    make_step: StepMaker
+    batch_size: int
+    total_steps: int
+    position: Position
+    _next: Future[tuple[Step, Position] | None] | None = None
+
+    def __iter__(self) -> Iterator[Step]:
+        remaining = max(0, self.total_steps - self.position.step)
+        draws = itertools.islice(self.sampler.draws(self.position, self.batch_size), remaining)
+        prepared = map(self._prepare, draws)
+        with ThreadPoolExecutor(1, "dstrain-feed") as worker:
+            self._next = worker.submit(next, prepared, None)
+            while ready := self._next.result():
+                step, self.position = ready
+                self._next = worker.submit(next, prepared, None)
+                yield step
+
+    def on_step(self, progress: Progress) -> None:
+        # A stream's bad row will end the run at the next step; what is trained need not be lost.
+        if self._next and self._next.exception():
+            progress.save_requested = True
+
+    def _prepare(self, draw: Draw) -> tuple[Step, Position]:
+        step = self.make_step(draw.examples, draw.position.step, draw.epoch, draw.ends_epoch)
+        return step, draw.position
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.position)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = Position(**state)
+
+
+@dataclass(frozen=True)
+class EvaluationFeed:
+    """Every example once, each time that it is iterated."""
+
+    examples: Examples
+    make_step: StepMaker
+
+    def __iter__(self) -> Iterator[Step]:
+        done, count = 0, len(self.examples)
+        for number, group in enumerate(
+            in_groups(self.examples, self.make_step.dealer.group_size), start=1
+        ):
+            done += len(group)
+            yield self.make_step(unpacked(group), number, done / count, done == count)
+
+
+def in_groups(examples: Examples, size: int) -> Iterator[list[Any]]:
+    for start in range(0, len(examples), size):
+        yield [examples[index] for index in range(start, min(start + size, len(examples)))]

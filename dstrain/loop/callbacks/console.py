@@ -1,0 +1,111 @@
+"""Progress for a person: one bar on a terminal, plain lines anywhere else and in the log."""
+
+import math
+import shutil
+import time
+from datetime import timedelta
+
+import rich.console
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from dstrain.core.logs import log_file, terminal
+from dstrain.core.logs.messages import is_speaking, one_line, say
+from dstrain.core.protocols import Callback, Metrics, Progress
+
+_SECONDS_BETWEEN_DRAWS = 0.1
+_NARROWEST_BAR, _WIDEST_BAR = 5, 30
+_HEALTH = {
+    "loss": "loss {:.4f}",
+    "mean_token_accuracy": "token accuracy {:.1%}",
+    "rewards/accuracies": "reward accuracy {:.1%}",
+    "accuracy": "accuracy {:.3g}",  # which may be a user's metric, on any scale
+    "grad_norm": "grad norm {:.3g}",
+    "learning_rate": "lr {:.3g}",
+}
+
+
+class Console(Callback):
+    def __init__(self, unit: str, seconds_between_lines: float) -> None:
+        self._unit, self._pause = unit, seconds_between_lines
+        self._last_line = self._last_draw = -math.inf
+        self._has_bar = is_speaking() and terminal.is_terminal()
+        self._logged: Metrics = {}
+        self._first_step, self._started = 0, time.monotonic()
+
+    def on_start(self, progress: Progress) -> None:
+        self._first_step, self._started = progress.step, time.monotonic()
+        self._draw(progress)
+
+    def on_log(self, progress: Progress, metrics: Metrics) -> None:
+        self._logged = metrics
+        is_last = progress.step == progress.total_steps
+        if is_last or time.monotonic() - self._last_line >= self._pause:
+            self._last_line = time.monotonic()
+            tell = log_file.write if self._has_bar and not is_last else say
+            figures = f"{self._health(progress)}  {self._pace(progress)}"
+            tell(f"step {progress.step}/{progress.total_steps}  {figures}")
+
+    def on_evaluate_start(self, progress: Progress) -> None:
+        self._draw(progress, "evaluating")
+
+    def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
+        figures = "  ".join(f"{one_line(name)} {value:.4f}" for name, value in metrics.items())
+        say(f"step {progress.step}/{progress.total_steps}  {figures}")
+        self._draw(progress)
+        if progress.step == 0:  # it says nothing of the pace of training
+            self._started = time.monotonic()
+
+    def on_step(self, progress: Progress) -> None:
+        if self._has_bar and time.monotonic() - self._last_draw >= _SECONDS_BETWEEN_DRAWS:
+            self._draw(progress)
+
+    def on_save_start(self, progress: Progress) -> None:
+        self._draw(progress, "saving")
+
+    def on_save(self, progress: Progress) -> None:
+        self._draw(progress)
+
+    def on_end(self, progress: Progress) -> None:
+        if self._has_bar:
+            terminal.unpin()
+
+    def _health(self, progress: Progress) -> str:
+        logged = self._logged
+        parts = [form.format(logged[name]) for name, form in _HEALTH.items() if name in logged]
+        return "  ".join([*parts, f"epoch {progress.epoch:.2f}"])
+
+    def _pace(self, progress: Progress, activity: str = "") -> str:
+        logged, parts = self._logged, []
+        if logged:
+            speed = logged[f"{self._unit}_per_second"]
+            parts.append(f"{speed:,.0f} {self._unit}/s")
+        if "utilisation" in logged:
+            parts.append(f"{logged['utilisation']:.0%} util")
+        if "peak_memory_bytes" in logged:
+            parts.append(f"{logged['peak_memory_bytes'] / 2**30:.1f} GiB")
+        if activity:
+            parts.append(activity)
+        elif done := progress.step - self._first_step:
+            pace = (time.monotonic() - self._started) / done
+            left = timedelta(seconds=round(pace * (progress.total_steps - progress.step)))
+            parts.append(f"{left} left")
+        return "  ".join(parts)
+
+    def _draw(self, progress: Progress, activity: str = "") -> None:
+        if not self._has_bar:
+            return
+        self._last_draw = time.monotonic()
+        count, status = f"{progress.step}/{progress.total_steps}", self._pace(progress, activity)
+        width = shutil.get_terminal_size().columns - 1  # a line that wraps cannot be erased
+        room = min(_WIDEST_BAR, width - len(count) - len(status) - 2)
+        canvas = rich.console.Console(width=width)
+        line = Text.assemble((count, "bold"), " ")
+        if room >= _NARROWEST_BAR:
+            bar = ProgressBar(progress.total_steps, progress.step, room, complete_style="cyan")
+            for part in canvas.render(bar):
+                line.append(part.text, part.style)
+            line.align("left", len(count) + room + 2)
+        with canvas.capture() as drawn:
+            canvas.print(line.append(status), end="", no_wrap=True, overflow="crop")
+        terminal.pin(f"{self._health(progress)[:width]}\n{drawn.get()}")

@@ -1,0 +1,42 @@
+"""Describing a loaded model: its parameters, and what in it depends on the layout."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dstrain.core.logs.messages import say_table
+from dstrain.core.tensors import whole_shape
+from dstrain.models.dropout import has_dropout
+
+
+def describe_weights(model: nn.Module) -> str:
+    sizes = {parameter: whole_shape(parameter).numel() for parameter in model.parameters()}
+    total, trained = sum(sizes.values()), sum(sizes[one] for one in sizes if one.requires_grad)
+    if trained == total:
+        return f"all {total:,} parameters are trained"
+    text = f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%})"
+    lora: Any = getattr(model, "peft_config", {}).get("default")
+    if not hasattr(lora, "lora_alpha"):
+        return text
+    return f"{text}, by LoRA of rank {lora.r} and alpha {lora.lora_alpha}"
+
+
+def layout_dependence(models: Sequence[nn.Module], syncs_batchnorm: bool) -> Iterator[str]:
+    """Yield each reason why these models would learn something else on another layout."""
+    if any(map(has_dropout, models)):
+        yield "dropout draws other masks on another layout, so the result would differ by chance"
+    if any(isinstance(module, _BatchNorm) for model in models for module in model.modules()):
+        over = "one micro-batch of every rank" if syncs_batchnorm else "each micro-batch"
+        yield f"BatchNorm takes its statistics over {over}, so the layout changes what is learnt"
+
+
+def show_summary(model: nn.Module) -> None:
+    def row(name: str, module: nn.Module) -> list[str]:
+        sizes = {p: whole_shape(p).numel() for p in module.parameters()}
+        trained = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
+        return [name, type(module).__name__, f"{sum(sizes.values()):,}", f"{trained:,}"]
+
+    rows = [row(name, child) for name, child in model.named_children()]
+    say_table(["child", "class", "parameters", "trained"], [*rows, row("(all)", model)])

@@ -1,0 +1,94 @@
+"""The heaviest work that a rank is dealt, found by dealing the run's first steps."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dstrain.config.planning.batch import Batch
+from dstrain.config.planning.facts import Position
+from dstrain.config.planning.footprint import Load
+from dstrain.data.corpus import Corpus
+from dstrain.data.examples import Preference, Transduction
+from dstrain.data.micro_batches import Dealer
+from dstrain.models.paths import lay_out
+
+_EXAMPLES_DEALT = 2048
+_LARGEST_STEP_DEALT = 2**16
+_HANDS_COLLATED = 8
+_UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step may be
+
+
+def heaviest_load(corpus: Corpus, dealer: Dealer, batch: Batch, total_steps: int) -> Load:
+    """Exact for a short run. For a longer one it allows for the steps that were not dealt."""
+    options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
+    prices, is_packed, bound = dealer.prices, dealer.packed, Load.at_most(batch, longest)
+    if dealer.limits_padding and global_size > batch.world_size:  # unlike lengths run apart
+        bound = replace(bound, micro_batches=max(2, bound.micro_batches))
+    count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
+    is_sample = count * global_size < corpus.shape.examples and count < total_steps
+    is_too_large = min(global_size, corpus.shape.examples) > _LARGEST_STEP_DEALT
+    if options.streaming or is_too_large or (is_sample and not options.shuffle):
+        return replace(bound, is_bound=True)
+
+    draws = itertools.islice(corpus.training.draws(Position(), global_size), count)
+    steps = [draw.examples for draw in draws]
+    deals = list(map(dealer.deal, steps))
+    hands = [
+        [[step[position] for position in hand] for hand in itertools.chain(*deal) if hand]
+        for step, deal in zip(steps, deals, strict=True)
+    ]
+    micro_batches = max(map(len, deals))
+    step_tokens = max(sum(map(len, step)) for step in steps) // dealer.world_size
+    if count == total_steps:
+        first, later = (_fullest(part, dealer) for part in (hands[:1], hands[1:]))
+        return Load(*later, micro_batches, step_tokens, first)
+
+    tokens, targets = _fullest(hands, dealer)
+    unseen = longest - max(len(example) for step in steps for example in step)
+    rooms = (prices.bill(step, longest).rooms if is_packed else map(len, step) for step in steps)
+    in_a_step = max(map(sum, rooms)) / dealer.world_size * _UNSEEN_STEPS
+    # A lighter step may need a micro-batch less, and so fill the others more.
+    heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
+    most = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
+    needed = min(math.ceil(in_a_step / bound.tokens), bound.micro_batches)
+    share = min(1.0, targets / tokens * _UNSEEN_STEPS)
+    return Load(most, round(most * share), max(micro_batches, needed), step_tokens)
+
+
+def _fullest(steps: Sequence[Any], dealer: Dealer) -> tuple[int, int]:
+    """The most tokens in any hand of these steps, and the most targets."""
+    hands = itertools.chain(*steps)
+    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _priced(hand, dealer))
+    tokens = max((_tokens(hand, dealer) for hand in fullest), default=0)
+    return tokens, max(map(_targets, fullest), default=0)
+
+
+def _targets(hand: Sequence[Any]) -> int:
+    counts = [example.num_targets for example in hand]
+    return int(len(hand) * max(counts) if isinstance(hand[0], Transduction) else sum(counts))
+
+
+def _priced(hand: Sequence[Any], dealer: Dealer) -> int:
+    """The tokens that the dealer counts a micro-batch as."""
+    if not dealer.packed:
+        return len(hand) * max(map(len, hand))
+    bill = dealer.prices.bill(hand, dealer.longest)
+    return bill.shared_room + sum(bill.rooms) - sum(link.room for link in bill.links)
+
+
+def _tokens(hand: Sequence[Any], dealer: Dealer) -> int:
+    """As the model gets them: padded, or with what examples share counted once."""
+    if isinstance(hand[0], Transduction):
+        sides = zip(*(example.to_arrays() for example in hand), strict=True)
+        return len(hand) * sum(max(map(len, side)) for side in sides)
+    if dealer.packed and dealer.prices.mixer_chunk:
+        return _priced(hand, dealer)
+    if isinstance(hand[0], Preference):
+        hand = [answer for pair in hand for answer in (pair.chosen, pair.rejected)]
+    if not dealer.packed:
+        return _priced(hand, dealer)
+    _, row = lay_out(hand)
+    return sum(row.lengths) + round(dealer.prices.borrowed * sum(row.borrowed))

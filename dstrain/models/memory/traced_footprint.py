@@ -1,0 +1,158 @@
+"""The footprint of a Hugging Face model on its data, through the code that will train it."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dstrain.config.planning.batch import Batch
+from dstrain.config.planning.facts import Position
+from dstrain.config.planning.footprint import Activations, Load, Weights
+from dstrain.core.logs import log_file
+from dstrain.data.corpus import Corpus
+from dstrain.data.examples import Example, Transduction
+from dstrain.engines.base import DTYPES
+from dstrain.models import head
+from dstrain.models.memory.loads import heaviest_load
+from dstrain.models.memory.meta_model import count_weights, trainable_twin
+from dstrain.models.memory.tracing import Tracer
+from dstrain.models.model_spec import Blueprint
+from dstrain.models.paths import ForwardPath
+from dstrain.models.scheduling import dealer_for
+from dstrain.models.tasks.padding import masked_inputs
+from dstrain.models.tasks.seq2seq import Seq2Seq
+from dstrain.models.unsupported import Unsupported
+
+_CPU = torch.device("cpu")
+_WORTH_TRACING = 2**23  # bytes of activations for the longest example, by the rule of thumb
+_COPIES_OF_LOGITS = 3  # the scores, their log-probabilities and the gradient
+_TARGETS_TRACED = 23
+_EXAMPLES_FOR_PROPORTIONS = 256
+
+
+class TracedFootprint:
+    """Each figure is worked out when it is first asked for."""
+
+    def __init__(self, blueprint: Blueprint, corpus: Corpus, device: str) -> None:
+        self._device = device
+        self._blueprint, self._corpus, self._shape = blueprint, corpus, blueprint.shape()
+        self._twin = trainable_twin(blueprint)
+        self.weights = stored_weights(count_weights(self._twin), blueprint)
+        self._path = self._choose_path()
+        self._activations: dict[tuple[str, bool], Activations] = {}
+        self._loads: dict[tuple[Batch, int], Load] = {}
+
+    def activations(self, precision: str, casts_weights: bool) -> Activations:
+        if (key := (precision, casts_weights)) not in self._activations:
+            found = self._trace_or_guess(DTYPES[precision], casts_weights)
+            self._activations[key] = self._with_chunks(found)
+        return self._activations[key]
+
+    def load(self, batch: Batch, total_steps: int) -> Load:
+        if (key := (batch, total_steps)) not in self._loads:
+            longest = self._corpus.shape.longest
+            dealer = dealer_for(self._blueprint, self._twin, self._path, batch, longest)
+            load = heaviest_load(self._corpus, dealer, batch, total_steps)
+            if self._path and not self._path.chunked_head:  # every token gets logits
+                load = replace(load, targets=load.tokens, first_step=(load.first_step[0],) * 2)
+            self._loads[key] = load
+        return self._loads[key]
+
+    @functools.cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._twin, self._shape.hidden_size, self._device)
+
+    def _choose_path(self) -> ForwardPath | None:
+        """The first that can be installed. The probe, which needs weights, has the last word."""
+        options = self._blueprint.options
+        if options.task not in ("causal_lm", "dpo"):
+            return None
+        tuned = replace(ForwardPath.tuned(self._twin, options), skips_rows=False)
+        for path in (tuned, replace(tuned, packed=False)):
+            with contextlib.suppress(Exception):
+                path.install(self._twin)
+                return path
+        (plain := ForwardPath(False, False, tuned.own_attention)).install(self._twin)
+        return plain
+
+    def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
+        guess = Activations.by_rule_of_thumb(self._shape, dtype.itemsize, None)
+        if self._blueprint.options.task != "classification":
+            vocabulary = self._twin.config.get_text_config().vocab_size
+            guess = replace(guess, logits=_COPIES_OF_LOGITS * 4 * vocabulary)
+        if (guess.layers + guess.logits) * self._corpus.shape.longest < _WORTH_TRACING:
+            return guess
+        is_mixed = dtype != torch.float32 and not casts_weights
+        try:
+            return self._tracer.trace(
+                *self._work(), torch.float32 if is_mixed else dtype, dtype if is_mixed else None
+            )
+        except Unsupported as reason:
+            return replace(guess, untraced_because=f"the model cannot be traced: {reason}")
+        except Exception:  # a model can break in any way on tensors without values
+            log_file.write(traceback.format_exc())
+            return replace(guess, untraced_because="the model cannot be traced without its weights")
+
+    def _with_chunks(self, traced: Activations) -> Activations:
+        if not (self._path and self._path.chunked_head):
+            return traced
+        # What the few targets of the trace do not show: their states, and the size of a chunk.
+        vocabulary = self._twin.config.get_text_config().vocab_size
+        return replace(
+            traced,
+            outside=traced.outside + 2 * 4 * self._shape.hidden_size,
+            logit_rows=max(1, head.CHUNK_ELEMENTS[self._device] // vocabulary),
+        )
+
+    def _work(self) -> tuple[Callable[[Any], Tensor], int, int]:
+        """The loss of one long example, its tokens and its targets."""
+        task, path = self._blueprint.options.task, self._path
+        limit = self._corpus.encoder.max_length
+
+        def tokens(length: int) -> Any:
+            return np.ones(self._tracer.unambiguous(min(length, limit), limit), np.int32)
+
+        if task == "seq2seq":
+            pair, seq2seq = Transduction(*map(tokens, self._sides())), Seq2Seq(0, _CPU)
+            return (
+                lambda model: seq2seq.sums(model, seq2seq.collate([pair])).losses["tokens"],
+                len(pair),
+                len(pair.target),
+            )
+        ids = tokens(self._corpus.shape.longest // (2 if task == "dpo" else 1))
+        if path is None:
+            return lambda model: model(**masked_inputs([ids], 0, _CPU)).logits.sum(), len(ids), 1
+        targets = _TARGETS_TRACED if path.chunked_head else len(ids)
+        example = Example.of(ids, untrained=max(1, len(ids) - targets))
+
+        def loss(model: Any) -> Tensor:
+            batch = path.collate([example], _CPU)
+            return path.losses(model, batch, summed=task != "dpo").cross_entropy.sum()
+
+        return loss, len(ids), example.num_targets
+
+    def _sides(self) -> list[int]:
+        """The longest source and the longest target among the first examples."""
+        if self._blueprint.options.streaming:
+            return [self._corpus.encoder.max_length] * 2
+        draw = next(self._corpus.training.draws(Position(), _EXAMPLES_FOR_PROPORTIONS))
+        sides = zip(*(example.to_arrays() for example in draw.examples), strict=True)
+        return [max(map(len, side)) for side in sides]
+
+
+def stored_weights(weights: Weights, blueprint: Blueprint) -> Weights:
+    """With what the model's files mean for loading it and for its checkpoints."""
+    source = blueprint.source
+    dtype = getattr(source.config, "dtype", None)
+    width = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+    return replace(
+        weights,
+        file_bytes=0 if source.from_scratch else width * weights.total,
+        stored_frozen=0 if source.commit else weights.stored_frozen,
+    )

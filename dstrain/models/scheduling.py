@@ -1,0 +1,35 @@
+"""How a model's examples are assigned to micro-batches, in training and in the memory plan."""
+
+import math
+from typing import Any
+
+from dstrain.config.planning.batch import Batch
+from dstrain.data.costs import Prices
+from dstrain.data.micro_batches import Dealer
+from dstrain.models.mixers import chunk_of_mixers
+from dstrain.models.model_spec import Blueprint
+from dstrain.models.paths import ForwardPath
+
+
+def dealer_for(
+    blueprint: Blueprint, model: Any, path: ForwardPath | None, batch: Batch, longest: int
+) -> Dealer:
+    """There is no `path` for a classifier, an encoder-decoder model or generation."""
+    config = model.config.get_text_config()
+    return Dealer(
+        batch.world_size,
+        batch.micro_size,
+        longest,
+        Prices.of(config, blueprint.shape(), chunk_of_mixers(model)),
+        packed=bool(path and path.packed),
+        longest_in_company=_longest_in_company(config),
+        limits_padding=bool(path and not path.packed and blueprint.options.packing),
+    )
+
+
+def _longest_in_company(config: Any) -> float:
+    """LongRoPE gives a whole micro-batch other frequencies once one example passes a length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return math.inf
+    return float(rope.get("original_max_position_embeddings", config.max_position_embeddings))

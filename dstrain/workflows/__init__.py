@@ -1,0 +1,1 @@
+"""What a user asks for. This is the one layer that puts concrete classes together."""

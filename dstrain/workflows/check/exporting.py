@@ -1,0 +1,71 @@
+"""Whether the exported folder, read by transformers and peft alone, is the trained model."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, plain_name
+from dstrain.checkpoint.exporter import open_verified, write_model
+from dstrain.core.errors import first_line
+from dstrain.data.examples import Preference
+from dstrain.models.model_spec import Blueprint
+from dstrain.workflows.check.findings import Finding
+from dstrain.workflows.check.reference import Reference
+
+_TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def judge_export(
+    checkpoint: Path, blueprint: Blueprint, reference: Reference, example: Any, dtype: torch.dtype
+) -> Finding:
+    """`reference` has the weights that were saved. They are rounded as an export rounds them."""
+    folder = checkpoint.parent / "export"
+    try:
+        write_model(open_verified(checkpoint), folder)
+        reloaded = _reload(folder, blueprint).to(reference.model.device).eval()
+    except Exception as error:  # whatever keeps it from loading is the finding
+        return Finding("export", "FAIL", f"the export does not load: {first_line(error)}")
+    for parameter in (*reloaded.parameters(), *reference.parameters.values()):
+        parameter.copy_(parameter.to(dtype))
+    theirs = {plain_name(name): p for name, p in reloaded.named_parameters(remove_duplicate=False)}
+    trained = {name: p for name, p in reference.parameters.items() if p.requires_grad}
+    wrong = [name for name, p in trained.items() if not torch.equal(theirs.get(name, p[:0]), p)]
+    if wrong:
+        fault = (
+            f"{len(wrong)} exported tensors, such as {wrong[0]}, are not those that were trained."
+        )
+        return Finding("export", "FAIL", fault)
+    example = example.chosen if isinstance(example, Preference) else example
+    gap = float((reference.losses(example, reloaded) - reference.losses(example)).abs().mean())
+    kind = "adapter reloads in peft" if (folder / ADAPTER_CONFIG).exists() else "model reloads"
+    return Finding.of(
+        "export",
+        f"the {kind} with all {len(trained)} trained tensors, and gives the same losses",
+        None
+        if gap <= _TOLERANCE
+        else f"the export has the trained weights, but its losses are off by {gap:.2g}: its "
+        "config or its frozen weights differ.",
+    )
+
+
+def _reload(folder: Path, blueprint: Blueprint) -> Any:
+    source = blueprint.source
+    trust = {"trust_remote_code": source.trust_remote_code}
+    if not (folder / ADAPTER_CONFIG).exists():
+        return blueprint.auto_class.from_pretrained(folder, dtype=torch.float32, **trust)
+    import peft  # which is slow to import
+
+    base = blueprint.auto_class.from_pretrained(
+        source.base,
+        revision=source.commit,
+        config=transformers.AutoConfig.from_pretrained(folder / ADAPTED_CONFIG, **trust),
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,  # a new head or a larger vocabulary is in the adapter
+        **trust,
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return peft.PeftModel.from_pretrained(base, folder).get_base_model()

@@ -1,0 +1,1 @@
+"""Fine-tuning a Hugging Face model, and evaluating, predicting and chatting with the result."""

@@ -1,0 +1,157 @@
+"""A conversation with a model, for `dstrain chat`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dstrain.config.options import RunConfig
+from dstrain.config.planning.run_plan import Plan
+from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.logs.messages import notice, say
+from dstrain.core.protocols import Inference
+from dstrain.data.chat import ChatTemplate, Conversation, Message
+from dstrain.data.rows import BadRow
+from dstrain.engines.base import DTYPES
+from dstrain.models.generation import Generator, Request
+from dstrain.models.loading import Loader
+from dstrain.models.model_spec import Blueprint
+from dstrain.models.source import ModelSource
+from dstrain.workflows.backends import build_backend
+from dstrain.workflows.finetune.inputs import plan_to_score, quiet_transformers
+from dstrain.workflows.finetune.predicting import build_generator
+from dstrain.workflows.finetune.prepared import Mounted
+from dstrain.workflows.finetune.selection import Asked, selected, with_model
+
+_REPLY_TOKENS = 1024  # by default, and at most half of the model's positions
+
+
+@dataclass
+class History:
+    """The turns so far, and the prompt that asks for the next."""
+
+    tokenizer: Any
+    longest_prompt: int
+    system: str | None
+    turns: list[Message] = field(default_factory=list)
+
+    def prompt_for(self, text: str) -> list[int]:
+        """Return the prompt's tokens, and forget the oldest exchanges if it would be too long."""
+        message = {"role": "user", "content": text}
+        for start in range(0, len(self.turns) + 1, 2):
+            tokens = self.tokenizer.encode(
+                self.render([*self.turns[start:], message]), add_special_tokens=False, verbose=False
+            )
+            if len(tokens) <= self.longest_prompt:
+                break
+        else:
+            raise UserError(
+                f"this message makes a prompt of {len(tokens):,} tokens, and "
+                f"{self.longest_prompt:,} fit\n"
+                "Shorten it or the system prompt, or leave it more room with --max_new_tokens."
+            )
+        if start:
+            del self.turns[:start]
+            notice(
+                f"the conversation has outgrown {self.longest_prompt:,} tokens, so the model no "
+                f"longer sees its oldest {start // 2} exchange(s)"
+            )
+        return list(tokens)
+
+    def add(self, text: str, reply: str) -> None:
+        self.turns += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+
+    def render(self, turns: list[Message]) -> str:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        try:
+            return ChatTemplate(self.tokenizer).prompt(Conversation([*system, *turns]))
+        except BadRow as problem:
+            fix = "Leave --system out, or set" if system else "Set"
+            raise UserError(f"{first_line(problem)}\n{fix} --chat_template_path.") from None
+
+
+@dataclass
+class Chat:
+    history: History
+    _generator: Generator
+    _engine: Inference
+    _replies: int = 0
+
+    def reply(self, text: str, write: Callable[[str], None]) -> bool:
+        """Pass the reply to `write` as it comes. Return whether it ended before the limit."""
+        request = Request(np.array(self.history.prompt_for(text), np.int32), self._replies)
+        self._replies += 1
+        pieces: list[str] = []
+
+        def keep(piece: str) -> None:
+            pieces.append(piece)
+            write(piece)
+
+        try:
+            return self._engine.infer(partial(self._generator.stream, request=request, write=keep))
+        finally:  # the history is what the user saw, even of a reply that was interrupted
+            self.history.add(text, "".join(pieces))
+
+
+@contextlib.contextmanager
+def open_chat(model: str | None, system: str | None, options: dict[str, Any]) -> Iterator[Chat]:
+    """`model` is a model, an adapter, a checkpoint, a run's folder or a run file."""
+    asked = _asked(model, options)
+    ranks = join_as_asked(asked.options)
+    if ranks.size > 1:
+        raise UserError("chat runs in one process\nStart it without a launcher.")
+    with selected("chat", asked, ranks) as selection:
+        blueprint = _open_chat_model(selection.options, selection.model)
+        longest_prompt, _ = blueprint.source.room_to_generate(blueprint.options)
+        history = History(blueprint.source.tokenizer, longest_prompt, system)
+        # Before the weights load, since a template may refuse a system prompt or drop it.
+        first_prompt = history.render([{"role": "user", "content": "?"}])
+        if system and system.strip() not in first_prompt:
+            raise UserError(
+                f"the chat template of {selection.model} leaves the system prompt out\n"
+                "Leave --system out, or set --chat_template_path."
+            )
+        plan = plan_to_score(blueprint, len(history.prompt_for("?")), ranks)
+        mounted = _load(blueprint, plan, ranks)
+        generator = build_generator(mounted, follows_model=True)
+        say(f"Decoding   {generator.describe()}")
+        yield Chat(history, generator, mounted.engine)
+
+
+def _load(blueprint: Blueprint, plan: Plan, ranks: Ranks) -> Mounted:
+    """Load the weights in the plan's precision, where scoring keeps fp32 ones as training does."""
+    backend = build_backend(plan, ranks)
+    blueprint.source.fetch_weights()
+    model = Loader(blueprint, backend.whole)(DTYPES[plan.precision]).model
+    return Mounted(blueprint, model, backend.inference(model), plan, ranks)
+
+
+def _asked(model: str | None, options: dict[str, Any]) -> Asked:
+    if model is None:
+        return Asked.of(None, options)
+    path = Path(model).expanduser()
+    if path.exists() or path.suffix in (".yaml", ".yml", ".json"):
+        return Asked.of(path, options)
+    return Asked.of(None, with_model(options, model))
+
+
+def _open_chat_model(options: RunConfig, name: str) -> Blueprint:
+    quiet_transformers()
+    source = ModelSource.open(options)
+    if source.classes or source.is_encoder or source.config.is_encoder_decoder:
+        raise UserError(f"{name} is not a causal language model\nUse `dstrain predict`.")
+    if not source.tokenizer.chat_template:
+        raise UserError(
+            f"{name} has no chat template, so it is not known how to put a conversation to it\n"
+            "Name a chat model, give --chat_template_path, or use `dstrain predict` for plain text."
+        )
+    reply = options.max_new_tokens or min(_REPLY_TOKENS, (source.positions or 2**31) // 2)
+    limits = {"max_new_tokens": reply, "max_length": source.positions or 2**31}
+    blueprint = Blueprint(source, options.with_options(limits | {"task": "causal_lm"}))
+    blueprint.check()
+    return blueprint

@@ -1,0 +1,198 @@
+"""`dstrain.evaluate` and `dstrain.predict`: a model run over a data set, without training."""
+
+import gc
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dstrain.checkpoint.runs.trained import loadable, trained_with
+from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.logs.messages import notice, one_line, say
+from dstrain.core.protocols import Progress, Step
+from dstrain.data.corpus import check_options_apply, evaluation_sources, tokenised, training_sources
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.loader import EvaluationFeed, StepMaker, in_groups
+from dstrain.data.order import Examples, Joined
+from dstrain.data.predictions import PredictionFile
+from dstrain.data.sources import Source
+from dstrain.loop.callbacks.counter import ExampleCounter
+from dstrain.loop.evaluation import Evaluation
+from dstrain.models.model_spec import Blueprint
+from dstrain.models.tasks.references import References
+from dstrain.workflows.backends import build_backend
+from dstrain.workflows.finetune.held_out import HeldOut
+from dstrain.workflows.finetune.inputs import open_to_score, plan_to_score
+from dstrain.workflows.finetune.predicting import Predictor
+from dstrain.workflows.finetune.prepared import Mounted, announce_task, score_by_another
+from dstrain.workflows.finetune.selection import Asked, Described, Selection, selected
+
+
+def evaluate(config: Described = None, /, **options: Any) -> dict[str, float]:
+    """Score a model, and return the `eval_*` metrics.
+
+    Given a run, as its RunConfig, its run file, its folder or its options, it scores the run's
+    trained model on the run's evaluation rows. `model_name_or_path` and `eval_dataset` name others.
+    Under a launcher, call it on every rank.
+    """
+    asked = Asked.of(config, options)
+    ranks = join_as_asked(asked.options)
+    with failing_as_one(ranks), selected("eval", asked, ranks) as selection:
+        return _evaluate(selection, ranks)
+
+
+def predict(config: Described = None, /, *, output: str | os.PathLike[str], **options: Any) -> Path:
+    """Write each row to `output` as a JSON line, in order, with the model's `prediction`.
+
+    A language model generates; a classifier gives a class and its `score`. Given a run, as
+    `evaluate` is, it takes the run's trained model and evaluation rows. `model_name_or_path` and
+    `dataset` name others. Under a launcher, call it on every rank.
+    """
+    asked = Asked.of(config, options)
+    ranks = join_as_asked(asked.options)
+    with failing_as_one(ranks), selected("predict", asked, ranks) as selection:
+        return _predict(selection, Path(output), ranks)
+
+
+class _Tokenised(NamedTuple):
+    examples: Examples
+    longest: int
+
+
+def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
+    blueprint, sets = ranks.one_first(lambda: _open_to_evaluate(selection))
+    longest = max(one.longest for one in sets.values())
+    plan = plan_to_score(blueprint, longest, ranks)
+    mount = partial(Mounted.to_infer, backend=build_backend(plan, ranks), plan=plan, ranks=ranks)
+    everything, references = Joined([one.examples for one in sets.values()]), References()
+
+    def score_references(score: Any) -> None:
+        with ExampleCounter("Reference", len(everything)) as counter:
+            references.complete(_counted(everything, plan.batch.global_size, counter), score)
+
+    is_own_reference = blueprint.options.task == "dpo"
+    if is_own_reference and (other := _reference_of(selection, blueprint)):
+        with loadable(other["model_name_or_path"], ranks) as name:
+            where = other | {"model_name_or_path": name}
+            score_references(score_by_another(where, blueprint, mount, ranks, longest))
+        is_own_reference = False
+        gc.collect()
+
+    mounted = mount(blueprint)
+    task = mounted.task(references)
+    announce_task(task, blueprint)
+    dealer = mounted.dealer(task, longest)
+    if is_own_reference:
+        score_references(mounted.scorer(task, dealer))
+    make_step = StepMaker(task, dealer, ranks.rank)
+    with ExampleCounter("Evaluating", len(everything)) as counter:
+        feeds = {
+            name: _CountedFeed(EvaluationFeed(one.examples, make_step), counter)
+            for name, one in sets.items()
+        }
+        return Evaluation(task, mounted.engine, feeds, ranks)(Progress(total_steps=0))
+
+
+def _open_to_evaluate(selection: Selection) -> tuple[Blueprint, dict[str, _Tokenised]]:
+    """Return the model, and each set of examples by the prefix that training gives its metrics."""
+    blueprint, encoder, held = _open(selection, is_predicting=False)
+    options, split, sources = selection.options, selection.split, evaluation_sources(encoder)
+    _announce_rows(selection, [], list(sources.values()), held)
+    sets = {prefix: _tokenised(source, encoder) for prefix, source in sources.items()}
+    if split and held:
+        own = held.examples_for(options) if split.has_runs_tokenizer else None
+        sets["eval_held_out" if sets else "eval"] = (
+            _Tokenised(own, held.longest) if own else _tokenised(held.source_for(options), encoder)
+        )
+    return blueprint, sets
+
+
+def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
+    def open_all() -> tuple[Blueprint, list[Source], list[Source], list[_Tokenised]]:
+        blueprint, encoder, held = _open(selection, is_predicting=True)
+        named, tests = training_sources(encoder), list(evaluation_sources(encoder).values())
+        _announce_rows(selection, named, tests, held)
+        sources = [*named, *tests, *([held.source_for(selection.options)] if held else [])]
+        data = [*named, *tests, *(held.sources if held else [])]
+        return blueprint, sources, data, [_tokenised(source, encoder) for source in sources]
+
+    blueprint, sources, data, parts = ranks.one_first(open_all)
+    examples, longest = Joined([one.examples for one in parts]), max(one.longest for one in parts)
+    plan = plan_to_score(blueprint, longest, ranks)
+    with PredictionFile(file, sources, data, ranks) as lines:
+        mounted = Mounted.to_infer(blueprint, build_backend(plan, ranks), plan, ranks)
+        dealer, predictor, done = mounted.dealer(None, longest), Predictor(mounted), 0
+        if predictor.generator:
+            say(f"Decoding   {predictor.generator.describe()}")
+        with ExampleCounter("Predicting", len(examples)) as counter:
+            for group in in_groups(examples, dealer.group_size):
+                # Within a group, the other ranks are taken to be as far as this one.
+                lines.add(predictor(group, dealer, done, lambda n: counter.advance(n * ranks.size)))
+                counter.reach(done := done + len(group))
+    return file
+
+
+def _open(selection: Selection, is_predicting: bool) -> tuple[Blueprint, Encoder, HeldOut | None]:
+    options, held = selection.options, selection.split.open() if selection.split else None
+    if held and not options.task:  # there may be no other rows to infer it from
+        options = options.with_options({"task": held.encoder.task})
+    return *open_to_score(options, is_predicting), held
+
+
+def _announce_rows(
+    selection: Selection, named: list[Source], tests: list[Source], held: HeldOut | None
+) -> None:
+    if not held:
+        check_options_apply(selection.for_these_rows, named, tests)
+    for name in [source.name for source in named + tests] + ([held.name] if held else []):
+        say(f"Rows       {one_line(name)}")
+
+
+def _tokenised(source: Source, encoder: Encoder) -> _Tokenised:
+    examples = tokenised(source, encoder)
+    return _Tokenised(examples, examples.summary.longest)
+
+
+def _counted(examples: Examples, size: int, counter: ExampleCounter) -> Iterator[list[Any]]:
+    for group in in_groups(examples, size):
+        yield group
+        counter.advance(len(group))
+
+
+@dataclass(frozen=True)
+class _CountedFeed:
+    feed: EvaluationFeed
+    counter: ExampleCounter
+
+    def __iter__(self) -> Iterator[Step]:
+        counted = 0
+        for step in self.feed:
+            yield step
+            done = round(step.epoch * len(self.feed.examples))
+            self.counter.advance(done - counted)
+            counted = done
+
+
+def _reference_of(selection: Selection, blueprint: Blueprint) -> dict[str, Any] | None:
+    """Return the options that name DPO's reference: by default, the one that training had."""
+    source = blueprint.source
+    runs = (trained_with(selection.model), selection.run.options if selection.run else {})
+    trained = next((options for options in runs if options.get("task") == "dpo"), {})
+    kept = ("added_tokens", "chat_template_path", "tokenizer_name_or_path", "seed")
+    where = {name: trained.get(name) for name in kept} if trained else {}
+    names = (blueprint.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
+    if name := next(filter(None, names), None):
+        where |= {"model_name_or_path": name}
+    elif trained:
+        starts = ("model_name_or_path", "model_revision", "from_scratch")
+        where |= {name: trained.get(name) for name in starts}
+    elif source.adapter:
+        where = {"model_name_or_path": source.base, "model_revision": source.commit}
+    if where.get("model_name_or_path") in (None, selection.model):
+        notice("the model is its own reference, so every reward is 0; name one with --ref_model")
+        return None
+    say(f"Reference  {one_line(str(where['model_name_or_path']))}")
+    return where

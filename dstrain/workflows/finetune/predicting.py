@@ -1,0 +1,97 @@
+"""Predictions from a loaded model: for `predict`, for `chat` and for the samples of a run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dstrain.config.sampling_options import asks_to_sample
+from dstrain.core.run_files import SAMPLES
+from dstrain.data.corpus import Corpus
+from dstrain.data.examples import IGNORED, Preference, Tokens, Transduction, unpacked
+from dstrain.data.micro_batches import Dealer
+from dstrain.loop.callbacks.samples import Samples
+from dstrain.models.generation import Generator, Request
+from dstrain.models.sampling import Sampling
+from dstrain.models.tasks.classification import Classification, Regression
+from dstrain.models.tasks.references import References
+from dstrain.workflows.finetune.prepared import Mounted
+from dstrain.workflows.job import Job
+
+
+class Predictor:
+    """Generates or classifies. Make it before the task, which may replace the model's attention."""
+
+    def __init__(self, mounted: Mounted) -> None:
+        self._mounted, options = mounted, mounted.blueprint.options
+        self.generator: Generator | None = None
+        self._predict: Callable[..., list[dict[str, Any]]]
+        if options.task == "classification":
+            classifier = mounted.task(References())
+            assert isinstance(classifier, Classification | Regression)
+            self._predict = partial(classifier.predict, top_k=options.top_k)
+        else:
+            self._predict = self.generator = build_generator(mounted)
+
+    def __call__(
+        self,
+        examples: Sequence[Any],
+        dealer: Dealer,
+        first_row: int = 0,
+        on_micro_batch: Callable[[int], None] = lambda _: None,
+    ) -> list[dict[str, Any]]:
+        """Return each example's prediction, in order. Every rank must call this."""
+
+        def predict(batch: list[Any]) -> list[dict[str, Any]]:
+            predictions = self._mounted.engine.infer(partial(self._predict, examples=batch))
+            on_micro_batch(len(batch))
+            return predictions
+
+        if self.generator:
+            examples = [Request(one.prompt, row) for row, one in enumerate(examples, first_row)]
+            if not self.generator.can_batch(self._mounted.model, examples):
+                dealer = replace(dealer, micro_size=1)
+        return replace(dealer, packed=False).map(predict, examples, self._mounted.ranks)
+
+
+def build_generator(mounted: Mounted, follows_model: bool = False) -> Generator:
+    """Where the options do not say, it is greedy, or with `follows_model` as the model asks."""
+    source, options, model = mounted.blueprint.source, mounted.blueprint.options, mounted.model
+    samples = asks_to_sample(options)
+    if samples is None and follows_model:
+        samples = model.generation_config.do_sample
+    longest_prompt, new_tokens = source.room_to_generate(options)
+    return Generator(
+        source.tokenizer,
+        new_tokens,
+        longest_prompt,
+        mounted.ranks.device,
+        model.config._attn_implementation,
+        in_lockstep=mounted.plan.shards_weights and mounted.ranks.size > 1,
+        sampling=Sampling.of(options, model.generation_config) if samples else None,
+    )
+
+
+def build_samples(predictor: Predictor, dealer: Dealer, job: Job, corpus: Corpus) -> Samples:
+    """Return the callback that generates for the first rows of the first evaluation set."""
+    rows = next(iter(corpus.evaluation.values()))
+    count = min(len(rows), job.plan.options.eval_samples)
+    examples = [unpacked([rows[index]])[-1] for index in range(count)]  # a row's last turn
+    decode = corpus.encoder.tokenizer.decode
+    return Samples(
+        prompts=[decode(example.prompt.tolist()) for example in examples],
+        references=[
+            decode(_reference(example).tolist(), skip_special_tokens=True) for example in examples
+        ],
+        generate=lambda: [line["prediction"] for line in predictor(examples, dealer)],
+        path=job.folder.path / SAMPLES if job.ranks.is_main else None,
+    )
+
+
+def _reference(example: Any) -> Tokens:
+    """Return the tokens that the example teaches after its prompt."""
+    if isinstance(example, Transduction):
+        return example.target
+    answered = example.chosen if isinstance(example, Preference) else example
+    labels: Tokens = answered.labels[len(answered.prompt) :]
+    return labels[labels != IGNORED]

@@ -1,0 +1,137 @@
+"""Timing a loop's steps, and tracing its last ones with each part of a step marked."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.profiler import ProfilerActivity, record_function
+
+from dstrain.core.distributed.hardware import peak_memory
+from dstrain.core.protocols import Callback, Engine, Feed, Metrics, Progress, Step
+from dstrain.loop.loop import Loop
+from dstrain.workflows.profile.timeline import MARK, Event
+
+WARM_UP_STEPS = 1  # which allocates the optimizer's state, compiles, and shows ZeRO-3 its order
+_CHATTER = re.compile(rb"profiler_st(art|op)$|allocated before the profiling started")
+_STDERR = 2
+
+
+@dataclass
+class Recorder(Callback):
+    """Tracing slows a step down, so speed and memory are measured on the steps before it."""
+
+    steps: int  # this many are timed, and then as many traced
+    device: torch.device
+    lines: list[Metrics] = field(default_factory=list)  # of the warm-up and the timed steps
+    peak_bytes: int = 0
+    _profiler: Any = None
+    _tracing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @property
+    def total_steps(self) -> int:
+        return WARM_UP_STEPS + 2 * self.steps
+
+    def attach(self, loop: Loop) -> None:
+        feed: Any = loop.feed
+        feed.on_step = self._marked("data")(feed.on_step)  # it waits for the next step there too
+        loop.feed = _MarkedFeed(feed, self._marked)
+        loop.phases = [
+            replace(phase, engine=cast(Engine, _MarkedEngine(phase.engine, self._marked)))
+            for phase in loop.phases
+        ]
+
+    def on_log(self, progress: Progress, metrics: Metrics) -> None:
+        if self._profiler is not None:
+            return
+        self.lines.append(metrics)
+        if progress.step == WARM_UP_STEPS + self.steps:
+            self._start_tracing()
+
+    def on_step(self, progress: Progress) -> None:
+        if progress.step == progress.total_steps:
+            self._tracing.close()
+
+    def on_end(self, progress: Progress) -> None:
+        self._tracing.close()
+
+    def events(self) -> list[Event]:
+        """The trace, in Chrome's format. torch's own event objects take minutes to build."""
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "trace.json")
+            self._profiler.export_chrome_trace(str(file))
+            return list(json.loads(file.read_text(errors="replace"), strict=False)["traceEvents"])
+
+    def _start_tracing(self) -> None:
+        self.peak_bytes, _ = peak_memory()
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (self.device.type == "cuda")
+        profiler = torch.profiler.profile(activities=activities, profile_memory=True)
+        self._tracing.enter_context(_without_chatter())
+        self._profiler = self._tracing.enter_context(profiler)
+        if torch.distributed.get_world_size() > 1:
+            torch.distributed.barrier()  # a profiler that starts late is not an idle rank
+        self._tracing.enter_context(self._marked("steps"))
+
+    @contextlib.contextmanager
+    def _marked(self, part: str) -> Iterator[None]:
+        with record_function(MARK + part):
+            yield
+            # A GPU runs behind the host. Only the computing stream is awaited, so that
+            # communication overlaps the next part as it does in training.
+            if self._profiler is not None and self.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+
+
+@contextlib.contextmanager
+def _without_chatter() -> Iterator[None]:
+    """The profiler's C++ side writes to stderr. What else is written there follows afterwards."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb") as stderr:
+        os.dup2(held.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), _STDERR)
+            held.seek(0)
+            stderr.writelines(line for line in held if not _CHATTER.search(line))
+
+
+_Marker = Callable[[str], contextlib.AbstractContextManager[None]]
+
+
+@dataclass
+class _MarkedFeed:
+    feed: Feed
+    marked: _Marker
+
+    def __iter__(self) -> Iterator[Step]:
+        steps = iter(self.feed)
+        while True:
+            with self.marked("data"):
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
+
+
+@dataclass
+class _MarkedEngine:
+    engine: Engine
+    marked: _Marker
+
+    def __getattr__(self, name: str) -> Any:
+        own = getattr(self.engine, name)
+        part = {"forward": "forward", "backward": "backward", "step": "optimizer"}.get(name)
+        if part is None:
+            return own
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with self.marked(part):
+                return own(*arguments, **keywords)
+
+        return call

@@ -1,0 +1,76 @@
+"""Taking the steps of a profile, and working out its figures."""
+
+import os
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.options import RunConfig
+from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import say
+from dstrain.workflows.dry_run import rehearsing
+from dstrain.workflows.profile.findings import Profile
+from dstrain.workflows.profile.operators import operators
+from dstrain.workflows.profile.recorder import WARM_UP_STEPS, Recorder
+from dstrain.workflows.profile.suggestions import advise
+from dstrain.workflows.profile.timeline import Timeline
+from dstrain.workflows.profile.trace_file import check_writable, write_trace
+
+
+def profile(
+    config: RunConfig | None = None,
+    /,
+    *,
+    steps: int = 2,
+    trace: str | os.PathLike[str] = "dstrain-trace.json",
+    **options: Any,
+) -> Profile:
+    """Time `steps` steps of a run after one to warm up, trace as many more, and keep no model.
+
+    Takes the options of `train`. Under a launcher, call it on every rank. `trace` is the file
+    for Perfetto, compressed if its name ends in .gz.
+    """
+    given, file = (config or RunConfig()).with_options(options), Path(trace)
+    if steps < 1:
+        raise UserError(f"steps is {steps}\nGive 1 or more.")
+    join_as_asked(given).on_main(lambda: check_writable(file))
+    with rehearsing("profile", given) as rehearsal:
+        job, ranks = rehearsal.job, rehearsal.job.ranks
+        recorder = Recorder(steps, ranks.device)
+        short = rehearsal.shortened(recorder.total_steps)
+        take = short.take(short.workload(), [recorder])
+        say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
+        recorder.attach(take.loop)
+        take.run()
+        found = _figures(recorder, job.plan.total_steps, file, ranks)
+    return replace(found, advice=advise(found, job.plan, rehearsal.inputs.machine))
+
+
+def _figures(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> Profile:
+    steps, timed = recorder.steps, recorder.lines[WARM_UP_STEPS:]
+    with ranks.together():
+        events = recorder.events()
+        timeline = Timeline(events)
+        costs = operators(events, ranks.device.type, steps) if ranks.is_main else []
+    write_trace(file, events, ranks)
+    parts = timeline.seconds(ranks.gather(timeline.collective_lengths()))
+    counts = [line["num_tokens"] for line in recorder.lines[WARM_UP_STEPS - 1 :]]
+    seconds = [
+        (after - before) / line["tokens_per_second"]
+        for before, after, line in zip(counts, counts[1:], timed, strict=False)
+    ]
+    own = Profile(
+        step_seconds=statistics.fmean(seconds),
+        tokens_per_second=(counts[-1] - counts[0]) / sum(seconds),
+        utilisation=statistics.fmean([line.get("utilisation", 0.0) for line in timed], seconds),
+        peak_bytes=max(ranks.gather(recorder.peak_bytes)),
+        total_steps=total_steps,
+        micro_batches=timeline.micro_batches / steps,
+        ranks=ranks.gather({part: total / steps for part, total in parts.items()}),
+        seconds_between_operators=timeline.seconds_between_operators() / steps,
+        operators=costs,
+        trace=file,
+    )
+    return ranks.gather_objects(own if ranks.is_main else None)[0] or own

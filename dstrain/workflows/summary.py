@@ -1,0 +1,97 @@
+"""What a run says of itself after its last step."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+
+from dstrain.checkpoint.store import BEST
+from dstrain.core.logs import capture
+from dstrain.core.logs.messages import one_line
+from dstrain.core.protocols import Progress
+from dstrain.core.run_files import METRICS
+from dstrain.core.run_logs import read_log
+from dstrain.loop.callbacks.best import Best
+from dstrain.loop.callbacks.divergence import Divergence
+from dstrain.workflows.banner import log_path, row
+from dstrain.workflows.build import watched_metric
+from dstrain.workflows.job import Job
+
+
+def sum_up(
+    job: Job,
+    progress: Progress,
+    last: Mapping[str, float],
+    best: Best | None,
+    divergence: Divergence,
+    seconds: float,
+) -> None:
+    """`last` is the last value logged of each metric."""
+    if job.plan.options.fast_dev_run:
+        return
+    shown = [name for name in last if name == "loss" or name.startswith("eval_")]
+    if figures := [
+        f"{one_line(name)} {last[name]:.4f}" for name in shown if last[name] is not None
+    ]:
+        row("Last", "  ".join(figures))
+    if job.ranks.is_main:
+        row("Best", *_best_evaluation(job, progress, best))
+    row("Warning", *_warnings(last, divergence))
+    if steps := progress.step - job.start.position.step:
+        memory = last.get("peak_memory_bytes")
+        peak = f", and at most {memory / 2**30:.1f} GiB on rank 0" if memory else ""
+        row("Took", f"{timedelta(seconds=round(seconds))} for {steps} step(s){peak}")
+    count = capture.warnings_logged
+    log = job.folder.shown / log_path(job).relative_to(job.folder.path)
+    row("Log", f"{log}{f', with {count} warning(s) from libraries' if count else ''}")
+    row("Next", *_next_commands(job, progress, best))
+
+
+def _best_evaluation(job: Job, progress: Progress, best: Best | None) -> Iterator[str]:
+    """Name the best evaluation if it is not the last, and say how to get that model."""
+    metric, is_up = watched_metric(job)
+    lines = read_log(job.folder.path / METRICS)
+    values = {line["step"]: line[metric] for line in lines if metric in line}
+    if best and best.step:
+        step, value = best.step, best.value
+    elif finite := {step: value for step, value in values.items() if value is not None}:
+        step = (max if is_up else min)(reversed(finite), key=finite.__getitem__)
+        value = finite[step]
+    else:
+        return
+    if step == max(values, default=progress.step):
+        return
+    yield f"{one_line(metric)} {value:.4f}, of step {step}"
+    folder = job.folder.shown
+    if not step:
+        yield "That is the model from before training."
+    elif step not in job.folder.shelf.steps():
+        yield "That model was not kept. Train in a new --output_dir with --load_best_model_at_end."
+    elif not job.plan.options.load_best_model_at_end:
+        places = (folder / f"checkpoint-{step}", folder / f"model-{step}")
+        yield shlex.join(["dstrain", "export", *map(str, places)])
+    elif not progress.interruption:
+        yield "That is the model that was exported."
+
+
+def _warnings(last: Mapping[str, float], divergence: Divergence) -> Iterator[str]:
+    if verdict := divergence.verdict():
+        yield verdict
+    if skipped := last.get("skipped_updates"):
+        yield f"{skipped:.0f} update(s) were skipped, because their gradient was not finite."
+
+
+def _next_commands(job: Job, progress: Progress, best: Best | None) -> Iterator[str]:
+    options, path = job.plan.options, job.folder.shown
+    folder = shlex.quote(str(path))
+    yield f"dstrain report {folder}"
+    if "tensorboard" in options.report_to:
+        yield f"tensorboard --logdir {shlex.quote(str(path / 'tensorboard'))}"
+    if progress.interruption or not options.model_name_or_path:
+        return
+    rows = "" if job.metrics else " --dataset ROWS"  # by default, the run's evaluation rows
+    yield f"dstrain predict {folder}{rows} --output predictions.jsonl"
+    if options.task in ("causal_lm", "dpo") and (path / "chat_template.jinja").exists():
+        yield f"dstrain chat {folder}"
+    if (path / "adapter_config.json").exists():
+        source = path / BEST if options.load_best_model_at_end and best and best.step else path
+        yield shlex.join(["dstrain", "export", str(source), str(path / "merged"), "--merge"])

@@ -1,0 +1,1 @@
+"""`dstrain.Trainer`: training your own PyTorch module on the same loop as every other run."""

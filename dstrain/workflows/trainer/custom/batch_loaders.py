@@ -1,0 +1,197 @@
+"""Feeds over a user's data. A rank loads only its own examples of each step."""
+
+import itertools
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from dstrain.config.planning.facts import Position
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.distributed.supervisor import PREEMPTION_SIGNALS
+from dstrain.core.protocols import LazyBatches, Progress, Step
+from dstrain.workflows.trainer.custom.batches import on_device
+from dstrain.workflows.trainer.custom.spilling import StepStore
+from dstrain.workflows.trainer.custom.splits import Split
+from dstrain.workflows.trainer.custom.task import Context, Task
+
+WEIGHT = "weight"
+_FILLER_EXAMPLES = 2  # BatchNorm refuses to train on one
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    data: Any
+    size: int  # its examples; 0 for a filler, which only keeps the other ranks company
+    weight: float
+    context: Context
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Turns the keys of steps into this rank's micro-batches."""
+
+    task: Task
+    ranks: Ranks
+    seed: int
+
+    def __call__(
+        self, split: Split, steps: Iterable[list[Any]], epoch: int, micro_size: int
+    ) -> Iterator[Iterator[tuple[Any, int]]]:
+        """Yield each step's batches with their sizes. Take all of one before the next."""
+        deals = (self._hands(keys, micro_size) for keys in steps)
+        for_loader, for_us = itertools.tee(deals)
+        hands = (hand or filler for deal, filler in for_loader for hand in deal)
+        batches = self._load(split, hands, epoch)
+        for deal, _ in for_us:
+            yield ((next(batches), len(hand)) for hand in deal)
+
+    def weigh(
+        self, loaded: Iterable[tuple[Any, int]], context: Context
+    ) -> tuple[LazyBatches, float]:
+        """The micro-batches, and what the step's summed loss is divided by."""
+        parts, store, device = [], StepStore(), self.ranks.device
+        is_summed = getattr(self.task, "is_summed", False)
+        for data, size in loaded:
+            weight = 0 if not size else 1 if is_summed else self.task.weight(data)
+            weight = size if weight is None else float(weight)
+            parts.append((store.keep(data), size, weight))
+
+        def make(part: tuple[Callable[[], Any], int, float]) -> MicroBatch:
+            load, size, weight = part
+            return MicroBatch(on_device(load(), device), size, weight, context, device)
+
+        total = 1 if is_summed else self.ranks.sum([sum(weight for *_, weight in parts)])[0]
+        return LazyBatches(make, parts), total
+
+    def _hands(self, keys: list[Any], micro_size: int) -> tuple[list[list[Any]], list[Any]]:
+        """Runs of nearly equal size, in the order of the micro-batches and then the ranks."""
+        world = self.ranks.size
+        count = world * math.ceil(len(keys) / (micro_size * world))
+        # Rather a filler than a hand of one, on which BatchNorm cannot train.
+        used = min(count, max(len(keys) // 2, math.ceil(len(keys) / micro_size)))
+        ends = [math.ceil(len(keys) * hand / used) for hand in range(count + 1)]
+        hands = [keys[start:end] for start, end in itertools.pairwise(ends)]
+        return hands[self.ranks.rank :: world], keys[:_FILLER_EXAMPLES]
+
+    def _load(self, split: Split, hands: Iterable[list[Any]], epoch: int) -> Iterator[Any]:
+        fetch, options = partial(split.fetch, seed=self.seed, epoch=epoch), split.loader_options
+        if not (options.get("num_workers") or options.get("pin_memory")):
+            return map(fetch, hands)
+        start = partial(_start_worker, options.get("worker_init_fn"))
+        loader: DataLoader[Any] = DataLoader(
+            _Hands(fetch),
+            batch_size=None,
+            sampler=hands,
+            collate_fn=_as_it_is,
+            generator=torch.Generator(),
+            **{**options, "worker_init_fn": start},
+        )
+        return iter(loader)
+
+
+@dataclass
+class TrainingFeed:
+    """An epoch goes through each split in turn. The position is its index and an offset in it."""
+
+    splits: Sequence[Split]
+    loading: Loading
+    batch_size: int
+    micro_size: int
+    total_steps: int
+    position: Position
+
+    def __iter__(self) -> Iterator[Step]:
+        while self.position.step < self.total_steps:
+            yield from self._rest_of_split()
+
+    def _rest_of_split(self) -> Iterator[Step]:
+        step, epoch, offset = self.position.step, self.position.epoch, self.position.offset
+        (index,) = self.position.streams or (0,)
+        split, lengths = self.splits[index], [one.length or 0 for one in self.splits]
+        steps = split.steps(self.loading.seed, epoch, self.batch_size, offset)
+        remaining = self.total_steps - step
+        # One more is read, to know whether the split ends with the last.
+        to_load, to_count = itertools.tee(itertools.islice(steps, remaining + 1))
+        sizes = itertools.pairwise(itertools.chain(map(len, to_count), [0]))
+        loaded = self.loading(split, itertools.islice(to_load, remaining), epoch, self.micro_size)
+        following = (index + 1) % len(self.splits)
+        after_split = partial(Position, epoch=epoch + (not following), streams=(following,))
+        self.position = after_split(step)  # for when nothing is left of it
+        for own, (size, next_size) in zip(loaded, sizes, strict=False):
+            starts_epoch, ends_epoch = not (index or offset), not (next_size or following)
+            step, offset = step + 1, offset + size
+            batches, total = self.loading.weigh(own, Context(step, epoch, split.name))
+            share = (sum(lengths[:index]) + offset) / sum(lengths) if all(lengths) else 0.0
+            self.position = (
+                Position(step, epoch, offset, (index,)) if next_size else after_split(step)
+            )
+            done = epoch + (1.0 if ends_epoch else min(1.0, share))
+            yield Step(step, done, batches, {WEIGHT: total or 1}, size, ends_epoch, starts_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.position)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = Position(**state)
+
+
+@dataclass(frozen=True)
+class EvaluationFeed:
+    """Every example once and in order, each time that it is iterated."""
+
+    split: Split
+    loading: Loading
+    micro_size: int
+    limit: int | None  # on the examples
+    progress: Progress
+
+    def __iter__(self) -> Iterator[Step]:
+        micro_size, now = self.split.batch_size or self.micro_size, self.progress
+        size = micro_size * self.loading.ranks.size
+        keys = itertools.chain.from_iterable(self.split.steps(self.loading.seed, 0, size))
+        capped = itertools.islice(keys, self.limit)
+        steps = iter(lambda: list(itertools.islice(capped, size)), [])
+        context = Context(now.step, int(now.epoch), self.split.name)
+        for number, own in enumerate(self.loading(self.split, steps, 0, micro_size), start=1):
+            batches, total = self.loading.weigh(own, context)
+            # A summed loss stays the sum over the whole data set.
+            is_summed = getattr(self.loading.task, "is_summed", False)
+            yield Step(
+                number, 0.0, batches, {WEIGHT: number == 1 if is_summed else total}, 0, False
+            )
+
+
+@dataclass(frozen=True)
+class _Hands(torch.utils.data.Dataset[Any]):
+    fetch: Callable[[list[Any]], Any]
+
+    def __getitem__(self, hand: list[Any]) -> Any:
+        return self.fetch(hand)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
+    """A launcher signals a rank's workers too, and the rank must still get to save."""
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo(PREEMPTION_SIGNALS).si_pid != os.getppid():
+            continue
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+        threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    if users_own:
+        users_own(number)

@@ -1,0 +1,343 @@
+"""The run behind a Trainer: planned anew for each call, on engines that are built once."""
+
+import contextlib
+import copy
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dstrain.checkpoint import snapshot
+from dstrain.checkpoint.adapter import plain_name
+from dstrain.checkpoint.manifest import VERSION
+from dstrain.checkpoint.reader import Checkpoint
+from dstrain.checkpoint.runs.folder import RunFolder
+from dstrain.checkpoint.runs.identity import default_output_dir, identify
+from dstrain.checkpoint.runs.resume import find_start, open_named
+from dstrain.checkpoint.saver import engine_entries, entries_of
+from dstrain.checkpoint.store import BEST
+from dstrain.checkpoint.stored import FROZEN, materialise
+from dstrain.config.options import RunConfig
+from dstrain.config.planning.advice import after_running_out, refusal
+from dstrain.core.distributed.environment import find_launcher
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.files import fingerprint
+from dstrain.core.logs.messages import muted, notice
+from dstrain.core.protocols import Progress, Stateful
+from dstrain.core.tensors import whole_shape
+from dstrain.data.counts import describe_sizes
+from dstrain.workflows import memory_guard
+from dstrain.workflows.finetune.inputs import machine_of, settle_common
+from dstrain.workflows.job import Job, Workload
+from dstrain.workflows.run import TrainResult, check_may_run, claimed_folder, run, with_seed
+from dstrain.workflows.trainer.custom.batches import by_example, cast, joined
+from dstrain.workflows.trainer.custom.fingerprints import data_fingerprint
+from dstrain.workflows.trainer.custom.planner import ModulePlanner
+from dstrain.workflows.trainer.custom.recipe import Recipe
+from dstrain.workflows.trainer.custom.splits import Split
+from dstrain.workflows.trainer.modules import (
+    MountedModules,
+    build_model,
+    metric_prefix,
+    without_weights,
+)
+
+
+class ModuleRun:
+    def __init__(
+        self, recipe: Recipe, train_data: Any, eval_data: Any, config: RunConfig, ranks: Ranks
+    ) -> None:
+        self._recipe, self._ranks, self._began = recipe, ranks, time.monotonic()
+        cwd = Path.cwd()
+        find_launcher()
+        machine = machine_of(ranks)
+        with ranks.together():
+            recipe.check(config)
+            options = ModulePlanner.completed(config, has_evaluation=eval_data is not None)
+            settings = settle_common(options, machine)
+        settings = with_seed(settings, ranks)
+        training = recipe.open_splits(train_data, "train", settings.options, ranks)
+        self._tests = recipe.open_splits(eval_data, "eval", settings.options, ranks)
+        with ranks.together():
+            recipe.check_names([*training, *self._tests])
+            self._planner = ModulePlanner(settings, machine, training, recipe.optimizer is not None)
+            self._data_fingerprint = data_fingerprint(training)
+            self._tests_fingerprint = data_fingerprint(self._tests) if self._tests else ""
+            # ZeRO-3 needs a config to build the model, whose shape the plan needs.
+            provisional = self._planner.provisional_plan()
+        if len(set(ranks.gather(self._data_fingerprint))) > 1:
+            notice("the ranks' data differs, so the layout changes the result; seed what makes it")
+
+        code = fingerprint(recipe.described())
+        self.model = build_model(recipe, provisional, ranks)
+        shapes = {name: tuple(whole_shape(p)) for name, p in self.model.named_parameters()}
+        self._model_fingerprint = fingerprint(shapes)
+        self._planner.measure(self.model)
+        own = ranks.on_main(lambda: [code, shapes, self._data_fingerprint])
+        folder = default_output_dir(settings.options, type(self.model).__name__, own)
+        self._planner.settings = self._planner.settings.with_defaults(
+            {"output_dir": folder}, "the default"
+        )
+        # Fixed now, since the caller may change the working directory before the next call.
+        self._folder = RunFolder(Path(str(self._options.output_dir)), cwd)
+        fixed = self._options.with_options({"output_dir": self._folder.path})
+        self._planner.settings = replace(self._planner.settings, options=fixed)
+        self._blank = _attempt(partial(without_weights, self.model))
+        self._mounted: MountedModules | None = None
+        self._progress = Progress(total_steps=0)
+        self._loaded: Path | None = None  # the checkpoint that the engines are known to match
+        self._restored: Checkpoint | None = None
+        self._statefuls: Mapping[str, Stateful] | None = None
+        self._job: Job | None = None
+        self._is_busy = self._is_torn = False
+
+    def train(self, max_steps: int | None, epochs: float | None) -> TrainResult:
+        if not self._planner.splits:
+            raise UserError("there is nothing to train on\nGive train_data.")
+        if self._is_torn or self._is_busy:
+            raise UserError(
+                "this Trainer is in the middle of a step, running or failed\n"
+                "Make another; it resumes from the last checkpoint."
+            )
+        with self._ranks.together():
+            self._planner.set_length(max_steps, epochs)
+        with claimed_folder(self._folder, self._options, self._ranks) as folder:
+            job = self._open_job(folder)
+            check_may_run(job)
+            with self._busy(), self._within_memory(job):
+                result = run(job, partial(self._workload, job))
+            self._is_torn = False
+            if self._mounted is None:  # the run was finished already
+                self._mount(job)
+            if result.step > job.start.position.step:
+                memory_guard.record_peak(job.plan, folder, self._ranks)
+                self._loaded = folder.shelf.path(result.step)
+                self._forget_restored()
+            has_best = result.best_history and not result.interruption
+            if self._options.load_best_model_at_end and has_best:
+                self._load_weights(
+                    open_named(folder.shelf.path(result.best_history[-1][0]), self._ranks)
+                )
+                self._loaded = None  # so that further training goes on from the last step
+        self._began = time.monotonic()
+        return result
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        splits = self._tests
+        if data is not None:
+            splits = self._recipe.open_splits(data, "eval", self._options, self._ranks)
+        if not splits:
+            raise UserError("there is nothing to evaluate on\nGive eval_data, or pass the data.")
+        mounted = self._ready()
+        evaluation = mounted.evaluation(splits, self._progress, is_capped=data is None)
+        callbacks = () if self._is_busy else self._recipe.callbacks  # which may be the caller
+        with self._busy():
+            return evaluation(self._progress, callbacks)
+
+    def predict(self, data: Any) -> Any:
+        splits = self._recipe.open_splits(data, "predict", self._options, self._ranks)
+        mounted, outputs = self._ready(), {}
+        task = mounted.task()
+        with mounted.as_exported():
+            for split in splits:
+                own = []
+                for step in mounted.feed(split, self._progress):
+                    for batch in step.micro_batches:
+                        output = mounted.inference.infer(partial(task.predict, batch=batch))
+                        own.append(by_example(output, batch.size) if batch.size else [])
+                turns = zip(*self._ranks.gather_objects(own), strict=True)
+                outputs[split.name] = joined(
+                    [row for hands in turns for hand in hands for row in hand]
+                )
+        return outputs.get("predict", outputs)
+
+    def cpu_model(self, is_best: bool) -> nn.Module:
+        if isinstance(self._blank, Exception):
+            raise UserError(
+                f"the model cannot be copied: {first_line(self._blank)}\n"
+                "Load the exported model.safetensors into a new one."
+            )
+        mounted = self._ready()
+        if is_best:
+            if self._ranks.on_main(self._folder.shelf.best_step) is None:
+                raise UserError("there is no best model yet\nTrain with eval_data first.")
+            stored = open_named(self._folder.path / BEST, self._ranks).all_models()
+            weights = materialise(stored["parameters"] | stored["buffers"])
+        else:
+            with mounted.as_exported():
+                weights = mounted.weights()
+        filled = {
+            id(blank): nn.Parameter(
+                cast(weights[plain_name(name)], torch.float32), blank.requires_grad
+            )
+            for name, blank in self._blank.named_parameters()
+        }
+        model: nn.Module = copy.deepcopy(self._blank, filled)
+        for (name, buffer), now in zip(model.named_buffers(), self.model.buffers(), strict=True):
+            buffer.data = weights.get(name, now).to("cpu", copy=True)
+        return model.eval()
+
+    def state(self) -> dict[str, Any]:
+        if not (engines := self._ready().engines):
+            raise UserError("without train_data there is no state to take\nUse cpu_model().")
+        assert self._job is not None
+        state = snapshot.gather_tree(engine_entries(engines), self._ranks)
+        checkpoint = self._job.start.checkpoint
+        if self._statefuls is None:
+            parts = checkpoint.all_state() if checkpoint else {}
+        else:
+            own = {name: part.state_dict() for name, part in self._statefuls.items()}
+            parts = self._ranks.gather_objects(own)[0]
+        frozen = entries_of({name: engine.frozen_state for name, engine in engines.items()})
+        head = {"version": VERSION, "step": self._progress.step, "run": self._job.identity}
+        return head | state | {"state": parts, FROZEN: snapshot.gather_tree(frozen, self._ranks)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """It becomes a checkpoint, and so is checked and resumed like any other."""
+        self._forget_restored()
+        name = f".restored-{self._ranks.on_main(secrets.token_hex)[:8]}"
+        folder = self._folder.path / name
+        self._ranks.on_main(lambda: snapshot.write_checkpoint(state, folder))
+        self._restored = open_named(str(folder), self._ranks)
+        try:
+            if self._mounted and not self._mounted.engines:
+                raise UserError(
+                    "this Trainer has been used without training\nLoad the state first."
+                )
+            job = self._open_job(self._folder, is_training=False)
+            if self._planner.splits:
+                check_may_run(job)
+        except UserError:
+            self._forget_restored()
+            raise
+        self._mount(job)
+
+    def close(self) -> None:
+        if self._mounted:
+            self._mounted.close()
+        self._forget_restored()
+
+    @property
+    def _options(self) -> RunConfig:
+        return self._planner.settings.options
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = was_busy
+
+    @contextlib.contextmanager
+    def _within_memory(self, job: Job) -> Iterator[None]:
+        question = self._planner.question(job.start.position, job.start.batch_size)
+        has_steps_left = job.start.position.step < job.plan.total_steps
+        if has_steps_left and (refused := refusal(job.plan, question)):
+            raise refused
+        memory_guard.suit_allocator(job.plan, self._ranks)
+        try:
+            with memory_guard.bounding_gaps(job.plan, self._ranks):
+                yield
+        except Exception as error:
+            if memory_guard.is_out_of_memory(
+                error
+            ):  # a note, since the caller may catch it by its type
+                error.add_note(after_running_out(job.plan, question))
+            raise
+
+    def _open_job(self, folder: RunFolder, is_training: bool = True) -> Job:
+        ranks, options = self._ranks, self._options
+        asked = str(self._restored.folder) if self._restored else options.resume_from_checkpoint
+        start = find_start(folder.shelf, asked, ranks, folder.cwd)
+        with ranks.together():
+            plan = self._planner.plan(start.position, start.batch_size)
+        identity = identify(plan, self._model_fingerprint, self._data_fingerprint)
+        stored = start.checkpoint
+        if stored and (not is_training or stored.step >= plan.total_steps):
+            # An earlier call to train() may have moved the end: that shortens nothing.
+            identity["total_steps"] = max(plan.total_steps, stored.run["total_steps"])
+        deadline = self._began + options.max_time if options.max_time else None
+        return Job(
+            model_name=type(self.model).__name__,
+            plan=plan,
+            identity=identity,
+            folder=folder,
+            start=start,
+            ranks=ranks,
+            deadline=deadline,
+            metrics=None,
+            evaluation_fingerprint=self._tests_fingerprint,
+            data_summary=describe_sizes(_size(self._planner.splits), 0, _size(self._tests)),
+            watched_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
+        )
+
+    def _workload(self, job: Job, progress: Progress) -> Workload:
+        memory_guard.announce(job.plan, job.folder, self._ranks)
+        work = self._mount(job).workload(job, self._planner.splits, self._tests, progress)
+        self._progress, self._statefuls, self._loaded = progress, work.statefuls, None
+        self._is_torn = True  # until the run comes back
+        return work
+
+    def _ready(self) -> MountedModules:
+        if self._mounted:
+            return self._mounted
+        job = self._open_job(self._folder, is_training=False)
+        if self._planner.splits:
+            with muted():
+                check_may_run(job)
+        if job.start.checkpoint:
+            notice(f"the model has the weights of {job.start.checkpoint.folder}")
+        return self._mount(job)
+
+    def _mount(self, job: Job) -> MountedModules:
+        """The engines, holding the state that the job starts from."""
+        checkpoint, source = job.start.checkpoint, self._options.load_weights_from
+        if self._mounted is None:
+            has_state = bool(self._planner.splits or checkpoint or source)
+            self._mounted = MountedModules(
+                self._recipe, self.model, job.plan, self._ranks, has_state
+            )
+            if source and not checkpoint:
+                self._load_weights(open_named(self._folder.cwd / source, self._ranks))
+        if checkpoint and checkpoint.folder != self._loaded:
+            for name, engine in self._mounted.engines.items():
+                goes_on = bool(self._planner.splits)
+                weights = {} if goes_on else {"model": checkpoint.whole_model(name)}
+                engine.load_state(weights or checkpoint.engine_state(name))
+            position = job.start.position
+            self._progress = Progress(job.plan.total_steps, position.step, position.epoch)
+            self._loaded, self._statefuls = checkpoint.folder, None
+        self._job, self._progress.engines = job, self._mounted.engines
+        return self._mounted
+
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
+        assert self._mounted is not None
+        for name, engine in self._mounted.engines.items():
+            engine.load_state({"model": checkpoint.whole_model(name)})
+
+    def _forget_restored(self) -> None:
+        if self._restored and self._ranks.is_main:
+            shutil.rmtree(self._restored.folder, ignore_errors=True)
+        self._restored = None
+
+
+def _size(splits: Sequence[Split]) -> int | None:
+    lengths = [split.length for split in splits]
+    return None if None in lengths else sum(filter(None, lengths))
+
+
+def _attempt(work: Any) -> Any:
+    """The result or the exception: a model that cannot be copied can still be trained."""
+    try:
+        return work()
+    except Exception as error:
+        return error

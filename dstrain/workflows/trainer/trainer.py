@@ -1,0 +1,151 @@
+"""`dstrain.Trainer`: the user's own module, data and loss, on the same loop as every other run."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dstrain.checkpoint import snapshot
+from dstrain.config.options import RunConfig
+from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.hardware import release_cached_memory
+from dstrain.core.distributed.ranks import join_as_asked
+from dstrain.core.distributed.world import World
+from dstrain.core.errors import UserError
+from dstrain.core.protocols import MODEL, Callback
+from dstrain.core.seeding import keeping_generators
+from dstrain.workflows.run import TrainResult
+from dstrain.workflows.trainer.custom.recipe import Recipe
+from dstrain.workflows.trainer.custom.task import Task
+from dstrain.workflows.trainer.run import ModuleRun
+
+_Model = nn.Module | Callable[[], nn.Module]
+_MakeOptimizer = Callable[..., Optimizer]
+_MakeScheduler = Callable[[Optimizer], Any]
+
+
+class Trainer:
+    """Trains any module, the same way under `python`, `torchrun` and `deepspeed`.
+
+    Make it, and call each method, on every rank. If `config.output_dir` holds a checkpoint of
+    this run, the model starts from there.
+
+    Args:
+        model: A module; a function that builds one, which ZeRO-3 shards as it is made; or a
+            mapping of either by name, to be updated one after the other in each step.
+        loss: Called as `loss(output, target)`; a Task; or None if the model returns its loss.
+        train_data, eval_data: A sequence or Dataset, a tuple of tensors, an iterable, a
+            DataLoader, a function that makes one of these, or a mapping of them by name.
+        collate_fn: Makes a batch of a list of examples. Default: torch's.
+        loader_options: By the name of a split, such as {"train": {"num_workers": 4}}.
+        metrics: By name, torchmetrics objects or functions of the output and the target.
+        optimizer: A function of the model, or an optimizer's class; or a mapping by model.
+        scheduler: A function of the optimizer; or a mapping by model.
+        scheduler_interval: "step", "epoch", or the evaluation metric that the scheduler follows.
+    """
+
+    def __init__(
+        self,
+        model: _Model | Mapping[str, _Model],
+        loss: Callable[..., Tensor] | Task | None = None,
+        train_data: Any = None,
+        eval_data: Any = None,
+        *,
+        config: RunConfig | None = None,
+        callbacks: Sequence[Callback] = (),
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        loader_options: Mapping[str, Mapping[str, Any]] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        optimizer: _MakeOptimizer | Mapping[str, _MakeOptimizer] | None = None,
+        scheduler: _MakeScheduler | Mapping[str, _MakeScheduler] | None = None,
+        scheduler_interval: str | None = None,
+    ) -> None:
+        config = config or RunConfig()
+        recipe = Recipe(
+            dict(model) if isinstance(model, Mapping) else {MODEL: model},
+            loss,
+            list(callbacks),
+            collate_fn,
+            loader_options or {},
+            dict((metrics or {}).items()),
+            optimizer,
+            scheduler,
+            scheduler_interval,
+        )
+        self._ranks = join_as_asked(config)
+        with self._guarded():
+            self._open: ModuleRun | None = ModuleRun(
+                recipe, train_data, eval_data, config, self._ranks
+            )
+
+    @property
+    def model(self) -> nn.Module:
+        """The module itself, or a ModuleDict of several. Under ZeRO-3 its weights are empty."""
+        return self._run.model
+
+    @property
+    def world(self) -> World:
+        """This rank, its peers, and the collectives between them."""
+        return World()
+
+    def train(
+        self, *, max_steps: int | None = None, num_train_epochs: float | None = None
+    ) -> TrainResult:
+        """Train to the end, save, and export. Either argument moves the end, to go further."""
+        with self._guarded():
+            return self._run.train(max_steps, num_train_epochs)
+
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The `eval_*` metrics of `data`, or of `eval_data`. Each example counts once."""
+        with self._guarded():
+            return self._run.evaluate(data)
+
+    def predict(self, data: Any) -> Any:
+        """The outputs for all of `data`, in its order, on the CPU and on every rank."""
+        with self._guarded():
+            return self._run.predict(data)
+
+    def cpu_model(self, *, best: bool = False) -> nn.Module:
+        """A plain copy on the CPU, as it would be exported: of the model now, or at its best."""
+        with self._guarded():
+            return self._run.cpu_model(best)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a checkpoint holds, with every tensor whole and on the CPU."""
+        with self._guarded():
+            return self._run.state()
+
+    def to_bytes(self) -> bytes:
+        """The same as bytes, without pickle."""
+        return snapshot.to_bytes(self.state_dict())
+
+    def load_state_dict(self, state: Mapping[str, Any] | bytes) -> None:
+        """Go on from a state, as a dict or as bytes, that was taken on any layout."""
+        with self._guarded():
+            self._run.restore(snapshot.from_bytes(state) if isinstance(state, bytes) else state)
+
+    def close(self) -> None:
+        """Free the optimizer's and the engine's memory. It may be called again."""
+        if self._open:
+            self._open.close()
+            self._open = None
+            release_cached_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with failing_as_one(self._ranks), keeping_generators():
+            yield
+
+    @property
+    def _run(self) -> ModuleRun:
+        if self._open is None:
+            raise UserError("this Trainer is closed\nMake another; it resumes from output_dir.")
+        return self._open

@@ -1,0 +1,112 @@
+"""The estimate in real runs, and in `dstrain plan`."""
+
+import contextlib
+import json
+import re
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from dstrain import UserError
+from dstrain.cli import main
+from dstrain.models.tasks.causal_lm import CausalLM
+from tests.rig import tiny
+from tests.rig.launch import flags
+from tests.rig.runs import DDP1, DDP2, assert_same, metrics, outcome_of, stop_after
+
+
+def planned(capsys, options):
+    assert main(["plan", "--json", *flags(options)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def record(run):
+    return json.loads((run.output_dir / "run.json").read_text())
+
+
+@pytest.mark.deepspeed
+def test_auto_may_change_its_layout_on_a_resume_and_learns_the_same(train, job, capsys, tmp_path):
+    options = job | {"ds_config": "auto", "output_dir": tmp_path / "auto"}
+    roomy = planned(capsys, options | {"world_size": 2})
+    first = train(DDP2, options, stop_after(2))
+    assert re.search(r"Chosen +DDP: it should be the fastest", train.output)
+    memory = record(first)["memory"]
+    assert memory["peak_bytes"] == roomy["memory"]["peak_bytes"]
+    assert memory["measured_peak_bytes"] > 2**27
+
+    second = train(DDP2, options, backend="deepspeed")
+    assert re.search(r"Chosen +DeepSpeed ZeRO-\d", train.output)
+    assert_same(outcome_of(second.output_dir), outcome_of(train(DDP1, job).output_dir))
+
+
+def test_what_cannot_fit_is_refused_before_the_weights_are_read(train, job, tmp_path):
+    tiny.llama_config().save_pretrained(tmp_path / "weightless")
+    tiny.word_tokenizer().save_pretrained(tmp_path / "weightless")
+    options = job | {"model_name_or_path": tmp_path / "weightless", "output_dir": tmp_path / "out"}
+    with pytest.raises(UserError, match=r"needs about \d+ MiB, and --memory_limit allows 64 MiB"):
+        train(DDP2, options, memory_limit="64MiB")
+    assert not (tmp_path / "out").exists()
+
+
+@contextlib.contextmanager
+def asking_for_too_much():
+    def sums(self, model, batch):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    with mock.patch.object(CausalLM, "sums", sums):
+        yield
+
+
+def test_running_out_of_memory_gives_the_estimate_and_what_to_try(train, job):
+    with pytest.raises(UserError, match="a rank ran out of memory") as failure:
+        train(DDP2, job, [asking_for_too_much])
+    assert re.search(r"The estimate for DDP .* was about \d+ MiB of", str(failure.value))
+    assert len(str(failure.value).splitlines()) == 3
+
+
+def a_small_disk():
+    return mock.patch.object(shutil, "disk_usage", lambda _: mock.Mock(free=100_000))
+
+
+def test_a_disk_too_small_for_the_checkpoints_is_a_warning(train, job):
+    run = train(DDP1, job, [a_small_disk], max_steps=1)
+    assert "lower --save_total_limit" in train.output
+    stored = sum(file.stat().st_size for file in run.output_dir.glob("checkpoint-1/rank*"))
+    assert record(run)["memory"]["checkpoint_bytes"] == pytest.approx(stored, rel=0.05)
+    assert len(metrics(run.output_dir)) == 1
+
+
+def test_a_plan_for_seventy_billion_weights_on_named_gpus(job, tmp_path, capsys):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256, "head_dim": 128}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "tie_word_embeddings": False}
+    tiny.llama_config(**sizes, **heads, num_hidden_layers=80).save_pretrained(tmp_path)
+    tiny.word_tokenizer().save_pretrained(tmp_path)
+    options = job | {"model_name_or_path": tmp_path, "precision": "fp16", "global_batch_size": 64}
+    options |= {"world_size": 64, "gpu": "H100", "ds_config": "auto"}
+    plan = planned(capsys, options)
+    assert plan["ds_config"]["zero_optimization"]["stage"] == 3
+    assert plan["memory"]["model_state_bytes"] == 16 * 70_553_706_496 / 64
+    assert plan["memory"]["caveats"] == ["unverified on a GPU"]
+    assert [row["fits"] for row in plan["layouts"]] == [False] * 4 + [True] * 3
+
+    assert main(["plan", *flags(options | {"ds_config": "zero2"})]) == 2
+    shown = capsys.readouterr()
+    assert re.search(
+        r"DeepSpeed ZeRO-3 +1 +0 +[\d.]+ GiB +[\d.]+ GiB +yes +1.00x \(fastest", shown.out
+    )
+    assert "Run it with --ds_config zero3:" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"nodes": 2}, "--nodes 2 is more than the 1 rank"),
+        ({"gpu": "H1000"}, "did you mean H100"),
+        ({"host_memory": "lots"}, "Give a size"),
+    ],
+)
+def test_a_machine_that_makes_no_sense(job, capsys, own, message):
+    assert main(["plan", *flags(job | own)]) == 2
+    assert message in capsys.readouterr().err
