@@ -21,7 +21,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from dstrain import cli
-from dstrain.checkpoint.store import Shelf
+from dstrain.checkpoint.store import CheckpointStore
 from dstrain.core.distributed.supervisor import reserved_port
 from dstrain.core.files import cache_folder
 from dstrain.core.run_logs import read_log
@@ -124,7 +124,7 @@ def kill_at_random(
     def is_busy(moment: str) -> bool:
         return bool(find(moment) - left_by_earlier_kills)
 
-    step = next(iter(Shelf(folder).steps()), 0)
+    step = next(iter(CheckpointStore(folder).steps()), 0)
     life = start(step + 1 if aim == "export" else ENDLESS)
     if aim == "tokenising":
         life.wait_until(lambda: is_busy("in tokenising"))
@@ -188,7 +188,7 @@ def main() -> None:
         moments = Counter(
             kill_at_random(start, killed, next(aims), draw) for _ in range(args.kills)
         )
-        steps = Shelf(killed).steps()[0] + 5
+        steps = CheckpointStore(killed).steps()[0] + 5
         start(steps).finish()
         Life([*arguments, "--max_steps", str(steps)], whole, 1, "zero0").finish()
         print(f"{args.kills} kills: {', '.join(f'{n} {at}' for at, n in sorted(moments.items()))}.")

@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks.data_scale import write_rows
 from benchmarks.harness import describe_machine
 from dstrain.core.run_logs import read_log
-from dstrain.data.costs import Prices
+from dstrain.data.costs import CostModel
 from dstrain.data.examples import Example
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.workflows.finetune.demo import CHAT_FILE
 from dstrain.workflows.finetune.demo.stand_in import make_stand_in
 
@@ -32,11 +32,13 @@ def assign(count: int, micro_size: int) -> str:
     lengths = np.clip(draw.lognormal(5, 0.6, count), 8, 1024).astype(int)
     rows = (np.r_[np.arange(20), draw.integers(100, 40_000, length)] for length in lengths)
     examples = [Example.of(row, 20 + len(row) // 4) for row in rows]
-    prices = Prices(576, target=0.2, borrowed=0.05)
+    cost_model = CostModel(576, target=0.2, borrowed=0.05)
     started = time.perf_counter()
-    deal = Dealer(RANKS, micro_size, max(map(len, examples)), prices, packed=True).deal(examples)
-    seconds, times = time.perf_counter() - started, np.array(prices.bill(examples).times)
-    slowest = sum(max(times[hand].sum() for hand in hands) for hands in deal)
+    assignment = MicroBatchScheduler(
+        RANKS, micro_size, max(map(len, examples)), cost_model, packed=True
+    ).assign(examples)
+    seconds, times = time.perf_counter() - started, np.array(cost_model.costs(examples).times)
+    slowest = sum(max(times[hand].sum() for hand in hands) for hands in assignment)
     return f"{seconds:.2f} s, {slowest * RANKS / times.sum() - 1:.1%} over an even split"
 
 

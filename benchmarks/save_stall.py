@@ -27,7 +27,7 @@ def run_rank(folder: Path) -> None:
 
     def save_both_ways(saver: Saver, progress: Any) -> None:
         def timed(name: str, work: Callable[[], object]) -> None:
-            saver.ranks.sum([0])
+            saver.ranks.all_reduce([0])
             started = time.perf_counter()
             work()
             stalls[name].append(time.perf_counter() - started)

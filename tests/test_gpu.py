@@ -9,7 +9,7 @@ import torch
 
 from dstrain.models import attention, kernels
 from dstrain.models.fusing import fuse
-from dstrain.models.packed_sequences import Documents
+from dstrain.models.packed_sequences import PackedSequences
 from dstrain.workflows.finetune.inputs import is_installed
 from tests.models import test_attention, test_kernels
 from tests.rig import oracle
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 
 def flash_agrees_with_blocks():
-    row = Documents([300, 41, 7, 1], [0, 200, 220, 0])
+    row = PackedSequences([300, 41, 7, 1], [0, 200, 220, 0])
     states = test_attention.states_for(row, device="cuda", dtype=torch.bfloat16)
     for window in (None, 64):
         rule = window and test_attention.sliding(window)

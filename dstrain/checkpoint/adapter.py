@@ -37,8 +37,8 @@ class Merged:
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
-    def read_whole(self, dtype: torch.dtype) -> torch.Tensor:
-        weight = self.base.read_whole(torch.float32)
+    def read_full(self, dtype: torch.dtype) -> torch.Tensor:
+        weight = self.base.read_full(torch.float32)
         self._update(weight)
         return weight.to(dtype)
 
@@ -61,12 +61,12 @@ class _LowRank(Merged):
         stack = stack.mT if self.transposed else stack
         experts, outputs, inputs = stack.shape
         # peft stores `down` as [experts * rank, in], but `up` as [out, rank * experts].
-        down = self.down.read_whole(torch.float32).view(experts, -1, inputs)
-        up = self.up.read_whole(torch.float32).view(outputs, -1, experts).permute(2, 0, 1)
+        down = self.down.read_full(torch.float32).view(experts, -1, inputs)
+        up = self.up.read_full(torch.float32).view(outputs, -1, experts).permute(2, 0, 1)
         for matrix, left, right in zip(stack, up, down, strict=True):
             matrix += self.scale * left @ right
         if self.magnitude:
-            stack *= (self.magnitude.read_whole(torch.float32) / stack.norm(dim=2))[..., None]
+            stack *= (self.magnitude.read_full(torch.float32) / stack.norm(dim=2))[..., None]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Bias(Merged):
     scale: float
 
     def _update(self, weight: torch.Tensor) -> None:
-        weight += self.scale * self.addend.read_whole(torch.float32)
+        weight += self.scale * self.addend.read_full(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class _TokenRows(Merged):
     rows: StoredTensor
 
     def _update(self, weight: torch.Tensor) -> None:
-        weight[self.token_ids] = self.rows.read_whole(torch.float32)
+        weight[self.token_ids] = self.rows.read_full(torch.float32)
 
 
 def adapter_weights(model: dict[str, Any]) -> dict[str, StoredTensor]:

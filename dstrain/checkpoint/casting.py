@@ -21,11 +21,11 @@ class Cast(LazyTensor):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        tensor: torch.Tensor = self.weight.read_whole(dtype or self.dtype)
+    def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor: torch.Tensor = self.weight.read_full(dtype or self.dtype)
         if _is_finite(tensor):
             return tensor
-        stored = self.weight.read_whole(torch.float32)
+        stored = self.weight.read_full(torch.float32)
         if (stored.isfinite() & ~tensor.isfinite()).any():
             raise UserError(
                 f"{self.name} would not be finite: it reaches {stored.abs().max():.3g}, which "
@@ -51,7 +51,7 @@ def cast_weights(weights: Mapping[str, Any], dtype: torch.dtype) -> dict[str, La
 def check_statistics(buffers: Mapping[str, LazyTensor]) -> None:
     """One bad batch spoils BatchNorm's statistics, even though its update is skipped."""
     for name, buffer in buffers.items():
-        if name.endswith(_STATISTICS) and not _is_finite(buffer.read_whole()):
+        if name.endswith(_STATISTICS) and not _is_finite(buffer.read_full()):
             raise _diverged(name)
 
 

@@ -145,7 +145,7 @@ def write_model(
         check_folder()
         raise UserError(
             f"cannot write the model to {folder}: {getattr(error, 'strerror', error)}\n"
-            f"{checkpoint.folder} is whole. Free some space or mend the permissions, and run again."
+            f"{checkpoint.folder} is whole. Free some space or fix the permissions, and run again."
         ) from None
     finally:
         remove(draft)
@@ -159,7 +159,7 @@ def _config_in(folder: Path) -> dict[str, Any]:
 def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None:
     (folder / "config.json").rename(folder / ADAPTED_CONFIG)
     cast = cast_weights(adapter_weights(model), getattr(torch, dtype_name))
-    weights = {key: weight.read_whole() for key, weight in cast.items()}
+    weights = {key: weight.read_full() for key, weight in cast.items()}
     save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     share_like_other_files(folder / ADAPTER_WEIGHTS)
 
@@ -202,7 +202,7 @@ def _write_shards(tensors: _Shard, folder: Path, max_bytes: int) -> None:
             if len(shards) > 1
             else "model.safetensors"
         )
-        weights = {name: tensor.read_whole() for name, tensor in shard.items()}
+        weights = {name: tensor.read_full() for name, tensor in shard.items()}
         save_file(weights, folder / file, metadata={"format": "pt"})
         del weights  # before the next shard is read
         share_like_other_files(folder / file)

@@ -92,7 +92,7 @@ class _Conversion:
 
     def take(self, key: str, dtype: torch.dtype) -> torch.Tensor:
         if key not in self._outputs:
-            tensors = {name: weight.read_whole(dtype) for name, weight in self.inputs.items()}
+            tensors = {name: weight.read_full(dtype) for name, weight in self.inputs.items()}
             self._outputs = loading.revert_weight_conversion(self.model, tensors)
         return self._outputs.pop(key)
 
@@ -105,7 +105,7 @@ class _Converted(LazyTensor):
     dtype: torch.dtype
     is_transposed: bool
 
-    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         tensor = self.conversion.take(self.key, dtype or self.dtype)
         tensor = tensor.mT if self.is_transposed else tensor
         # A copy, because one expert's view would keep all the experts in memory.

@@ -62,7 +62,7 @@ class Checkpoint:
         average = self._tree["models"].get(name + AVERAGE)
         return state | {"average": average} if average else state
 
-    def whole_model(self, name: str = MODEL) -> dict[str, Any]:
+    def full_model(self, name: str = MODEL) -> dict[str, Any]:
         """As it is exported: with the frozen weights, from the hub if they were left there."""
         model = self.averaged_model(name)
         return model | {"parameters": model["parameters"] | pinned_tensors(model.get("pinned"))}
@@ -75,12 +75,12 @@ class Checkpoint:
         """Several models as one, whose names start with theirs, as a ModuleDict's do."""
         names = [name for name in self._tree["models"] if not name.endswith(AVERAGE)]
         if names == [MODEL]:
-            return self.whole_model()
+            return self.full_model()
         return {
             kind: {
                 f"{name}.{key}": f"{name}.{value}" if kind == "aliases" else value
                 for name in names
-                for key, value in self.whole_model(name)[kind].items()
+                for key, value in self.full_model(name)[kind].items()
             }
             for kind in ("parameters", "buffers", "aliases")
         }

@@ -19,7 +19,7 @@ from dstrain.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
-from dstrain.checkpoint.store import Shelf
+from dstrain.checkpoint.store import CheckpointStore
 from dstrain.checkpoint.stored import FROZEN
 from dstrain.checkpoint.writer import PartWriter
 from dstrain.core.distributed.hardware import free_host_memory
@@ -44,7 +44,7 @@ class Contents:
 @dataclass
 class Saver(Callback):
     contents: Contents
-    shelf: Shelf
+    store: CheckpointStore
     ranks: Ranks
     limit: int
     best_step: Callable[[], int | None]
@@ -69,9 +69,9 @@ class Saver(Callback):
             self.previous = None
         is_leaving = progress.stop_requested or progress.interruption
         must_wait = is_leaving or not self.in_background
-        room = 0 if must_wait else free_host_memory() // (2 * self.ranks.seat.local_size)
-        draft = self.shelf.draft(progress.step)
-        writer = PartWriter(draft, self.ranks.rank, room, lambda: self.shelf.is_claimed)
+        room = 0 if must_wait else free_host_memory() // (2 * self.ranks.local.local_size)
+        draft = self.store.draft(progress.step)
+        writer = PartWriter(draft, self.ranks.rank, room, lambda: self.store.is_claimed)
         writer.add(engine_entries(self.contents.engines))
         writer.add(
             (("state", name), one.state_dict()) for name, one in self.contents.statefuls.items()
@@ -90,15 +90,15 @@ class Saver(Callback):
         if pending:
             pending.result()
 
-    def linger(self) -> None:
+    def wait_for_pending(self) -> None:
         """Give the save under way time to end, before a failure breaks the ranks' connections."""
         if self._pending:
-            wait([self._pending], self.ranks.watch.timeout / 2)
+            wait([self._pending], self.ranks.watchdog.timeout / 2)
 
     def on_start(self, progress: Progress) -> None:
         # A state that cannot be stored is better met now than at the first save.
         for name, one in self.contents.statefuls.items():
-            PartWriter(self.shelf.folder, 0, room=2**62).add([((name,), one.state_dict())])
+            PartWriter(self.store.folder, 0, room=2**62).add([((name,), one.state_dict())])
         self._step_began = time.monotonic()
 
     def on_step(self, progress: Progress) -> None:
@@ -113,7 +113,7 @@ class Saver(Callback):
 
     def _can_link_to_previous(self) -> bool:
         """The user may have moved it away, or something may have damaged it."""
-        self.shelf.check_claim()
+        self.store.check_claim()
         if (previous := self.previous) is None:
             return False
         try:
@@ -128,29 +128,29 @@ class Saver(Callback):
             writer.add_file(f"{ASSETS}/{name}", content)
         parts = self._writers.gather([writer.tree, writer.files, writer.failure])
         self._writers.on_main(lambda: self._publish(parts, step, best))
-        self.previous = self.shelf.path(step)
+        self.previous = self.store.path(step)
         self._warn_if_slow(self._longest_step + time.monotonic() - started)
 
     def _publish(self, parts: list[Any], step: int, best: int | None) -> None:
-        self.shelf.check_claim()
-        draft = self.shelf.draft(step)
+        self.store.check_claim()
+        draft = self.store.draft(step)
         failure = next((failure for _, _, failure in parts if failure), None)
         if failure is None:
             try:
                 write_manifest(draft, self._manifest(parts, step))
-                self.shelf.publish(step)
-                self.shelf.point(best)
-                self.shelf.prune(self.limit, best)
+                self.store.publish(step)
+                self.store.point(best)
+                self.store.prune(self.limit, best)
                 return
             except OSError as error:
                 failure = f"{error.filename or draft}: {error.strerror}"
             except Damaged as damage:
                 failure = f"{self.previous} was damaged meanwhile: {damage}"
-        self.shelf.check_claim()
+        self.store.check_claim()
         remove(draft)
         raise UserError(
-            f"saving {self.shelf.path(step)} failed: {failure}\nEarlier checkpoints are whole. "
-            "Free some space or mend the folder's permissions, then run the same command."
+            f"saving {self.store.path(step)} failed: {failure}\nEarlier checkpoints are whole. "
+            "Free some space or fix the folder's permissions, then run the same command."
         )
 
     def _manifest(self, parts: list[Any], step: int) -> dict[str, Any]:
@@ -158,11 +158,11 @@ class Saver(Callback):
         for tree, files, _ in parts:
             merge(manifest, tree | {"files": files})
         if self.previous:
-            merge(manifest, _link_frozen(self.previous, self.shelf.draft(step)))
+            merge(manifest, _link_frozen(self.previous, self.store.draft(step)))
         for name in manifest["files"]:
-            if not (self.shelf.draft(step) / name).exists():
+            if not (self.store.draft(step) / name).exists():
                 raise UserError(
-                    f"{self.shelf.folder} is not the same folder on every machine\n"
+                    f"{self.store.folder} is not the same folder on every machine\n"
                     "Put --output_dir on a shared file system."
                 )
         return manifest

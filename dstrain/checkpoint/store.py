@@ -19,7 +19,7 @@ SET_ASIDE = "set-aside"
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointStore:
     """Only one rank may change it. Links in it are the user's, and are left as they are."""
 
     folder: Path
@@ -127,21 +127,21 @@ def locate(path: Path) -> Path:
         path = _pointed_at(path)
     if not path.is_dir():
         raise UserError(f"the checkpoint {path} does not exist\nCheck the path.")
-    shelf = Shelf(path)
+    store = CheckpointStore(path)
     return (
-        shelf.path(shelf.steps()[0]) if shelf.steps() and not (path / MANIFEST).exists() else path
+        store.path(store.steps()[0]) if store.steps() and not (path / MANIFEST).exists() else path
     )
 
 
 def _pointed_at(pointer: Path) -> Path:
     """A pointer has no checksum, so the checkpoints themselves say what it means."""
-    shelf = Shelf(pointer.parent)
-    step = next(iter(shelf.steps()), None) if pointer.name == LATEST else shelf.best_step()
+    store = CheckpointStore(pointer.parent)
+    step = next(iter(store.steps()), None) if pointer.name == LATEST else store.best_step()
     if step is None:
         raise UserError(
             f"{pointer.parent} has no {pointer.name} checkpoint\nName a checkpoint's own folder."
         )
-    name = shelf.path(step).name
+    name = store.path(step).name
     if pointer.is_file() and pointer.read_bytes().strip() != name.encode():
         notice(f"{pointer} is damaged or out of date; the {pointer.name} checkpoint is {name}")
-    return shelf.path(step)
+    return store.path(step)

@@ -35,7 +35,7 @@ class LazyTensor(ABC):
         return self.numel * self.dtype.itemsize
 
     @abstractmethod
-    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor: ...
+    def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class StoredTensor(LazyTensor):
                 values[first - start : end - start] = mapped[first - part.start : end - part.start]
         return values
 
-    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.read(0, self.numel, dtype).view(self.shape)
 
 
 def materialise(tree: Any, device: torch.device | str = "cpu") -> Any:
     """The same tree with its tensors read."""
     if isinstance(tree, StoredTensor):
-        return tree.read_whole().to(device)
+        return tree.read_full().to(device)
     if isinstance(tree, dict):
         return {key: materialise(value, device) for key, value in tree.items()}
     if isinstance(tree, list):

@@ -87,6 +87,6 @@ class _Grown(LazyTensor):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def read_whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        old = self.weight.read_whole(dtype)
+    def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        old = self.weight.read_full(dtype)
         return torch.cat([old, old.mean(0).expand(self.shape[0] - len(old), *self.shape[1:])])

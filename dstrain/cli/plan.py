@@ -18,7 +18,7 @@ from dstrain.config.planning.breakdown import PARTS, Pool, size
 from dstrain.config.planning.choosing import Candidate, best_of, best_of_each_layout
 from dstrain.config.planning.facts import Machine, Position
 from dstrain.config.planning.gpus import GPUS, with_gpu
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core import limits
 from dstrain.core.errors import UserError
@@ -30,9 +30,9 @@ _RANKS_PER_NODE = 8
 def run(arguments: Sequence[str]) -> int:
     config, own = _parser().parse_run(arguments)
     with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
-        plan, question = _plan(config, own)
-    candidates = best_of_each_layout(with_layout_open(question))
-    longest = question.data.longest
+        plan, plan_inputs = _plan(config, own)
+    candidates = best_of_each_layout(with_layout_open(plan_inputs))
+    longest = plan_inputs.data.longest
     if own.json:
         print(json.dumps(_as_json(plan, candidates) | {"planned_length": longest}, indent=2))
     else:
@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
             f"which has {longest:,} tokens. Longer ones need more memory; --streaming plans for "
             "the full length."
         )
-    if error := refusal(plan, question):
+    if error := refusal(plan, plan_inputs):
         if own.gpu or config.memory_limit:
             raise error
         notice(f"on a machine like this one, {error}\nName another with --gpu or --memory_limit.")
@@ -68,7 +68,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, Question]:
+def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, PlanInputs]:
     machine = _machine(own)
 
     from dstrain.workflows.finetune import demo
@@ -78,12 +78,12 @@ def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, Question]:
     settings = settle_options(config, machine)
     if config.model_name_or_path is None:
         settings = demo.fill_in(settings, demo.is_model_at_hand())
-    question = open_inputs(settings, machine).question(Position(), kept_batch_size=None)
-    plan = plan_for(question)
+    plan_inputs = open_inputs(settings, machine).plan_inputs(Position(), kept_batch_size=None)
+    plan = plan_for(plan_inputs)
     is_for_here = not own.gpu and machine.nodes == 1
     if is_for_here and (warning := disk_warning(plan, Path(str(plan.options.output_dir)))):
         notice(warning)
-    return plan, question
+    return plan, plan_inputs
 
 
 def _machine(own: argparse.Namespace) -> Machine:
@@ -112,10 +112,10 @@ def _machine(own: argparse.Namespace) -> Machine:
 
 
 def _origins(plan: Plan) -> dict[str, str]:
-    document = plan.document
-    if document is None:
+    ds = plan.ds
+    if ds is None:
         return {}
-    return {path: document.name for path, _ in leaves(document.tree)} | document.origins
+    return {path: ds.name for path, _ in leaves(ds.tree)} | ds.origins
 
 
 def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def check_fit_train(options: RunConfig) -> None:
         )
 
 
-def options_to_rehearse(command: str, options: RunConfig) -> RunConfig:
+def options_for_dry_run(command: str, options: RunConfig) -> RunConfig:
     tell_of_unread(command, options, {*_NOT_REHEARSED, *_ONLY_VALIDATED} - {"output_dir"})
     kept = options.model_fields_set.difference(_NOT_REHEARSED)
     return RunConfig(**{name: getattr(options, name) for name in kept})

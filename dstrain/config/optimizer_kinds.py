@@ -16,7 +16,7 @@ class OptimizerKind:
     arguments: tuple[str, ...] = ()  # what optim_args may hold
     decays: bool = True
     # ZeRO hands an optimizer flat shards, which only an elementwise rule cannot tell from tensors.
-    needs_whole_tensors: str | None = None
+    needs_full_tensors: str | None = None
 
 
 OPTIMIZERS = {
@@ -37,21 +37,21 @@ OPTIMIZERS = {
         OptimizerKind(
             "Adafactor",
             arguments=("beta2_decay", "d"),
-            needs_whole_tensors="factors each matrix by rows and columns",
+            needs_full_tensors="factors each matrix by rows and columns",
         ),
         OptimizerKind(
             "Lamb",
             _ADAM_BETAS,
             1e-8,
             ("min_coeff", "max_coeff"),
-            needs_whole_tensors="scales each update by its tensor's norm",
+            needs_full_tensors="scales each update by its tensor's norm",
         ),
         OptimizerKind(
             "Muon",
             _ADAM_BETAS,
             1e-8,
             ("momentum", "nesterov", "ns_steps", "adjust_lr_fn"),
-            needs_whole_tensors="orthogonalises each matrix",
+            needs_full_tensors="orthogonalises each matrix",
         ),
         OptimizerKind(
             "LBFGS",
@@ -60,7 +60,7 @@ OPTIMIZERS = {
                 *("tolerance_grad", "tolerance_change"),
             ),
             decays=False,
-            needs_whole_tensors="searches along the whole gradient",
+            needs_full_tensors="searches along the whole gradient",
         ),
     )
 }

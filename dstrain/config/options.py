@@ -132,10 +132,10 @@ class RunConfig(BaseModel):
     top_p: Annotated[v.Positive, Field(le=1)] | None = _generation(
         None, "Sample from the likeliest tokens whose probabilities add up to this."
     )
-    top_k: v.Whole | None = _generation(
+    top_k: v.Gather | None = _generation(
         None, "Sample from this many of the likeliest tokens, or list this many classes; 0 is all."
     )
-    eval_samples: v.Whole = _generation(0, "Generate for this many rows at each evaluation.")
+    eval_samples: v.Gather = _generation(0, "Generate for this many rows at each evaluation.")
 
     dataset: v.Sources = _data(
         None, "The training rows: a file, folder, glob or hub name; several with commas between."
@@ -233,7 +233,7 @@ class RunConfig(BaseModel):
         "linear", "The schedule, such as linear, cosine or constant_with_warmup."
     )
     lr_scheduler_kwargs: v.Keywords = _optimizer({}, "Its further arguments, such as min_lr=1e-6.")
-    warmup_steps: v.Whole = _optimizer(0, "Steps over which the learning rate rises.")
+    warmup_steps: v.Gather = _optimizer(0, "Steps over which the learning rate rises.")
     warmup_ratio: v.Fraction = _optimizer(0.0, "The same, as a share of all steps.")
     seed: v.Seed = _optimizer(
         42, "Decides the order of the data, dropout, new weights and sampling."
@@ -292,7 +292,7 @@ class RunConfig(BaseModel):
     torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.")
     tf32: bool = _speed(False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.")
 
-    dataloader_num_workers: Annotated[v.Whole, Field(le=limits.PROCESSES)] = _trainer(
+    dataloader_num_workers: Annotated[v.Gather, Field(le=limits.PROCESSES)] = _trainer(
         0, "Processes on each rank that load examples."
     )
     sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", RESULT)

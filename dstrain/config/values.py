@@ -127,7 +127,7 @@ def _source(value: Any) -> Any:
 
 Sources = Annotated[Any, BeforeValidator(_sources)]
 FoldCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+Gather = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 BatchSize = Annotated[Count, Field(le=limits.BATCH_SIZE)]
 Length = Annotated[Count, Field(le=limits.TOKENS)]

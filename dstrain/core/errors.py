@@ -1,4 +1,4 @@
-"""Failures that the user can mend."""
+"""Failures that the user can fix."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ class UserError(Exception):
 
     @classmethod
     def listing(cls, heading: str, problems: Iterable[str], fix: str = "") -> "UserError":
-        """One message for several problems, so that one edit can mend them all."""
+        """One message for several problems, so that one edit can fix them all."""
         return cls("\n".join([heading, *(f"  {problem}" for problem in problems), fix]).rstrip())
 
 

@@ -59,7 +59,7 @@ class Sums(NamedTuple):
     """
 
     losses: Mapping[str, Tensor]  # each is divided by the step's total of the same name
-    metrics: Mapping[str, Tensor] = {}  # for `Task.figures`
+    metrics: Mapping[str, Tensor] = {}  # for `Task.compute_metrics`
     flops: float = 0.0  # where only running the model tells
 
 
@@ -126,7 +126,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class Feed(Protocol):
+class BatchLoader(Protocol):
     """Yields steps from a cursor that means the same on any layout."""
 
     def __iter__(self) -> Iterator[Step]: ...
@@ -137,7 +137,7 @@ class Task(Protocol):
 
     def sums(self, model: nn.Module, batch: Any) -> Sums: ...
 
-    def figures(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
+    def compute_metrics(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
         """What is logged of the metrics' totals. By default each is a sum and its count."""
         return {name: total / count for name, (total, count) in metrics.items() if count}
 

@@ -28,7 +28,7 @@ def forget_steps_after(step: int, path: Path) -> str:
         write_atomically(place, text)
     except OSError as error:
         raise UserError(
-            f"cannot write {place}: {error.strerror}\nFree some space or mend the permissions."
+            f"cannot write {place}: {error.strerror}\nFree some space or fix the permissions."
         ) from None
     return text
 

@@ -3,6 +3,6 @@
 import torch
 
 
-def whole_shape(parameter: torch.Tensor) -> torch.Size:
+def full_shape(parameter: torch.Tensor) -> torch.Size:
     """Under ZeRO-3 a parameter is an empty placeholder that carries its real shape."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))

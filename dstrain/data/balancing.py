@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dstrain.data.costs import Bill
+from dstrain.data.costs import Costs
 
 Hands = list[list[int]]
 _EVEN_ENOUGH = 1.002  # the slowest hand's time over the mean
@@ -15,14 +15,14 @@ _EXAMPLES_IN_A_BLOCK, _FEWEST_HANDS_IN_A_BLOCK = 512, 4
 _EXAMPLES_OFFERED = 64  # for a swap, by the slowest hand
 
 
-def pack(bill: Bill, count: int, room: int) -> Hands | None:
+def pack(costs: Costs, count: int, room: int) -> Hands | None:
     """Give each example, largest first, to the quickest hand with room; None if none has."""
     hands: Hands = [[] for _ in range(count)]
     taken = [0] * count
     ready = [(0, hand) for hand in range(count)]  # a heap, by time
     waiting: list[tuple[int, int, int]] = []  # for a smaller example; a heap, by the room taken
-    for position in np.argsort(np.negative(bill.rooms), kind="stable").tolist():
-        most_taken = room - bill.rooms[position]
+    for position in np.argsort(np.negative(costs.rooms), kind="stable").tolist():
+        most_taken = room - costs.rooms[position]
         while waiting and waiting[0][0] <= most_taken:
             heapq.heappush(ready, heapq.heappop(waiting)[1:])
         while ready and taken[ready[0][1]] > most_taken:
@@ -30,19 +30,19 @@ def pack(bill: Bill, count: int, room: int) -> Hands | None:
         if not ready:
             return None
         time, hand = ready[0]
-        heapq.heapreplace(ready, (time + bill.times[position], hand))
+        heapq.heapreplace(ready, (time + costs.times[position], hand))
         hands[hand].append(position)
-        taken[hand] += bill.rooms[position]
+        taken[hand] += costs.rooms[position]
     return hands
 
 
-def even_out(hands: Hands, bill: Bill, room: int) -> None:
+def even_out(hands: Hands, costs: Costs, room: int) -> None:
     """Swap examples between slow hands and others. With few in a hand, `pack` is uneven.
 
     A search for the best swap is quadratic, so it stays within a block of slow and quick hands.
     """
-    times, rooms = np.array(bill.times), np.array(bill.rooms)
-    totals = [sum(map(bill.times.__getitem__, hand)) for hand in hands]
+    times, rooms = np.array(costs.times), np.array(costs.rooms)
+    totals = [sum(map(costs.times.__getitem__, hand)) for hand in hands]
     slowest_first = sorted(range(len(hands)), key=lambda number: -totals[number])
     count = max(1, min(len(times) // _EXAMPLES_IN_A_BLOCK, len(hands) // _FEWEST_HANDS_IN_A_BLOCK))
     goal = _EVEN_ENOUGH * sum(totals) / len(hands)

@@ -28,13 +28,13 @@ class Link(NamedTuple):
     room: int
 
 
-class Bill(NamedTuple):
+class Costs(NamedTuple):
     times: list[int]
     rooms: list[int]
     shared_room: int  # that a micro-batch needs once, beside its examples' own
     links: Sequence[Link] = ()  # chains of them, each in order
 
-    def grouped(self, most_room: int, most_time: float) -> tuple[list[list[int]], "Bill"]:
+    def grouped(self, most_room: int, most_time: float) -> tuple[list[list[int]], "Costs"]:
         """Join linked examples into groups within these limits. Return those, and their bill."""
         groups = {position: [position] for position in range(len(self.times))}
         times, rooms = list(self.times), list(self.rooms)
@@ -45,11 +45,11 @@ class Bill(NamedTuple):
                 groups[example], times[example], rooms[example] = groups.pop(other), time, room
                 groups[example].append(example)
         times, rooms = ([each[last] for last in groups] for each in (times, rooms))
-        return list(groups.values()), Bill(times, rooms, self.shared_room)
+        return list(groups.values()), Costs(times, rooms, self.shared_room)
 
 
 @dataclass(frozen=True)
-class Prices:
+class CostModel:
     hidden_size: int
     target: float = 0.0  # the time that the output head takes for one
     borrowed: float = 1.0  # the room for a shared token: each example keeps its key and value
@@ -57,7 +57,7 @@ class Prices:
     mixer_chunk: int | None = None
 
     @classmethod
-    def of(cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None) -> "Prices":
+    def of(cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None) -> "CostModel":
         width, vocabulary = shape.hidden_size, getattr(config, "vocab_size", 0)
         # Not by getattr, which raises where the layers differ.
         heads, key_heads = map(vars(config).get, ("num_attention_heads", "num_key_value_heads"))
@@ -65,7 +65,7 @@ class Prices:
         target = vocabulary / (_MATRICES * width * shape.num_layers)
         return cls(width, target, 2 * share / _VECTORS_KEPT, mixer_chunk)
 
-    def bill(self, examples: Sequence[Item], longest: int = sys.maxsize) -> Bill:
+    def costs(self, examples: Sequence[Item], longest: int = sys.maxsize) -> Costs:
         """A prompt that all the examples start with is paid for once, unless mixers run it."""
         lengths = np.array(list(map(len, examples)), np.int64)
         targets = np.array([one.num_targets for one in examples], np.int64)
@@ -77,14 +77,14 @@ class Prices:
         if self.mixer_chunk:
             # Memory is measured on the longest example, so its own rounding is already counted.
             rooms = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
-            return Bill(times, rooms, 0)
+            return Costs(times, rooms, 0)
         saved = self._room_saved(shared)
         links = [
             Link(*pair, self._time(length) - self._time(shared), self._room_saved(length) - saved)
             for pair, length in zip(itertools.pairwise(order), prefixes[1:], strict=True)
             if length >= shared + _LONG_PREFIX
         ]
-        return Bill(times, (lengths - saved).tolist(), saved, links)
+        return Costs(times, (lengths - saved).tolist(), saved, links)
 
     def _room_saved(self, prefix: int) -> int:
         return prefix - math.ceil(prefix * self.borrowed)

@@ -166,7 +166,7 @@ class Labelled:
 
 
 @dataclass(frozen=True)
-class Transduction:
+class Seq2SeqExample:
     """For an encoder and a decoder."""
 
     prompt: Tokens

@@ -9,22 +9,22 @@ from typing import Any
 from dstrain.config.planning.facts import Position
 from dstrain.core.protocols import Callback, CollatingTask, LazyBatches, Progress, Step
 from dstrain.data.examples import unpacked
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.data.order import Draw, Examples, Sampler
 
 
 @dataclass(frozen=True)
-class StepMaker:
+class StepCollator:
     task: CollatingTask
-    dealer: Dealer
+    scheduler: MicroBatchScheduler
     rank: int
     count_flops: Callable[[Sequence[Any]], float] = lambda _: 0.0
 
     def __call__(
         self, examples: Sequence[Any], number: int, epoch: float, ends_epoch: bool
     ) -> Step:
-        deal = self.dealer.deal(examples)
-        hands = [[examples[index] for index in one[self.rank]] for one in deal]
+        assignment = self.scheduler.assign(examples)
+        hands = [[examples[index] for index in one[self.rank]] for one in assignment]
         batches = LazyBatches(self.task.collate, hands)
         flops = sum(map(self.count_flops, filter(None, hands)))
         # Every rank sees the whole step, so the totals need no collective.
@@ -33,11 +33,11 @@ class StepMaker:
 
 
 @dataclass
-class TrainingFeed(Callback):
+class TrainingLoader(Callback):
     """Makes the next step in a thread while this one trains. Its state is the step in training."""
 
     sampler: Sampler
-    make_step: StepMaker
+    collate_step: StepCollator
     batch_size: int
     total_steps: int
     position: Position
@@ -60,7 +60,7 @@ class TrainingFeed(Callback):
             progress.save_requested = True
 
     def _prepare(self, draw: Draw) -> tuple[Step, Position]:
-        step = self.make_step(draw.examples, draw.position.step, draw.epoch, draw.ends_epoch)
+        step = self.collate_step(draw.examples, draw.position.step, draw.epoch, draw.ends_epoch)
         return step, draw.position
 
     def state_dict(self) -> dict[str, Any]:
@@ -71,19 +71,19 @@ class TrainingFeed(Callback):
 
 
 @dataclass(frozen=True)
-class EvaluationFeed:
+class EvaluationLoader:
     """Every example once, each time that it is iterated."""
 
     examples: Examples
-    make_step: StepMaker
+    collate_step: StepCollator
 
     def __iter__(self) -> Iterator[Step]:
         done, count = 0, len(self.examples)
         for number, group in enumerate(
-            in_groups(self.examples, self.make_step.dealer.group_size), start=1
+            in_groups(self.examples, self.collate_step.scheduler.group_size), start=1
         ):
             done += len(group)
-            yield self.make_step(unpacked(group), number, done / count, done == count)
+            yield self.collate_step(unpacked(group), number, done / count, done == count)
 
 
 def in_groups(examples: Examples, size: int) -> Iterator[list[Any]]:

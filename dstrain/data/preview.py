@@ -16,7 +16,7 @@ from dstrain.data.examples import (
     Item,
     Labelled,
     Preference,
-    Transduction,
+    Seq2SeqExample,
     unpacked,
 )
 
@@ -45,7 +45,7 @@ def _shown(example: Item, tokenizer: Any) -> Text:
             return Text.assemble("Chosen:\n", answers[0], "\nRejected:\n", answers[1])
         case Labelled(input_ids, _, label):
             runs = [(False, decoded(input_ids) + "\n"), (True, label)]
-        case Transduction(prompt, target):
+        case Seq2SeqExample(prompt, target):
             runs = [(False, decoded(prompt) + "\n"), (True, decoded(target))]
         case Example(input_ids, labels):
             is_trained = np.append(False, labels[1:] != IGNORED)

@@ -67,8 +67,8 @@ def _written_messages(value: Any, field: str) -> Iterator[tuple[str, str, Fields
         if speaker in _ROLES:
             yield place, speaker, message
         elif not speaker and message.keys() >= {"human", "assistant"}:  # ms-swift's exchanges
-            question, reply = message.pop("human"), message.pop("assistant")
-            yield place, "user", {"content": question}
+            plan_inputs, reply = message.pop("human"), message.pop("assistant")
+            yield place, "user", {"content": plan_inputs}
             yield place, "assistant", message | {"content": reply}
         else:
             problem = f"has the role {speaker!r}" if speaker else "has no role"

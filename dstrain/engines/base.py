@@ -17,7 +17,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
 from dstrain.core.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.engines.average import Average
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.runner import Runner, RunnerInOneBlock, set_training
@@ -166,9 +166,9 @@ class BaseEngine(Engine, ABC):
         for name, parameter in self.frozen.items():
             if name in weights:
                 with self._whole(parameter):
-                    parameter.copy_(weights[name].read_whole())
+                    parameter.copy_(weights[name].read_full())
         for name, buffer in self._persistent_buffers().items():
-            buffer.copy_(state["model"]["buffers"][name].read_whole())
+            buffer.copy_(state["model"]["buffers"][name].read_full())
         if self._average:
             self._average.load(state.get("average", state["model"])["parameters"])
         self._skips_in_a_row = optimizer.get("skips_in_a_row", 0)
@@ -222,7 +222,7 @@ class BaseEngine(Engine, ABC):
 
     def _check_fit(self, weights: Mapping[str, Any]) -> None:
         parameters = self.trained | self.frozen
-        shapes = {name: tuple(whole_shape(p)) for name, p in parameters.items()}
+        shapes = {name: tuple(full_shape(p)) for name, p in parameters.items()}
         for name in (*self.trained, *weights):
             stored = weights[name].shape if name in weights else None
             if stored != shapes.get(name):

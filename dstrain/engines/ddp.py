@@ -42,7 +42,7 @@ class DDPBackend:
         return describe_torch_optimizer(self.plan.options)
 
     def load(self, load_model: Callable[[torch.dtype], T]) -> T:
-        with self.ranks.together():
+        with self.ranks.sync_errors():
             return load_model(torch.float32)
 
     def whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
@@ -164,7 +164,7 @@ class DDPEngine(BaseEngine):
                 self._clear()
                 again()
                 self._unscale_and_clip()
-            (loss,) = self.ranks.sum([self._loss])
+            (loss,) = self.ranks.all_reduce([self._loss])
             self._loss = None
             return loss
 
@@ -186,7 +186,7 @@ class DDPEngine(BaseEngine):
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         device = self.ranks.device
         for name, parameter in self.trained.items():
-            parameter.copy_(weights[name].read_whole())
+            parameter.copy_(weights[name].read_full())
             for key, value in materialise(state.get(name, {}), device).items():
                 self.optimizer.state[parameter][key] = torch_scalar(
                     key, value, self.optimizer, device

@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from dstrain.core.distributed.metric_reducer import Tally, add_into
+from dstrain.core.distributed.metric_reducer import MetricReducer, add_into
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.protocols import Callback, Feed, Inference, Metrics, Progress, Task
+from dstrain.core.protocols import BatchLoader, Callback, Inference, Metrics, Progress, Task
 
 
 @dataclass(frozen=True)
 class Evaluation:
     task: Task
     engine: Inference
-    feeds: Mapping[str, Feed]  # by the prefix of their metrics
+    loaders: Mapping[str, BatchLoader]  # by the prefix of their metrics
     ranks: Ranks
     weights: Callable[[], AbstractContextManager[Any]] = nullcontext  # puts them in place
 
@@ -27,23 +27,23 @@ class Evaluation:
             for callback in callbacks:
                 getattr(callback, hook)(progress, *arguments)
 
-        if not self.feeds:
+        if not self.loaders:
             return {}
         with self.weights():
             tell("on_evaluate_start")
             metrics = {
                 f"{prefix}_{name}": value
-                for prefix, feed in self.feeds.items()
-                for name, value in self._score(feed, tell).items()
+                for prefix, loader in self.loaders.items()
+                for name, value in self._score(loader, tell).items()
             }
             tell("on_evaluate", metrics)
         return metrics
 
-    def _score(self, feed: Feed, tell: Callable[..., None]) -> Metrics:
+    def _score(self, loader: BatchLoader, tell: Callable[..., None]) -> Metrics:
         losses: dict[str, Tensor] = {}
         metrics: dict[str, Tensor] = {}
         totals: Counter[str] = Counter()
-        for step in feed:
+        for step in loader:
             totals.update(step.totals)
             for batch in step.micro_batches:
                 tell("on_evaluate_batch_start", batch)
@@ -51,6 +51,6 @@ class Evaluation:
                 tell("on_evaluate_batch", batch)
                 add_into(losses, sums.losses)
                 add_into(metrics, sums.metrics)
-        (loss,) = self.ranks.sum([sum(losses[name] / totals[name] for name in losses)])
-        figures = self.task.figures(Tally(self.ranks)(metrics))
+        (loss,) = self.ranks.all_reduce([sum(losses[name] / totals[name] for name in losses)])
+        figures = self.task.compute_metrics(MetricReducer(self.ranks)(metrics))
         return {"loss": loss, **figures} if losses else figures

@@ -10,10 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dstrain.core.distributed.failure import failing_as_one
-from dstrain.core.distributed.metric_reducer import Tally, add_into
+from dstrain.core.distributed.failure import propagate_errors
+from dstrain.core.distributed.metric_reducer import MetricReducer, add_into
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.protocols import Callback, Engine, Feed, Metrics, Progress, Schedule, Step, Task
+from dstrain.core.protocols import (
+    BatchLoader,
+    Callback,
+    Engine,
+    Metrics,
+    Progress,
+    Schedule,
+    Step,
+    Task,
+)
 from dstrain.core.seeding import seed_everything
 from dstrain.loop.meter import Meter, Outcome
 
@@ -30,7 +39,7 @@ class Phase:
 
 @dataclass
 class Loop:
-    feed: Feed
+    loader: BatchLoader
     phases: Sequence[Phase]
     evaluate: Callable[[Progress, Sequence[Callback]], Metrics]
     log_due: Callable[[Step], bool]
@@ -40,21 +49,23 @@ class Loop:
     save: Callable[[Progress], None]
     finish_saving: Callable[[], None]
     callbacks: Sequence[Callback]
-    lookouts: Sequence[Callback]  # those whose `on_step` may ask to save or leave at any step
-    is_steered: bool  # whether there are users' callbacks, which may ask in any hook
+    early_callbacks: Sequence[
+        Callback
+    ]  # those whose `on_step` may ask to save or leave at any step
+    has_user_callbacks: bool  # whether there are users' callbacks, which may ask in any hook
     meter: Meter
-    tally: Tally
+    reducer: MetricReducer
     ranks: Ranks
     seed: int
 
     def __post_init__(self) -> None:
-        lookouts = set(map(id, self.lookouts))
-        self._others = [one for one in self.callbacks if id(one) not in lookouts]
+        early_callbacks = set(map(id, self.early_callbacks))
+        self._others = [one for one in self.callbacks if id(one) not in early_callbacks]
 
     def run(self, progress: Progress) -> None:
         """Train until the last step, or until a callback stops or interrupts the run."""
         # The other ranks hear of a failure first, since a callback may wait for them as it ends.
-        with self._ending(progress), failing_as_one(self.ranks, self.finish_saving):
+        with self._ending(progress), propagate_errors(self.ranks, self.finish_saving):
             self._tell("on_start", progress)
             if self.eval_on_start and progress.step == 0:
                 self.evaluate(progress, self.callbacks)
@@ -62,7 +73,7 @@ class Loop:
 
     def _train(self, progress: Progress) -> None:
         clock = time.perf_counter()
-        for step in self.feed:
+        for step in self.loader:
             if step.starts_epoch:
                 self._tell("on_epoch_start", progress)
             self._tell("on_step_start", progress)
@@ -72,7 +83,7 @@ class Loop:
             evaluates = is_last or self.eval_due(step)
 
             # Requests go in the step's one collective, unless more may come of what follows it.
-            early = None if evaluates or self.is_steered else self._requests(step, progress)
+            early = None if evaluates or self.has_user_callbacks else self._requests(step, progress)
             outcomes, flops, asked = self._over_all_ranks(step, outcomes, early)
             self.meter.add(step, outcomes, flops, time.perf_counter() - clock)
             if is_last or self.log_due(step):
@@ -85,7 +96,7 @@ class Loop:
                 callback.on_step(progress)
             if step.ends_epoch:
                 self._tell("on_epoch_end", progress)
-            save, stop, interrupt = asked or self.ranks.sum(self._requests(step, progress))
+            save, stop, interrupt = asked or self.ranks.all_reduce(self._requests(step, progress))
             leaving = self._settle(progress, bool(stop or is_last), bool(interrupt))
             if leaving or save:
                 self._tell("on_save_start", progress)
@@ -123,7 +134,7 @@ class Loop:
     def _requests(self, step: Step, progress: Progress) -> list[bool]:
         """What this rank asks for. No rank acts on it before all have heard, or it would wait."""
         progress.save_requested |= self.save_due(step)
-        for lookout in self.lookouts:
+        for lookout in self.early_callbacks:
             lookout.on_step(progress)
         return [progress.save_requested, progress.stop_requested, bool(progress.interruption)]
 
@@ -132,7 +143,9 @@ class Loop:
     ) -> tuple[dict[str, Outcome], float, list[float] | None]:
         shares = {phase: outcome.sums for phase, outcome in outcomes.items()}
         flops = step.flops + sum(outcome.flops for outcome in outcomes.values())
-        totals, (flops, *asked) = self.tally.of_groups(shares, [flops, *(requests or [False] * 3)])
+        totals, (flops, *asked) = self.reducer.of_groups(
+            shares, [flops, *(requests or [False] * 3)]
+        )
         outcomes = {phase: one._replace(sums=totals[phase]) for phase, one in outcomes.items()}
         return outcomes, flops, asked if requests else None
 

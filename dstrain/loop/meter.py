@@ -55,7 +55,7 @@ class Meter:
             "loss": sum(self.losses) / len(self.losses),
             "grad_norm": math.hypot(*(one.update.grad_norm for one in outcomes.values())),
             "learning_rate": next(iter(outcomes.values())).learning_rate,
-            **task.figures(dict(sorted(self.sums.items()))),
+            **task.compute_metrics(dict(sorted(self.sums.items()))),
             f"num_{self._unit}": self.num_tokens,
             f"{self._unit}_per_second": self._timed_tokens / self._timed_seconds,
         }

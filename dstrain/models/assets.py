@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 
 
-def export_assets(model: Any, blueprint: Blueprint) -> dict[str, bytes]:
-    tokenizer = blueprint.source.tokenizer
+def export_assets(model: Any, spec: ModelSpec) -> dict[str, bytes]:
+    tokenizer = spec.source.tokenizer
     with tempfile.TemporaryDirectory() as folder:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)

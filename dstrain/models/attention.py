@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from dstrain.models.layers import decoder_layers
-from dstrain.models.packed_sequences import Block, Documents, LocalRule
+from dstrain.models.packed_sequences import Block, LocalRule, PackedSequences
 from dstrain.models.scores import soft_capped_attention, with_sink_key
 from dstrain.models.unsupported import Unsupported
 
@@ -56,7 +56,7 @@ def _attend_within_documents(
     attention_mask: LocalRule | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    documents: Documents | None = None,
+    documents: PackedSequences | None = None,
     flash: bool = False,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # each head's sink
@@ -94,7 +94,7 @@ def _attend_within_documents(
 
 
 def _in_one_call(
-    states: list[Tensor], documents: Documents, window: int | None, scale: float | None
+    states: list[Tensor], documents: PackedSequences, window: int | None, scale: float | None
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -121,7 +121,7 @@ def _in_one_call(
 def _in_blocks(
     kernel: Callable[..., Tensor],
     states: list[Tensor],
-    documents: Documents,
+    documents: PackedSequences,
     rule: LocalRule | None,
     has_sink: bool = False,
 ) -> Tensor:

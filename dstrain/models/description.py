@@ -7,12 +7,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dstrain.core.logs.messages import say_table
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.models.dropout import has_dropout
 
 
 def describe_weights(model: nn.Module) -> str:
-    sizes = {parameter: whole_shape(parameter).numel() for parameter in model.parameters()}
+    sizes = {parameter: full_shape(parameter).numel() for parameter in model.parameters()}
     total, trained = sum(sizes.values()), sum(sizes[one] for one in sizes if one.requires_grad)
     if trained == total:
         return f"all {total:,} parameters are trained"
@@ -34,7 +34,7 @@ def layout_dependence(models: Sequence[nn.Module], syncs_batchnorm: bool) -> Ite
 
 def show_summary(model: nn.Module) -> None:
     def row(name: str, module: nn.Module) -> list[str]:
-        sizes = {p: whole_shape(p).numel() for p in module.parameters()}
+        sizes = {p: full_shape(p).numel() for p in module.parameters()}
         trained = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
         return [name, type(module).__name__, f"{sum(sizes.values()):,}", f"{trained:,}"]
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from dstrain.core.tensors import whole_shape
-from dstrain.data.examples import Example, Labelled, Preference, Transduction
-from dstrain.models.layers import last_feed_forward
+from dstrain.core.tensors import full_shape
+from dstrain.data.examples import Example, Labelled, Preference, Seq2SeqExample
+from dstrain.models.layers import last_mlp
 from dstrain.models.paths import lay_out
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -29,7 +29,7 @@ _REACHES |= dict.fromkeys(("full_attention", "attention", "hybrid"), "")
 class DecoderFlops:
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        last = last_feed_forward(model)
+        last = last_mlp(model)
         self._for_a_target = _of_head(model) + (_for_a_token(last, config) if last else 0)
         self._for_a_token = _for_a_token(model.get_decoder(), config)
         self._for_a_token -= self._for_a_target - _of_head(model)
@@ -69,7 +69,7 @@ class Seq2SeqFlops:
         self._for_a_target = _for_a_token(decoder, config) - crossing + _of_head(model)
         self._for_a_pair = sum(_attention_layers(config).values())
 
-    def __call__(self, examples: Sequence[Transduction]) -> float:
+    def __call__(self, examples: Sequence[Seq2SeqExample]) -> float:
         return sum(self._of(len(one.prompt), len(one.target)) for one in examples)
 
     def _of(self, source: int, target: int) -> float:
@@ -100,8 +100,8 @@ def _of_head(model: Any) -> float:
 
 def _of_matrices(parameters: Iterable[nn.Parameter]) -> float:
     """Two for each element going forward, two going back, and two more if it is trained."""
-    matrices = (one for one in parameters if len(whole_shape(one)) > 1)
-    return sum(math.prod(whole_shape(one)) * (6 if one.requires_grad else 4) for one in matrices)
+    matrices = (one for one in parameters if len(full_shape(one)) > 1)
+    return sum(math.prod(full_shape(one)) * (6 if one.requires_grad else 4) for one in matrices)
 
 
 def _for_a_pair(config: Any) -> float:

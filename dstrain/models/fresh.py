@@ -13,16 +13,18 @@ import torch
 import transformers
 from torch import nn
 
-Whole = Callable[[nn.Parameter], AbstractContextManager[Any]]
+Gather = Callable[[nn.Parameter], AbstractContextManager[Any]]
 # A module, the model whose initialiser knows it, and the name of the layer that it is in.
 _Place = tuple[nn.Module, Any, str]
 
 
 @torch.no_grad()
-def draw_weights(model: Any, twin: Any, names: Collection[str], seed: int, whole: Whole) -> None:
-    real = {twin.get_parameter(name): model.get_parameter(name) for name in names}
+def draw_weights(
+    model: Any, meta_model: Any, names: Collection[str], seed: int, whole: Gather
+) -> None:
+    real = {meta_model.get_parameter(name): model.get_parameter(name) for name in names}
     layers: dict[str, list[tuple[nn.Module, Any]]] = {}
-    for module, owner, layer in _children_first(twin, twin, "", layer=""):
+    for module, owner, layer in _children_first(meta_model, meta_model, "", layer=""):
         layers.setdefault(layer, []).append((module, owner))
     for layer, modules in layers.items():
         held = (p for module, _ in modules for p in module.parameters(recurse=False))

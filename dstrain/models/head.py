@@ -45,7 +45,7 @@ class TrainedRows(NamedTuple):
     weight: Tensor
 
 
-def teach_loss(head: nn.Module, rule: LogitRule) -> None:
+def install_chunked_cross_entropy(head: nn.Module, rule: LogitRule) -> None:
     """Make `head(hidden, targets)` return the losses, and how many targets had the highest logit.
 
     `head(hidden)` still returns logits. The loss must run inside one call of the head: ZeRO-3

@@ -38,7 +38,7 @@ def body_of(model: Any) -> Any:
     return body
 
 
-def feed_forward_of(layer: nn.Module) -> nn.Module | None:
+def mlp_of(layer: nn.Module) -> nn.Module | None:
     """The part that takes each token alone. A mixture's does too, but its router sees them all."""
     block = getattr(layer, "mlp", None)
     if not isinstance(block, nn.Module) or hasattr(block, "experts") or hasattr(block, "router"):
@@ -46,16 +46,16 @@ def feed_forward_of(layer: nn.Module) -> nn.Module | None:
     return block if len(inspect.signature(type(block).forward).parameters) == 2 else None
 
 
-def last_feed_forward(model: Any) -> nn.Module | None:
+def last_mlp(model: Any) -> nn.Module | None:
     stacks = _stacks(model.get_decoder())
-    return feed_forward_of(stacks[0][-1]) if len(stacks) == 1 else None
+    return mlp_of(stacks[0][-1]) if len(stacks) == 1 else None
 
 
 def skip_unwanted_rows(model: Any, is_on: bool) -> None:
     """Have the last layer run its feed-forward part only at the `WANTED` positions."""
     if skipper := vars(model).pop("_skipper", None):
         skipper.remove()
-    if is_on and (block := last_feed_forward(model)) is not None:
+    if is_on and (block := last_mlp(model)) is not None:
         vars(model)["_skipper"] = _Skipper(body_of(model), block)
 
 
@@ -86,7 +86,7 @@ class _Skipper:
         return output.new_zeros(self._shape).index_copy_(1, self._rows, output)
 
 
-def recompute(model: Any, tradeoffs: Tradeoffs) -> None:
+def checkpoint_activations(model: Any, tradeoffs: Tradeoffs) -> None:
     """Call it once the model has its kernels, since the tiles wrap them."""
     count, tiles = tradeoffs.checkpointed_layers, tradeoffs.feed_forward_tiles
     if not count:
@@ -95,7 +95,7 @@ def recompute(model: Any, tradeoffs: Tradeoffs) -> None:
     for stack in _stacks(model):
         for layer in stack[count:]:
             vars(layer)["gradient_checkpointing"] = False
-        for block in filter(None, map(feed_forward_of, stack[:count])) if tiles > 1 else ():
+        for block in filter(None, map(mlp_of, stack[:count])) if tiles > 1 else ():
             block.forward = partial(_in_tiles, block.forward, tiles)
 
 

@@ -15,8 +15,8 @@ from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice
 from dstrain.models.assets import export_assets
 from dstrain.models.dropout import disable_dropout
-from dstrain.models.fresh import Whole, draw_weights
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.fresh import Gather, draw_weights
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.tokenizer import GREW
 
 
@@ -28,20 +28,20 @@ class Loaded:
     adapter: dict[str, Any] | None
 
 
-class Loader:
-    def __init__(self, blueprint: Blueprint, whole: Whole) -> None:
-        self._blueprint, self._whole = blueprint, whole
-        self._twin = blueprint.twin()  # made now, since ZeRO-3 would shard it while loading
+class ModelLoader:
+    def __init__(self, spec: ModelSpec, whole: Gather) -> None:
+        self._spec, self._whole = spec, whole
+        self._meta_model = spec.meta_model()  # made now, since ZeRO-3 would shard it while loading
 
     def __call__(self, dtype: torch.dtype) -> Loaded:
-        source, options = self._blueprint.source, self._blueprint.options
+        source, options = self._spec.source, self._spec.options
         model, new = self._read(dtype)
-        draw_weights(model, self._twin, new, options.seed, self._whole)
-        new |= fit_vocabulary(model, self._blueprint)
+        draw_weights(model, self._meta_model, new, options.seed, self._whole)
+        new |= fit_vocabulary(model, self._spec)
         self._untie_head(model, dtype)
-        if self._blueprint.classes and source.tokenizer.pad_token is None:
+        if self._spec.classes and source.tokenizer.pad_token is None:
             source.tokenizer.pad_token_id = model.config.pad_token_id
-        assets = export_assets(model, self._blueprint)
+        assets = export_assets(model, self._spec)
         freeze_all_but_the_text_model(model)
         _keep_every_layer(model)
         if options.disable_dropout:
@@ -51,7 +51,7 @@ class Loader:
             from dstrain.models import lora  # peft is slow to import
 
             names = dict(model.named_parameters(remove_duplicate=False))
-            wrapped = lora.add_adapter(model, self._blueprint, new, self._whole)
+            wrapped = lora.add_adapter(model, self._spec, new, self._whole)
             assets[ADAPTER_CONFIG] = lora.adapter_config(wrapped, source)
             # peft stores resized embeddings even where it does not train them.
             carried = {name for name in names if source.adapter and source.adapter.holds(name)}
@@ -65,18 +65,18 @@ class Loader:
 
     def _read(self, dtype: torch.dtype) -> tuple[Any, set[str]]:
         """The model, and the weights that its files lack."""
-        blueprint, source = self._blueprint, self._blueprint.source
+        spec, source = self._spec, self._spec.source
         common = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
         if source.from_scratch:
-            model = blueprint.auto_class.from_config(blueprint.config(), **common)
+            model = spec.auto_class.from_config(spec.config(), **common)
             return model, set(dict(model.named_parameters(remove_duplicate=False)))
-        head = self._last_layer() if blueprint.replaces_base_head else None
+        head = self._last_layer() if spec.replaces_base_head else None
         if head:  # ZeRO-3's loader needs the first of these, and the plain loader the second
             common["key_mapping"] = {rf"^{re.escape(head)}\.": "replaced."}
             common["ignore_mismatched_sizes"] = True
-        model, report = blueprint.auto_class.from_pretrained(
+        model, report = spec.auto_class.from_pretrained(
             source.base,
-            config=blueprint.config(),
+            config=spec.config(),
             revision=source.commit,
             output_loading_info=True,
             use_kernels=False,  # the hub's are not probed, and displace ours at every `train()`
@@ -92,7 +92,7 @@ class Loader:
         if lacking := {
             name for name in missing if not (source.adapter and source.adapter.holds(name))
         }:
-            why = "has other classes, so it lacks" if blueprint.replaces_head else "lacks"
+            why = "has other classes, so it lacks" if spec.replaces_head else "lacks"
             notice(
                 f"{source.name} {why} {len(lacking)} weight(s), such as {min(lacking)}; "
                 "they start random"
@@ -106,7 +106,7 @@ class Loader:
         transformers' renaming of old keys garbles a few that are right already. Its plain loader
         then falls back to the key as it was, but its ZeRO-3 loader drops the tensor.
         """
-        paths = self._blueprint.source.fetch_weights() if missing else []
+        paths = self._spec.source.fetch_weights() if missing else []
         for path in (one for one in paths if one.suffix == ".safetensors"):
             with safe_open(path, "pt") as file:
                 found = missing.intersection(file.keys())
@@ -118,20 +118,20 @@ class Loader:
 
     def _untie_head(self, model: Any, dtype: torch.dtype) -> None:
         """transformers ties it all the same under ZeRO-3, and whenever the vocabulary grows."""
-        head, source = model.get_output_embeddings(), self._blueprint.source
+        head, source = model.get_output_embeddings(), self._spec.source
         is_tied = head is not None and head.weight is model.get_input_embeddings().weight
         if is_tied and (own := source.untied_head()) is not None:
             added = own.mean(0).expand(model.config.vocab_size - len(own), -1)
             head.weight = nn.Parameter(torch.cat([own, added]).to(head.weight.device, dtype))
 
     def _last_layer(self) -> str:
-        modules = self._twin.named_modules()
+        modules = self._meta_model.named_modules()
         return [str(name) for name, module in modules if isinstance(module, nn.Linear)][-1]
 
 
-def fit_vocabulary(model: Any, blueprint: Blueprint) -> set[str]:
+def fit_vocabulary(model: Any, spec: ModelSpec) -> set[str]:
     """Return the weights with rows for new tokens, which start at the mean of the old."""
-    source, options = blueprint.source, blueprint.options
+    source, options = spec.source, spec.options
     rows = source.vocabulary_size(options)
     if rows > model.config.get_text_config().vocab_size:
         torch.manual_seed(options.seed)

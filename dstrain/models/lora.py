@@ -24,9 +24,9 @@ from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice
 from dstrain.models import token_rows
 from dstrain.models.adapters import KEY_PREFIX, Adapter, LoraTargets
-from dstrain.models.fresh import Whole
+from dstrain.models.fresh import Gather
 from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 
 _TASK_TYPES = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}
@@ -36,14 +36,14 @@ _ADAPTER = "default"
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def add_adapter(model: Any, blueprint: Blueprint, new: Collection[str], whole: Whole) -> Any:
+def add_adapter(model: Any, spec: ModelSpec, new: Collection[str], whole: Gather) -> Any:
     """Change `model` in place. `new` names weights that its files lack, which must be saved."""
-    source = blueprint.source
-    torch.manual_seed(blueprint.options.seed)
+    source = spec.source
+    torch.manual_seed(spec.options.seed)
     # Not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
     with _refusals_explained(source), token_rows.reading_gathered_rows():
         adapter = source.adapter
-        config = _saved_config(adapter, model) if adapter else _config(model, blueprint, new)
+        config = _saved_config(adapter, model) if adapter else _config(model, spec, new)
         named = model.named_parameters(remove_duplicate=False)
         overwritten = [weight for name, weight in named if adapter and adapter.holds(name)]
         with _gathered(_ends(model) if config.trainable_token_indices else (), whole):
@@ -113,18 +113,18 @@ def _saved_config(adapter: Adapter, model: Any) -> Any:
     return config
 
 
-def _config(model: Any, blueprint: Blueprint, new: Collection[str]) -> Any:
-    options = blueprint.options
+def _config(model: Any, spec: ModelSpec, new: Collection[str]) -> Any:
+    options = spec.options
     task_type = _TASK_TYPES.get(str(options.task), "CAUSAL_LM")
     modules = dict(model.named_modules())
     heads = [name for name in modules if name.endswith(_HEADS) and task_type == "SEQ_CLS"]
     saved = modules_named(model, options.lora_modules_to_save, "--lora_modules_to_save")
     saved += sorted({name.rpartition(".")[0] for name in new})
     saved = [name for name in dict.fromkeys(saved) if not is_within(name, heads)]
-    targets = blueprint.lora_targets
+    targets = spec.lora_targets
     if not (targets and _fits(targets, modules)):
         targets = choose_targets(model, options, heads + saved)
-        rows = token_rows.choose_rows(model, blueprint, saved + targets.target_modules)
+        rows = token_rows.choose_rows(model, spec, saved + targets.target_modules)
         targets = replace(targets, trainable_token_indices=rows)
     return peft.LoraConfig(
         task_type=task_type,
@@ -161,7 +161,7 @@ def _ends(model: Any) -> list[nn.Parameter]:
 
 
 @contextmanager
-def _gathered(weights: Iterable[nn.Parameter], whole: Whole) -> Iterator[None]:
+def _gathered(weights: Iterable[nn.Parameter], whole: Gather) -> Iterator[None]:
     """Under ZeRO-3, gather the base weights that peft is about to read rows of or to overwrite."""
     with ExitStack() as stack:
         for weight in dict.fromkeys(weights):

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.models.adapters import KEY_PREFIX, LoraTargets, is_plain_name, matches, whole_patterns
 
 # People pass these whatever the family, and peft skips those that the model lacks.
@@ -78,7 +78,7 @@ def is_within(name: str, modules: Collection[str]) -> bool:
 def fused_experts(model: nn.Module) -> list[str]:
     """Return the names of the parameters that hold one matrix for each expert."""
     named = model.named_parameters()
-    return [name for name, weight in named if "expert" in name and len(whole_shape(weight)) == 3]
+    return [name for name, weight in named if "expert" in name and len(full_shape(weight)) == 3]
 
 
 def _is_default_target(model: Any, name: str) -> bool:
@@ -123,7 +123,7 @@ def _named_modules(
 
 
 def _named_parameters(model: Any, modules: Collection[str], options: RunConfig) -> list[str]:
-    matrices = [name for name, one in model.named_parameters() if len(whole_shape(one)) in (2, 3)]
+    matrices = [name for name, one in model.named_parameters() if len(full_shape(one)) in (2, 3)]
     return [
         name
         for word in whole_patterns(options.lora_target_parameters)
@@ -240,7 +240,7 @@ def _acts_as_linear(module: Any) -> bool:
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return True
     weights = {
-        name: torch.empty(whole_shape(weight), device="meta")
+        name: torch.empty(full_shape(weight), device="meta")
         for name, weight in module.named_parameters()
     }
     states = torch.empty(3, module.in_features, device="meta")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from dstrain.models.layers import decoder_layers
-from dstrain.models.packed_sequences import Documents
+from dstrain.models.packed_sequences import PackedSequences
 
 _DELTA_RULE_CHUNK = 64  # fixed in its kernels, where Mamba-2 has a setting
 
@@ -52,7 +52,7 @@ def separate_documents(model: nn.Module, is_on: bool) -> None:
 
 
 def _by_document(
-    mixer: nn.Module, *arguments: Any, documents: Documents | None = None, **keywords: Any
+    mixer: nn.Module, *arguments: Any, documents: PackedSequences | None = None, **keywords: Any
 ) -> Any:
     forward = partial(type(mixer).forward, mixer)
     if documents is None or len(documents.lengths) == 1:

@@ -17,7 +17,7 @@ from dstrain.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     source: ModelSource
     options: RunConfig  # with the task settled
     classes: Classes | None = None
@@ -93,7 +93,7 @@ class Blueprint:
             text.pad_token_id = config.pad_token_id = self._pad_token_id(text)
         return config
 
-    def twin(self) -> Any:
+    def meta_model(self) -> Any:
         """The model without storage."""
         with torch.device("meta"):
             return self.auto_class.from_config(
@@ -102,7 +102,7 @@ class Blueprint:
 
     def shape(self) -> ModelShape:
         return ModelShape.from_config(self.source.config.to_dict()) or ModelShape.from_parameters(
-            parameter.shape for parameter in self.twin().parameters()
+            parameter.shape for parameter in self.meta_model().parameters()
         )
 
     def _pad_token_id(self, text_config: Any) -> int:

@@ -72,7 +72,7 @@ class _Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Documents:
+class PackedSequences:
     """How a row is made up. A document leaves out the tokens that it shares with the one before."""
 
     lengths: Sequence[int]  # as laid out

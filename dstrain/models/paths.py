@@ -16,19 +16,19 @@ from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
 from dstrain.models.fusing import can_fuse, fuse
-from dstrain.models.head import LogitRule, teach_loss
+from dstrain.models.head import LogitRule, install_chunked_cross_entropy
 from dstrain.models.kernels import FUSED, Kernels
-from dstrain.models.layers import WANTED, body_of, last_feed_forward, skip_unwanted_rows
+from dstrain.models.layers import WANTED, body_of, last_mlp, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
-from dstrain.models.packed_sequences import Documents
-from dstrain.models.router_loss import balance_losses
+from dstrain.models.packed_sequences import PackedSequences
+from dstrain.models.router_loss import router_losses
 from dstrain.models.scores import take_over_temperature
 from dstrain.models.sequence_hooks import relay_documents, unreached_attention
 from dstrain.models.unsupported import Unsupported
 
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
 _Layout = tuple[dict[str, Any], list[Any], dict[str, Any]]
-_FILLER = Example(np.zeros(2, np.int32), np.full(2, IGNORED, np.int32))
+_DUMMY = Example(np.zeros(2, np.int32), np.full(2, IGNORED, np.int32))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ForwardPath:
             chunked_head=True,
             own_attention=model.config._attn_implementation,
             kernels=FUSED if options.fused_kernels and can_fuse(model) else None,
-            skips_rows=options.packing and last_feed_forward(model) is not None,
+            skips_rows=options.packing and last_mlp(model) is not None,
         )
 
     def __str__(self) -> str:
@@ -91,10 +91,12 @@ class ForwardPath:
             if model.config._attn_implementation != attention:
                 raise Unsupported("transformers has no way to tell it where an example ends")
         if self.chunked_head:
-            teach_loss(model.get_output_embeddings(), LogitRule.of(model.config.get_text_config()))
+            install_chunked_cross_entropy(
+                model.get_output_embeddings(), LogitRule.of(model.config.get_text_config())
+            )
 
     def collate(self, examples: Sequence[Example], device: torch.device) -> TokenBatch:
-        examples = examples or [_FILLER]
+        examples = examples or [_DUMMY]
         arrays, places, extras = (_packed if self.packed else _padded)(examples)
         labels = np.concatenate([example.labels[1:] for example in examples])
         predictors = np.concatenate([place[:-1] for place in places])
@@ -129,7 +131,7 @@ class ForwardPath:
             hits = (logits.argmax(1) == batch.targets).sum()
         if not balance:
             return Losses(losses, hits, None)
-        return Losses(losses, hits, balance_losses(model, output.router_logits, batch.places))
+        return Losses(losses, hits, router_losses(model, output.router_logits, batch.places))
 
 
 def _has_attention(model: Any) -> bool:
@@ -137,7 +139,7 @@ def _has_attention(model: Any) -> bool:
     return hasattr(model.config.get_text_config(), "num_attention_heads") or not mixers_of(model)
 
 
-def lay_out(examples: Sequence[Example]) -> tuple[list[int], Documents]:
+def lay_out(examples: Sequence[Example]) -> tuple[list[int], PackedSequences]:
     """The examples' order in one row, which has a prefix that they share only once."""
     # Sorted, the example that starts most like another comes right before it.
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
@@ -145,7 +147,7 @@ def lay_out(examples: Sequence[Example]) -> tuple[list[int], Documents]:
     # Each keeps a token of its own.
     borrowed = [0, *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
     lengths = [len(row) - shared for row, shared in zip(rows, borrowed, strict=True)]
-    return order, Documents(lengths, borrowed)
+    return order, PackedSequences(lengths, borrowed)
 
 
 def _packed(examples: Sequence[Example]) -> _Layout:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def has_balance_loss(model: Any) -> bool:
+def has_router_loss(model: Any) -> bool:
     """A dense model may have the class and config of a mixture of experts, so look for experts."""
     has_function = hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
     names = (name for name, _ in model.named_parameters())
@@ -16,7 +16,7 @@ def has_balance_loss(model: Any) -> bool:
     return has_function and has_experts and all(_sizes(model))
 
 
-def balance_losses(model: Any, router_logits: Sequence[Tensor], places: Sequence[Tensor]) -> Tensor:
+def router_losses(model: Any, router_logits: Sequence[Tensor], places: Sequence[Tensor]) -> Tensor:
     """The model's own loss for each example alone, so that the split of a step cannot matter."""
     loss = sys.modules[type(model).__module__].load_balancing_loss_func
     layers = torch.stack([logits.reshape(-1, logits.shape[-1]) for logits in router_logits])

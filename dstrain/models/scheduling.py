@@ -4,26 +4,26 @@ import math
 from typing import Any
 
 from dstrain.config.planning.batch import Batch
-from dstrain.data.costs import Prices
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.costs import CostModel
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.mixers import chunk_of_mixers
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 
 
-def dealer_for(
-    blueprint: Blueprint, model: Any, path: ForwardPath | None, batch: Batch, longest: int
-) -> Dealer:
+def scheduler_for(
+    spec: ModelSpec, model: Any, path: ForwardPath | None, batch: Batch, longest: int
+) -> MicroBatchScheduler:
     """There is no `path` for a classifier, an encoder-decoder model or generation."""
     config = model.config.get_text_config()
-    return Dealer(
+    return MicroBatchScheduler(
         batch.world_size,
         batch.micro_size,
         longest,
-        Prices.of(config, blueprint.shape(), chunk_of_mixers(model)),
+        CostModel.of(config, spec.shape(), chunk_of_mixers(model)),
         packed=bool(path and path.packed),
         longest_in_company=_longest_in_company(config),
-        limits_padding=bool(path and not path.packed and blueprint.options.packing),
+        limits_padding=bool(path and not path.packed and spec.options.packing),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from dstrain.models.layers import body_of, decoder_layers
-from dstrain.models.packed_sequences import Documents
+from dstrain.models.packed_sequences import PackedSequences
 
 
 def relay_documents(model: nn.Module, recipients: Sequence[nn.Module]) -> None:
@@ -38,7 +38,9 @@ def _mentions(kind: type[nn.Module], name: str) -> bool:
 
 class _Relay:
     def __init__(self, body: nn.Module, recipients: Sequence[nn.Module]) -> None:
-        self._documents: Documents | None = None  # kept for activation checkpointing's second pass
+        self._documents: PackedSequences | None = (
+            None  # kept for activation checkpointing's second pass
+        )
         self._hooks = [
             body.register_forward_pre_hook(self._note, with_kwargs=True),
             *(one.register_forward_pre_hook(self._hand_on, with_kwargs=True) for one in recipients),

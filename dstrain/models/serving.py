@@ -16,7 +16,7 @@ from huggingface_hub.errors import StrictDataclassError
 from dstrain.data.chat import ChatTemplate, probes
 from dstrain.data.chat.renderer import Renderer
 from dstrain.data.examples import IGNORED, Example
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.tokenizer import VISIBLE
 
 _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
@@ -30,7 +30,7 @@ _EVERY_ROLE = (
 def ready_to_serve(
     own: Mapping[str, bytes],
     source_files: Mapping[str, bytes],
-    blueprint: Blueprint,
+    spec: ModelSpec,
     sample: Sequence[Example],
 ) -> dict[str, bytes]:
     """Return all the files of an export but its weights.
@@ -38,17 +38,17 @@ def ready_to_serve(
     `own` are those that transformers wrote for the model and its tokenizer, and they replace the
     source's. `sample` has some of the examples that a language model is trained on.
     """
-    tokenizer, options = blueprint.source.tokenizer, blueprint.options
+    tokenizer, options = spec.source.tokenizer, spec.options
     files = {**source_files, **own}
     eos, markers = tokenizer.eos_token, set()
     if sample:
         stops = _stop_ids(tokenizer, sample)
-        _write_stops(files, stops, blueprint)
+        _write_stops(files, stops, spec)
         eos = tokenizer.convert_ids_to_tokens(stops[0]) if stops else eos
         markers = _markers(tokenizer, options.added_tokens, stops, sample)
     _write_tokenizer(files, tokenizer, eos, markers)
     is_rewritten = eos != tokenizer.eos_token and _keep_eos_of_templates(files, tokenizer.eos_token)
-    is_borrowed = options.chat_template_path or tokenizer.name_or_path != blueprint.source.base
+    is_borrowed = options.chat_template_path or tokenizer.name_or_path != spec.source.base
     is_several = isinstance(tokenizer.chat_template, dict)  # which a processor refuses to mix
     if tokenizer.chat_template and (is_rewritten or is_borrowed or is_several):
         _drop_other_templates(files, own)
@@ -70,9 +70,9 @@ def _stop_ids(tokenizer: Any, sample: Sequence[Example]) -> list[int]:
     return list(dict.fromkeys([*stops, *eos] if chats and chats >= texts else [*eos, *stops]))
 
 
-def _write_stops(files: dict[str, bytes], stops: list[int], blueprint: Blueprint) -> None:
+def _write_stops(files: dict[str, bytes], stops: list[int], spec: ModelSpec) -> None:
     """Put `stops` before the source's own in both configs."""
-    too_early = _ids_after_reasoning(blueprint.source.tokenizer) - set(stops[:1])
+    too_early = _ids_after_reasoning(spec.source.tokenizer) - set(stops[:1])
 
     def extend(settings: dict[str, Any], first: list[int]) -> list[int]:
         own = settings.get("eos_token_id")
@@ -86,7 +86,7 @@ def _write_stops(files: dict[str, bytes], stops: list[int], blueprint: Blueprint
         return
     with _edited(files, "generation_config.json") as generation:
         stops = extend(generation, stops)
-    whole = blueprint.source.config
+    whole = spec.source.config
     with _edited(files, "config.json") as config:
         parts = [(config, whole)] + [
             (config[key], getattr(whole, key))

@@ -7,25 +7,25 @@ from transformers.modeling_utils import load_state_dict
 
 from dstrain.checkpoint.hub_weights import pin
 from dstrain.checkpoint.naming import SourceNames
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 
 
-def describe_source(blueprint: Blueprint) -> dict[str, Any]:
+def describe_source(spec: ModelSpec) -> dict[str, Any]:
     """Return the names and shapes in the source's files, and the weights that are never loaded.
 
     Multi-token prediction layers are the usual example of the latter. A model of another class
     than its source, such as a new classifier, has no use for the source's names or its head.
     """
     # `dstrain check` may have cut the model, and the layers that it dropped are not meant here.
-    source = replace(blueprint.source, config=blueprint.source.published_config)
-    model = replace(blueprint, source=source).twin()
+    source = replace(spec.source, config=spec.source.published_config)
+    model = replace(spec, source=source).meta_model()
     record: dict[str, Any] = {
         "is_remote_code": bool(model.is_remote_code()),
         "vocab_size": getattr(source.config.get_text_config(), "vocab_size", None),
     }
     if model.is_remote_code():  # which an export does not run, so it cannot ask for these
         record["parameters"] = list(dict(model.named_parameters(remove_duplicate=False)))
-    classes = source.config.architectures or [type(model).__name__] * (not blueprint.classes)
+    classes = source.config.architectures or [type(model).__name__] * (not spec.classes)
     if source.from_scratch or type(model).__name__ not in classes:
         return record
     files = source.weight_files()

@@ -14,29 +14,27 @@ from torch import Tensor, nn
 
 from dstrain.core.logs.messages import notice, one_line
 from dstrain.models.head import TrainedRows
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.untrained import untrained_tokens
 
 _ADAPTER = "default"
 _TOKENS_SHOWN = 6
 
 
-def choose_rows(
-    model: Any, blueprint: Blueprint, taken: Collection[str]
-) -> dict[str, list[int]] | None:
+def choose_rows(model: Any, spec: ModelSpec, taken: Collection[str]) -> dict[str, list[int]] | None:
     """Return the rows to train, by module. `taken` names modules that are trained another way."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not blueprint.token_ids or head is None:
+    if not spec.token_ids or head is None:
         return None
     ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
-    free = [name for name in ends if name not in taken and not _is_frozen(name, blueprint)]
+    free = [name for name in ends if name not in taken and not _is_frozen(name, spec)]
     # peft would wrap a tied head along with its embedding, whatever else is done to the head.
     if len(free) == 1 and ends[free[0]] is embedding and head.weight is embedding.weight:
         return None
-    ids = untrained_tokens(model, blueprint.source, blueprint.token_ids) if free else []
+    ids = untrained_tokens(model, spec.source, spec.token_ids) if free else []
     if not ids:
         return None
-    tokens = blueprint.source.tokenizer.convert_ids_to_tokens(ids[:_TOKENS_SHOWN])
+    tokens = spec.source.tokenizer.convert_ids_to_tokens(ids[:_TOKENS_SHOWN])
     shown = one_line(" ".join(map(str, tokens))) + (" and more" * (len(ids) > _TOKENS_SHOWN))
     fact = f"{len(ids)} token(s) of the data have an untrained embedding or head row: {shown}"
     if not all(_is_supported(ends[name]) for name in free):
@@ -105,6 +103,6 @@ def _is_supported(layer: nn.Module) -> bool:
     return is_scaled or type(layer).forward in (nn.Embedding.forward, nn.Linear.forward)
 
 
-def _is_frozen(name: str, blueprint: Blueprint) -> bool:
-    patterns = (one for pattern in blueprint.options.freeze for one in (pattern, f"{pattern}.*"))
+def _is_frozen(name: str, spec: ModelSpec) -> bool:
+    patterns = (one for pattern in spec.options.freeze for one in (pattern, f"{pattern}.*"))
     return any(fnmatch.fnmatch(f"{name}.weight", pattern) for pattern in patterns)

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.models.source import ModelSource
 
 # Rows are the same if they are closer than this share of a typical row's distance from the mean.
@@ -36,7 +36,7 @@ def untrained_tokens(model: Any, source: ModelSource, used: Collection[int]) -> 
         return ids[torch.isin(ids, added)].tolist()
     # Reserved tokens, and the rows that only pad the vocabulary to a round size.
     spare = torch.cat([added[added < rows], torch.arange(min(len(tokenizer), rows), rows)])
-    matrices = _matrices(source, (rows, whole_shape(embedding.weight)[1]))
+    matrices = _matrices(source, (rows, full_shape(embedding.weight)[1]))
     verdicts = [_is_untrained(matrix, ids, spare) for matrix in matrices]
     if not verdicts:
         return []

@@ -56,6 +56,4 @@ def borrowed_weights(job: Job) -> dict[str, Any] | None:
     source = job.plan.options.load_weights_from
     if not source:
         return None
-    return {
-        "model": job.ranks.one_first(open_named(job.folder.cwd / source, job.ranks).whole_model)
-    }
+    return {"model": job.ranks.one_first(open_named(job.folder.cwd / source, job.ranks).full_model)}

@@ -7,13 +7,13 @@ from dstrain.checkpoint.saver import Contents, Saver
 from dstrain.config.consistency import tracks_best
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.environment import find_launcher
-from dstrain.core.distributed.metric_reducer import Tally
+from dstrain.core.distributed.metric_reducer import MetricReducer
 from dstrain.core.distributed.peak_flops import peak_flops
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.protocols import MODEL, Callback, Progress, Stateful
 from dstrain.core.run_files import RECORD
-from dstrain.data.loader import TrainingFeed
+from dstrain.data.loader import TrainingLoader
 from dstrain.loop.cadence import Cadence
 from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.divergence import Divergence
@@ -27,7 +27,7 @@ from dstrain.workflows.job import Job, Workload
 from dstrain.workflows.observers import build_diagnostics, build_observers
 
 DEFAULT_SAVE_SECONDS = 15 * 60
-_Lookout = FolderGuard | Preemption | TrainingFeed
+_Lookout = FolderGuard | Preemption | TrainingLoader
 
 
 def build_best(job: Job) -> Best | None:
@@ -58,7 +58,7 @@ def build_loop(
     divergence: Divergence | None = None,
 ) -> Loop:
     options, ranks = job.plan.options, job.ranks
-    (peak,) = ranks.sum([peak_flops(ranks.device, job.plan.precision, options.tf32)])
+    (peak,) = ranks.all_reduce([peak_flops(ranks.device, job.plan.precision, options.tf32)])
     meter = Meter(work.unit, peak)
     if len(work.trainees) > 1:  # adversaries' losses rise and fall by design
         divergence = None
@@ -69,11 +69,11 @@ def build_loop(
         show_summary(trainee.engine.model)
     # In this order: what adds to a log line comes before what writes it down.
     parts: dict[str, object] = {
-        "guard": FolderGuard(job.folder.shelf.check_claim) if ranks.is_main else None,
-        "feed": work.feed,
+        "guard": FolderGuard(job.folder.store.check_claim) if ranks.is_main else None,
+        "feed": work.loader,
         "meter": meter,
         **build_diagnostics(job, work),
-        **work.users_callbacks,
+        **work.user_callbacks,
         **{
             "schedule" if name == MODEL else f"schedule/{name}": one.schedule
             for name, one in work.trainees.items()
@@ -90,7 +90,7 @@ def build_loop(
     if _is_branch(job):  # which must not write into the other's curves
         restored = {name: part for name, part in restored.items() if not isinstance(part, Relay)}
     origin = job.start.checkpoint
-    if origin and origin.folder != job.folder.shelf.path(origin.step):
+    if origin and origin.folder != job.folder.store.path(origin.step):
         restored.pop("metrics", None)  # the checksum of another folder's file
     _restore(restored, origin)
 
@@ -98,7 +98,7 @@ def build_loop(
     resumed = job.start.checkpoint  # whose frozen part later checkpoints link to, if it is complete
     saver = Saver(
         Contents(progress.engines, work.statefuls, job.identity, work.assets, frozen),
-        job.folder.shelf,
+        job.folder.store,
         ranks,
         limit=options.save_total_limit,
         best_step=lambda: best.step if best else None,
@@ -107,7 +107,7 @@ def build_loop(
         in_background=job.plan.tradeoffs.saves_in_background,
     )
     return Loop(
-        feed=work.feed,
+        loader=work.loader,
         phases=[
             Phase(name, one.task, one.engine, one.schedule) for name, one in work.trainees.items()
         ],
@@ -117,12 +117,12 @@ def build_loop(
         save_due=_save_cadence(options, ranks),
         eval_on_start=options.eval_on_start,
         save=saver,
-        finish_saving=saver.linger,
+        finish_saving=saver.wait_for_pending,
         callbacks=[part for part in (*parts.values(), saver) if isinstance(part, Callback)],
-        lookouts=[part for part in parts.values() if isinstance(part, _Lookout)],
-        is_steered=any(ranks.gather(bool(work.users_callbacks))),
+        early_callbacks=[part for part in parts.values() if isinstance(part, _Lookout)],
+        has_user_callbacks=any(ranks.gather(bool(work.user_callbacks))),
         meter=meter,
-        tally=Tally(ranks),
+        reducer=MetricReducer(ranks),
         ranks=ranks,
         seed=options.seed,
     )
@@ -131,7 +131,7 @@ def build_loop(
 def _is_branch(job: Job) -> bool:
     """Whether it starts from a checkpoint in another run's folder."""
     origin = job.start.checkpoint
-    if not origin or job.folder.shelf.holds(origin.folder):
+    if not origin or job.folder.store.holds(origin.folder):
         return False
     return (origin.folder.resolve().parent / RECORD).exists()
 

@@ -13,10 +13,10 @@ from typing import Any, Self
 
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.saver import Saver
-from dstrain.config.commands import options_to_rehearse
+from dstrain.config.commands import options_for_dry_run
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.environment import find_launcher
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import Ranks, join_as_asked
 from dstrain.core.logs import capture
 from dstrain.core.protocols import Callback, Progress
@@ -39,14 +39,14 @@ class Take:
     saver: Saver
 
     def run(self) -> None:
-        with capture.diverted():  # again, for the libraries that building has imported
+        with capture.redirected():  # again, for the libraries that building has imported
             self.loop.run(self.progress)
         if self.progress.interruption:
             raise KeyboardInterrupt
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     inputs: Inputs
     job: Job
 
@@ -80,19 +80,19 @@ class Rehearsal:
 
 
 @contextlib.contextmanager
-def rehearsing(command: str, given: RunConfig, must_fit: bool = True) -> Iterator[Rehearsal]:
+def open_dry_run(command: str, given: RunConfig, must_fit: bool = True) -> Iterator[DryRun]:
     find_launcher()
     ranks = join_as_asked(given)
-    asked = options_to_rehearse(command, given)
-    with capture.diverted(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
+    asked = options_for_dry_run(command, given)
+    with capture.redirected(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
         inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)
-        with failing_as_one(ranks):
+        with propagate_errors(ranks):
             inputs, job = prepare(inputs, RunFolder(path), ranks, time.monotonic(), must_fit)
             announce(job)
             memory_guard.announce(job.plan, job.folder, ranks)
-            question = inputs.question(job.start.position, None)
-            with memory_guard.within_memory(job.plan, question, ranks), failing_as_one(ranks):
-                yield Rehearsal(inputs, job)
+            plan_inputs = inputs.plan_inputs(job.start.position, None)
+            with memory_guard.within_memory(job.plan, plan_inputs, ranks), propagate_errors(ranks):
+                yield DryRun(inputs, job)
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
     try:
         yield path
     finally:
-        if ranks.seat.local_rank == 0:
+        if ranks.local.local_rank == 0:
             shutil.rmtree(path, ignore_errors=True)
 
 

@@ -8,7 +8,7 @@ from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.resume import Start
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.protocols import Callback, Entry, Feed, Schedule, Stateful, Task
+from dstrain.core.protocols import BatchLoader, Callback, Entry, Schedule, Stateful, Task
 from dstrain.engines.base import BaseEngine
 from dstrain.loop.evaluation import Evaluation
 
@@ -42,10 +42,10 @@ class Trainee:
 @dataclass(frozen=True)
 class Workload:
     trainees: Mapping[str, Trainee]
-    feed: Feed
+    loader: BatchLoader
     evaluation: Evaluation
     assets: Mapping[str, bytes]
     extras: Mapping[str, object]  # further callbacks and state, by name
-    users_callbacks: Mapping[str, Callback] = field(default_factory=dict)
+    user_callbacks: Mapping[str, Callback] = field(default_factory=dict)
     unit: str = "tokens"  # what the feed counts
     statefuls: dict[str, Stateful] = field(default_factory=dict)  # filled in with the loop's

@@ -12,10 +12,10 @@ from dstrain.config.consistency import tracks_best
 from dstrain.config.planning.advice import after_running_out, describe_tradeoffs
 from dstrain.config.planning.breakdown import size
 from dstrain.config.planning.estimate import saves_on_the_way
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed import hardware
-from dstrain.core.distributed.malloc import giving_back_gaps
+from dstrain.core.distributed.malloc import trimming_heap
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice, say
@@ -41,7 +41,7 @@ def suit_allocator(plan: Plan, ranks: Ranks) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def bounding_gaps(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
+def bounding_fragmentation(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
     """Hold a CPU rank's allocator to what the estimate allows it."""
     assert plan.memory is not None
     pool, limit = plan.memory.device, plan.options.memory_limit
@@ -50,7 +50,7 @@ def bounding_gaps(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
     else:
         ceiling = pool.peak if pool.peak_without(["runtime", "allocator"]) > _SLACK else None
     is_needed = ranks.device.type == "cpu" and plan.tradeoffs.reuses_memory
-    return giving_back_gaps(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
+    return trimming_heap(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
 
 
 def disk_warning(plan: Plan, folder: Path) -> str | None:
@@ -84,16 +84,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def within_memory(plan: Plan, question: Question, ranks: Ranks) -> Iterator[None]:
-    """Put it outside `failing_as_one`, so that every rank has the same error to explain."""
+def within_memory(plan: Plan, plan_inputs: PlanInputs, ranks: Ranks) -> Iterator[None]:
+    """Put it outside `propagate_errors`, so that every rank has the same error to explain."""
     try:
-        with bounding_gaps(plan, ranks):
+        with bounding_fragmentation(plan, ranks):
             yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise UserError(
-            f"a rank ran out of memory: {first_line(error)}\n{after_running_out(plan, question)}"
+            f"a rank ran out of memory: {first_line(error)}\n{after_running_out(plan, plan_inputs)}"
         ) from None
 
 

@@ -39,7 +39,7 @@ def build_diagnostics(job: Job, work: Workload) -> dict[str, Callback]:
         }
         path = job.folder.path / HISTOGRAMS if ranks.is_main else None
         diagnostics["histograms"] = Histograms(
-            options.histogram_steps, names, path, job.folder.shelf.check_claim
+            options.histogram_steps, names, path, job.folder.store.check_claim
         )
     return diagnostics
 
@@ -53,7 +53,7 @@ def build_observers(job: Job, unit: str) -> dict[str, Callback]:
             job.deadline,
             find_launcher(),
             preemption_check(ranks.size),
-            job.folder.shelf.check_claim,
+            job.folder.store.check_claim,
         ),
         "memory": PeakMemory(),
     }

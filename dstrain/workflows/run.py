@@ -122,7 +122,7 @@ def run(job: Job, build_workload: Callable[[Progress], Workload]) -> TrainResult
         ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.max_length))
         began = time.monotonic()
         if loop:
-            with capture.diverted():  # again, for the libraries that building has imported
+            with capture.redirected():  # again, for the libraries that building has imported
                 loop.run(progress)
         if progress.interruption:
             say(
@@ -143,7 +143,7 @@ def _logged(job: Job) -> Iterator[None]:
     path = log_path(job)
     is_first_start = job.ranks.on_main(lambda: not path.parent.exists())
     try:
-        with log_file.kept_in(path), capture.diverted():
+        with log_file.kept_in(path), capture.redirected():
             job.ranks.gather(None)  # every file is there before any can be removed
             try:
                 yield
@@ -154,25 +154,25 @@ def _logged(job: Job) -> Iterator[None]:
                 log_file.write(traceback.format_exc())
                 raise
     except UserError:
-        is_ours = job.ranks.is_main and job.folder.shelf.is_claimed
+        is_ours = job.ranks.is_main and job.folder.store.is_claimed
         if is_ours and is_first_start and not job.folder.record():
             remove(path.parent)  # a refused run leaves nothing
         raise
 
 
 def _finish(job: Job, step: int, best: Best | None) -> None:
-    shelf, resumed = job.folder.shelf, job.start.checkpoint
-    source = resumed.folder if resumed and resumed.step == step else shelf.path(step)
+    store, resumed = job.folder.store, job.start.checkpoint
+    source = resumed.folder if resumed and resumed.step == step else store.path(step)
     if job.plan.options.load_best_model_at_end and best and best.step:
-        if best.step in shelf.steps():
-            source = shelf.path(best.step)
+        if best.step in store.steps():
+            source = store.path(best.step)
         else:
             notice(
-                f"the best checkpoint, of step {best.step}, is not in {shelf.folder}; exporting "
+                f"the best checkpoint, of step {best.step}, is not in {store.folder}; exporting "
                 "the last"
             )
-    shelf.check_claim()
-    files = write_model(open_verified(source), shelf.folder, check_folder=shelf.check_claim)
+    store.check_claim()
+    files = write_model(open_verified(source), store.folder, check_folder=store.check_claim)
     job.folder.mark_finished(step, files)
     kept = (
         "Nothing is kept"

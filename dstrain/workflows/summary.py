@@ -64,7 +64,7 @@ def _best_evaluation(job: Job, progress: Progress, best: Best | None) -> Iterato
     folder = job.folder.shown
     if not step:
         yield "That is the model from before training."
-    elif step not in job.folder.shelf.steps():
+    elif step not in job.folder.store.steps():
         yield "That model was not kept. Train in a new --output_dir with --load_best_model_at_end."
     elif not job.plan.options.load_best_model_at_end:
         places = (folder / f"checkpoint-{step}", folder / f"model-{step}")

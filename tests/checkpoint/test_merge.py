@@ -121,7 +121,7 @@ def test_a_tensor_that_the_merge_would_leave_out_is_refused(train, job, tmp_path
     """Checkpoints of earlier versions do not say which tokens the trained rows belong to."""
     _, adapter = made_by_peft(tmp_path, *KINDS["tokens"])
     folder = train(DDP1, job, model_name_or_path=adapter, max_steps=1).output_dir
-    model = open_verified(folder).whole_model()
+    model = open_verified(folder).full_model()
     del model["adapter"]["tokens"]
     with pytest.raises(UserError, match=r"cannot merge the adapter's .*trainable_tokens_delta"):
         merged_weights(model)

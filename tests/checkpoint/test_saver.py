@@ -68,7 +68,7 @@ def test_a_save_asked_for_on_one_rank_happens_on_all(train, job, layout):
 @on(DDP2, ZERO2, ZERO3)
 def test_each_rank_writes_only_its_own_slices(train, job, layout):
     checkpoint = Checkpoint(train(layout, job).output_dir / "checkpoint-5")
-    model = checkpoint.whole_model()
+    model = checkpoint.full_model()
     assert model["aliases"] == {"lm_head.weight": "model.embed_tokens.weight"}
     elements = sum(tensor.numel for tensor in model["parameters"].values())
     for rank in (0, 1):

@@ -119,7 +119,7 @@ def test_a_classifier_leaves_its_sources_head_behind(train, job, tmp_path):
 def test_fused_experts_are_split_one_layer_at_a_time(train, job, tmp_path):
     source = families.save("mixtral", tmp_path / "source", num_hidden_layers=4)
     folder = train(DDP1, job | STANDING_STILL, model_name_or_path=source).output_dir
-    read, storages, most_alive = StoredTensor.read_whole, [], 0
+    read, storages, most_alive = StoredTensor.read_full, [], 0
 
     def counting(self, dtype=None):
         nonlocal most_alive
@@ -129,7 +129,7 @@ def test_fused_experts_are_split_one_layer_at_a_time(train, job, tmp_path):
             most_alive = max(most_alive, sum(one() is not None for one in storages))
         return tensor
 
-    with mock.patch.object(StoredTensor, "read_whole", counting):
+    with mock.patch.object(StoredTensor, "read_full", counting):
         dstrain.export(folder, tmp_path / "sharded", max_shard_bytes=5000)
     assert (len(storages), most_alive) == (8, 1)
     torch.testing.assert_close(weights_in(tmp_path / "sharded"), weights_in(folder), atol=0, rtol=0)

@@ -110,8 +110,8 @@ def zero(**keys):
     ids=json.dumps,
 )
 def test_an_old_spelling_is_translated_with_one_notice(old, new):
-    document = check(old)
-    assert (document.tree, len(document.notices)) == (new, 1)
+    ds = check(old)
+    assert (ds.tree, len(ds.notices)) == (new, 1)
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from dstrain.config.planning.facts import ModelShape
 from dstrain.data.balancing import pack
-from dstrain.data.costs import Bill, Prices
+from dstrain.data.costs import CostModel, Costs
 from dstrain.data.examples import Example, Preference
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.paths import lay_out
 from tests.rig import tiny
 
-BY_LENGTH = Prices(hidden_size=10**6)
+BY_LENGTH = CostModel(hidden_size=10**6)
 
 
 def examples_of(lengths, prompt=0, targets=None):
@@ -27,8 +27,11 @@ def examples_of(lengths, prompt=0, targets=None):
     ]
 
 
-def by_rank(deal, figures):
-    return [sum(figures[position] for hands in deal for position in hands[rank]) for rank in (0, 1)]
+def by_rank(assignment, figures):
+    return [
+        sum(figures[position] for hands in assignment for position in hands[rank])
+        for rank in (0, 1)
+    ]
 
 
 @given(
@@ -42,26 +45,30 @@ def test_a_deal_has_each_example_once_and_no_hand_too_large(
     lengths, prompt, world_size, micro_size, packed
 ):
     examples, longest = examples_of(lengths, prompt), prompt + max(lengths)
-    prices = Prices(32, target=0.3, borrowed=0.1)
-    deal = Dealer(world_size, micro_size, longest, prices, packed).deal(examples)
-    hands = list(itertools.chain(*deal))
-    assert {len(micro_batch) for micro_batch in deal} == {world_size}
+    cost_model = CostModel(32, target=0.3, borrowed=0.1)
+    assignment = MicroBatchScheduler(world_size, micro_size, longest, cost_model, packed).assign(
+        examples
+    )
+    hands = list(itertools.chain(*assignment))
+    assert {len(micro_batch) for micro_batch in assignment} == {world_size}
     assert sorted(itertools.chain(*hands)) == list(range(len(lengths)))
-    assert len(deal) <= -(-len(lengths) // (world_size * micro_size))
+    assert len(assignment) <= -(-len(lengths) // (world_size * micro_size))
     for hand in ([examples[position] for position in hand] for hand in hands if hand):
         tokens = sum(lay_out(hand)[1].lengths) if packed else len(hand) * max(map(len, hand))
         assert tokens <= micro_size * longest
 
 
 def test_ranks_get_like_costs_not_like_counts():
-    deal = Dealer(2, 8, 100, BY_LENGTH, packed=True).deal(examples_of([20, 100, 30, 25, 25]))
-    assert deal == [[[1], [2, 3, 4, 0]]]
+    assignment = MicroBatchScheduler(2, 8, 100, BY_LENGTH, packed=True).assign(
+        examples_of([20, 100, 30, 25, 25])
+    )
+    assert assignment == [[[1], [2, 3, 4, 0]]]
 
 
 def test_swaps_mend_what_dealing_in_order_leaves_uneven():
     lengths = [30, 30, 20, 20, 20]
-    deal = Dealer(2, 8, 30, BY_LENGTH, packed=True).deal(examples_of(lengths))
-    assert by_rank(deal, lengths) == [60, 60]
+    assignment = MicroBatchScheduler(2, 8, 30, BY_LENGTH, packed=True).assign(examples_of(lengths))
+    assert by_rank(assignment, lengths) == [60, 60]
 
 
 @given(
@@ -78,50 +85,55 @@ def test_packing_with_heaps_is_the_plain_greedy_rule(rooms, count, seed):
             hands = None
             break
         min(fitting, key=lambda hand: sum(times[one] for one in hand)).append(position)
-    assert pack(Bill(times, rooms, 0), count, 120) == hands
+    assert pack(Costs(times, rooms, 0), count, 120) == hands
 
 
 @pytest.mark.parametrize(("world_size", "micro_size"), [(512, 8), (64, 2), (2, 4096)])
 def test_a_large_step_is_as_even_as_a_small_one(world_size, micro_size):
     draw = random.Random(0)
     lengths = [draw.randint(20, 300) for _ in range(4096)]
-    deal = Dealer(world_size, micro_size, 300, BY_LENGTH, packed=True).deal(examples_of(lengths))
-    assert sorted(itertools.chain(*itertools.chain(*deal))) == list(range(4096))
-    tokens = [[sum(lengths[one] for one in hand) for hand in hands] for hands in deal]
+    assignment = MicroBatchScheduler(world_size, micro_size, 300, BY_LENGTH, packed=True).assign(
+        examples_of(lengths)
+    )
+    assert sorted(itertools.chain(*itertools.chain(*assignment))) == list(range(4096))
+    tokens = [[sum(lengths[one] for one in hand) for hand in hands] for hands in assignment]
     assert max(map(max, tokens)) <= micro_size * 300
     assert sum(map(max, tokens)) * world_size <= 1.005 * sum(lengths)
 
 
 def test_targets_are_shared_out_too():
     targets = [40, 1, 40, 1]
-    dealer = Dealer(2, 8, 50, Prices(10**6, target=0.5), packed=True)
-    assert by_rank(dealer.deal(examples_of([50] * 4, targets=targets)), targets) == [41, 41]
+    scheduler = MicroBatchScheduler(2, 8, 50, CostModel(10**6, target=0.5), packed=True)
+    assert by_rank(scheduler.assign(examples_of([50] * 4, targets=targets)), targets) == [41, 41]
 
 
 @pytest.mark.parametrize(("borrowed", "micro_batches"), [(0.04, 1), (0.2, 2), (1.0, 4)])
 def test_a_shared_prompt_takes_room_once_and_then_for_its_keys(borrowed, micro_batches):
-    dealer = Dealer(2, 2, 550, Prices(576, borrowed=borrowed), packed=True)
-    assert len(dealer.deal(examples_of([50] * 16, prompt=500))) == micro_batches
+    scheduler = MicroBatchScheduler(2, 2, 550, CostModel(576, borrowed=borrowed), packed=True)
+    assert len(scheduler.assign(examples_of([50] * 16, prompt=500))) == micro_batches
 
 
 def test_shared_targets_take_room_in_every_example():
     copies = [Example.of(range(100), untrained=0)] * 8
-    assert len(Dealer(2, 2, 100, Prices(576, borrowed=0), packed=True).deal(copies)) == 2
+    assert (
+        len(MicroBatchScheduler(2, 2, 100, CostModel(576, borrowed=0), packed=True).assign(copies))
+        == 2
+    )
 
 
 def test_prices_follow_the_models_sizes():
     config = tiny.llama_config(vocab_size=420)
-    assert Prices.of(config, ModelShape(35, 2)) == Prices(35, target=0.5, borrowed=0.025)
+    assert CostModel.of(config, ModelShape(35, 2)) == CostModel(35, target=0.5, borrowed=0.025)
 
 
 def test_a_model_whose_layers_differ_in_their_heads_has_prices():
     config = transformers.Gemma4TextConfig(num_global_key_value_heads=1, attention_k_eq_v=True)
-    assert 0 < Prices.of(config, ModelShape(config.hidden_size, 30)).borrowed <= 1 / 8
+    assert 0 < CostModel.of(config, ModelShape(config.hidden_size, 30)).borrowed <= 1 / 8
 
 
-def hands_of(deal, examples):
-    hands = list(itertools.chain(*deal))
-    assert len({len(micro_batch) for micro_batch in deal}) == 1
+def hands_of(assignment, examples):
+    hands = list(itertools.chain(*assignment))
+    assert len({len(micro_batch) for micro_batch in assignment}) == 1
     assert sorted(itertools.chain(*hands)) == list(range(len(examples)))
     return [[examples[position] for position in hand] for hand in hands if hand]
 
@@ -133,22 +145,24 @@ def hands_of(deal, examples):
 )
 def test_no_micro_batch_is_a_tenth_padding(lengths, world_size, micro_size):
     examples = examples_of(lengths)
-    dealer = Dealer(world_size, micro_size, 300, BY_LENGTH, packed=False, limits_padding=True)
-    for hand in hands_of(dealer.deal(examples), examples):
+    scheduler = MicroBatchScheduler(
+        world_size, micro_size, 300, BY_LENGTH, packed=False, limits_padding=True
+    )
+    for hand in hands_of(scheduler.assign(examples), examples):
         assert len(hand) <= micro_size
         assert sum(map(len, hand)) > 0.9 * len(hand) * max(map(len, hand))
 
 
 def test_examples_of_like_length_are_still_shared_among_the_ranks():
-    dealer = Dealer(4, 16, 50, BY_LENGTH, packed=False, limits_padding=True)
-    (hands,) = dealer.deal(examples_of([50] * 16))
+    scheduler = MicroBatchScheduler(4, 16, 50, BY_LENGTH, packed=False, limits_padding=True)
+    (hands,) = scheduler.assign(examples_of([50] * 16))
     assert list(map(len, hands)) == [4] * 4
 
 
 def test_a_pair_is_as_wide_as_its_longer_answer():
     pairs = [Preference(*examples_of(lengths)) for lengths in [(50, 50), (90, 10), (49, 20)]]
-    dealer = Dealer(1, 8, 100, BY_LENGTH, packed=False, limits_padding=True)
-    assert dealer.deal(pairs) == [[[0, 2]], [[1]]]
+    scheduler = MicroBatchScheduler(1, 8, 100, BY_LENGTH, packed=False, limits_padding=True)
+    assert scheduler.assign(pairs) == [[[0, 2]], [[1]]]
 
 
 def conversations(shapes):
@@ -163,13 +177,16 @@ def conversations(shapes):
 
 def test_the_turns_of_a_conversation_go_together():
     examples = conversations([(4, 100)] * 4)
-    hands = hands_of(Dealer(2, 2, 400, Prices(576, borrowed=0.05), True).deal(examples), examples)
+    hands = hands_of(
+        MicroBatchScheduler(2, 2, 400, CostModel(576, borrowed=0.05), True).assign(examples),
+        examples,
+    )
     assert [len({example.input_ids[0] for example in hand}) for hand in hands] == [1] * 4
 
 
 def test_a_large_group_is_split_if_ranks_would_wait_for_it():
     examples = [Example.of([7] * 40 + [n] * 100, 40) for n in range(8, 16)] + examples_of([20])
-    (hands,) = Dealer(2, 16, 140, BY_LENGTH, packed=True).deal(examples)
+    (hands,) = MicroBatchScheduler(2, 16, 140, BY_LENGTH, packed=True).assign(examples)
     assert sorted(map(len, hands)) == [4, 5]
 
 
@@ -181,14 +198,19 @@ def test_a_large_group_is_split_if_ranks_would_wait_for_it():
 def test_a_group_never_overfills_a_micro_batch(shapes, world_size, micro_size):
     examples = conversations(shapes)
     longest = max(map(len, examples))
-    deal = Dealer(world_size, micro_size, longest, Prices(32, 0.3, 0.1), True).deal(examples)
-    assert len(deal) <= -(-len(examples) // (world_size * micro_size))
-    for hand in hands_of(deal, examples):
+    assignment = MicroBatchScheduler(
+        world_size, micro_size, longest, CostModel(32, 0.3, 0.1), True
+    ).assign(examples)
+    assert len(assignment) <= -(-len(examples) // (world_size * micro_size))
+    for hand in hands_of(assignment, examples):
         row = lay_out(hand)[1]
         assert sum(row.lengths) + 0.1 * sum(row.borrowed) <= micro_size * longest + 1e-6
 
 
 def test_mixers_save_nothing_on_a_shared_prompt_and_take_room_in_whole_chunks():
-    examples, prices = examples_of([10, 30, 80], prompt=60), Prices(576, 0, 0.04, mixer_chunk=64)
-    bill = prices.bill(examples, longest=140)
-    assert (bill.rooms, bill.shared_room, bill.links) == ([128, 128, 140], 0, ())
+    examples, cost_model = (
+        examples_of([10, 30, 80], prompt=60),
+        CostModel(576, 0, 0.04, mixer_chunk=64),
+    )
+    costs = cost_model.costs(examples, longest=140)
+    assert (costs.rooms, costs.shared_room, costs.links) == ([128, 128, 140], 0, ())

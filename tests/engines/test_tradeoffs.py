@@ -17,7 +17,7 @@ from dstrain.config.planning.run_plan import Tradeoffs
 from dstrain.data.examples import Example
 from dstrain.engines.zero import gloo
 from dstrain.loop.loop import Loop
-from dstrain.models.layers import recompute
+from dstrain.models.layers import checkpoint_activations
 from dstrain.models.paths import ForwardPath
 from dstrain.workflows.finetune import run
 from tests.rig import oracle, tiny
@@ -135,7 +135,7 @@ def saved_bytes(tradeoffs, tokens=120, skips_rows=False):
     model = transformers.AutoModelForCausalLM.from_config(tiny.llama_config(num_hidden_layers=4))
     path = ForwardPath(True, True, "sdpa", skips_rows=skips_rows)
     path.install(model)
-    recompute(model, tradeoffs)
+    checkpoint_activations(model, tradeoffs)
     batch = path.collate([Example.of([1] * tokens, tokens - 2)], torch.device("cpu"))
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(

@@ -7,7 +7,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from dstrain.core.distributed.peak_flops import listed_flops
-from dstrain.data.examples import Example, Labelled, Transduction
+from dstrain.data.examples import Example, Labelled, Seq2SeqExample
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
 from tests.models.test_paths import FAMILIES
 from tests.rig import families, tiny
@@ -89,7 +89,7 @@ def test_an_encoder_and_a_decoder():
     model = build("Seq2SeqLM", tiny.t5_config())
     masked = 2 * 12 * (3 * 8) * (5 * 4 // 2)
     expected = torchs_count(model, input_ids=ROW, decoder_input_ids=ROW[:, :5]) - masked
-    assert Seq2SeqFlops(model)([Transduction(TOKENS, TOKENS[:5])]) == expected
+    assert Seq2SeqFlops(model)([Seq2SeqExample(TOKENS, TOKENS[:5])]) == expected
 
 
 def test_a_run_logs_the_operations_of_all_ranks(train, job):

@@ -148,7 +148,7 @@ def test_the_datas_tokens_are_found_in_the_cache_a_block_at_a_time(
         rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
     words = " ".join(text for row in rows for text in row.values())
     inputs = opened(job, dataset=tiny.write_rows(tmp_path / "rows.jsonl", rows))
-    assert inputs.blueprint.token_ids == {EOS, *tiny.word_tokenizer().encode(words)}
+    assert inputs.spec.token_ids == {EOS, *tiny.word_tokenizer().encode(words)}
 
 
 def test_a_stream_trains_the_markers_that_it_has_yet_to_meet(train, job, tmp_path):

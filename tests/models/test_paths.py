@@ -11,9 +11,9 @@ import transformers
 from dstrain import UserError
 from dstrain.data.examples import Example
 from dstrain.models import head
-from dstrain.models.packed_sequences import Documents
+from dstrain.models.packed_sequences import PackedSequences
 from dstrain.models.paths import ForwardPath
-from dstrain.models.router_loss import has_balance_loss
+from dstrain.models.router_loss import has_router_loss
 from tests.rig import families, oracle, tiny
 from tests.rig.runs import DDP1, DDP2, SGD, ZERO3, assert_same, on, outcome_of
 
@@ -164,7 +164,9 @@ def one_mask_for_the_whole_pack():
     def leaky(self, examples, device):
         batch = collate(self, examples, device)
         if self.packed:
-            batch.inputs["documents"] = Documents([sum(batch.inputs["documents"].lengths)], [0])
+            batch.inputs["documents"] = PackedSequences(
+                [sum(batch.inputs["documents"].lengths)], [0]
+            )
         return batch
 
     with mock.patch.object(ForwardPath, "collate", leaky):
@@ -179,7 +181,7 @@ def test_the_probe_catches_attention_that_leaks(train, job, precision):
 
 @contextlib.contextmanager
 def packing_that_raises():
-    with mock.patch.object(Documents, "blocks", side_effect=TypeError("an internal detail")):
+    with mock.patch.object(PackedSequences, "blocks", side_effect=TypeError("an internal detail")):
         yield
 
 
@@ -202,7 +204,7 @@ def test_an_exception_in_the_probe_goes_to_the_log_and_not_to_the_user(train, jo
     ],
 )
 def test_only_a_model_with_experts_has_a_router_loss(family, changes, expected):
-    assert has_balance_loss(families.build(family, **changes)) == expected
+    assert has_router_loss(families.build(family, **changes)) == expected
 
 
 def test_a_model_that_sees_the_future_is_refused(train, job, tmp_path):
@@ -239,7 +241,7 @@ def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
     torch.manual_seed(0)
     linear, hidden = torch.nn.Linear(6, 13), torch.randn(targets, 6, requires_grad=True)
     labels, inputs = torch.randint(13, (targets,)), (hidden, linear.weight, linear.bias)
-    head.teach_loss(linear, rule)
+    head.install_chunked_cross_entropy(linear, rule)
     logits = linear(hidden) * rule.scale
     capped = rule.soft_cap * torch.tanh(logits / rule.soft_cap) if rule.soft_cap else logits
     expected = torch.nn.functional.cross_entropy(capped, labels, reduction="sum")
@@ -255,7 +257,7 @@ def test_the_chunked_loss_has_the_plain_gradients(monkeypatch, rule, targets):
 def test_a_heads_gradient_may_be_beyond_fp16():
     linear = torch.nn.Linear(1, 2, bias=False)
     linear.weight.data.zero_()
-    head.teach_loss(linear, head.LogitRule())
+    head.install_chunked_cross_entropy(linear, head.LogitRule())
     with torch.autocast("cpu", torch.float16):
         linear(torch.full((600, 1), 256.0), torch.zeros(600, dtype=torch.int64))[0].backward()
     assert linear.weight.grad.flatten().tolist() == [-300 * 256, 300 * 256]
@@ -272,7 +274,7 @@ def test_each_tokens_loss_can_have_a_weight_of_its_own(monkeypatch, is_frozen):
         torch.arange(11),
         torch.randn(11),
     )
-    head.teach_loss(linear, head.LogitRule())
+    head.install_chunked_cross_entropy(linear, head.LogitRule())
     inputs = [hidden] if is_frozen else [hidden, *linear.parameters()]
     expected = torch.nn.functional.cross_entropy(linear(hidden), labels, reduction="none")
     actual, _ = linear(hidden, labels, False)

@@ -7,7 +7,7 @@ from dstrain.config.ds.reading import read_ds_config
 from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape
 from dstrain.config.planning.footprint import RoughFootprint, Weights
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.settings import settle
 
 CPU = Machine(world_size=2)
@@ -24,7 +24,7 @@ def plan(config=None, machine=CPU, **options):
     )
     settings = settle(RunConfig(**options), document, machine)
     footprint = RoughFootprint(WEIGHTS, MODEL, DATA, why=None)
-    return choose(Question(settings, MODEL, DATA, machine, footprint))
+    return choose(PlanInputs(settings, MODEL, DATA, machine, footprint))
 
 
 def parse_with_deepspeed(config):

@@ -31,7 +31,7 @@ def writing() -> Iterator[None]:
     except OSError as error:
         raise UserError(
             f"cannot write {error.filename or 'to --output_dir'}: {error.strerror}\n"
-            "Free some space or mend the permissions, or give another --output_dir."
+            "Free some space or fix the permissions, or give another --output_dir."
         ) from None
 
 
@@ -86,11 +86,11 @@ def _locked(mark: Path) -> Iterator[None]:
 
 def _check_shared(mark: Path, ranks: Ranks) -> None:
     """Each rank writes its own part of a checkpoint, so all must see the same folder."""
-    seen = ranks.gather(_appears(mark, min(_SECONDS_TO_APPEAR, ranks.watch.timeout / 4)))
+    seen = ranks.gather(_appears(mark, min(_SECONDS_TO_APPEAR, ranks.watchdog.timeout / 4)))
     if blind := [rank for rank, has_seen in enumerate(seen) if not has_seen]:
         raise UserError(
-            f"{mark.parent} is not shared: {name_ranks(blind, ranks.watch.hosts)} cannot see "
-            f"what rank 0 on {ranks.watch.hosts[0]} writes there\n"
+            f"{mark.parent} is not shared: {name_ranks(blind, ranks.watchdog.hosts)} cannot see "
+            f"what rank 0 on {ranks.watchdog.hosts[0]} writes there\n"
             "Give an --output_dir that is on a shared file system, by the same path everywhere."
         )
 

@@ -12,7 +12,7 @@ from dstrain.checkpoint.exporter import holds_model
 from dstrain.checkpoint.runs.claim import claim, writing
 from dstrain.checkpoint.runs.identity import differences
 from dstrain.checkpoint.runs.resume import Start
-from dstrain.checkpoint.store import LATEST, Shelf
+from dstrain.checkpoint.store import LATEST, CheckpointStore
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
@@ -47,8 +47,8 @@ class RunFolder:
         return self.given if self.given.absolute() == self.path else self.path
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf(self.path, self.mark)
+    def store(self) -> CheckpointStore:
+        return CheckpointStore(self.path, self.mark)
 
     @contextlib.contextmanager
     def claimed(self, ranks: Ranks) -> Iterator["RunFolder"]:
@@ -61,7 +61,7 @@ class RunFolder:
 
     def identity(self) -> dict[str, Any]:
         """Return that of the run that is here, from run.json or else from a checkpoint."""
-        return dict(self.record().get("identity") or self.shelf.newest_manifest().get("run", {}))
+        return dict(self.record().get("identity") or self.store.newest_manifest().get("run", {}))
 
     def loss_of_record(self) -> str | None:
         """Return what is wrong with run.json, if a run has begun here and so must have one."""
@@ -76,9 +76,9 @@ class RunFolder:
         before, checkpoint = self.identity(), start.checkpoint
         has_metrics = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
         has_model = holds_model(self.path)
-        if not before or not (has_metrics or has_model or self.shelf.steps()):
+        if not before or not (has_metrics or has_model or self.store.steps()):
             return
-        if checkpoint and self.shelf.holds(checkpoint.folder):
+        if checkpoint and self.store.holds(checkpoint.folder):
             return
         if changes := differences(before, identity):
             raise UserError.listing(
@@ -97,11 +97,11 @@ class RunFolder:
 
     @writing()
     def clear_the_way(self, start: Start, best_step: int | None) -> None:
-        shelf = self.shelf
-        shelf.sweep()
+        store = self.store
+        store.sweep()
         for step, why in start.displaced.items():
-            notice(f"{shelf.path(step)} {why}; moved to {shelf.set_aside(shelf.path(step))}")
-        shelf.point(best_step)
+            notice(f"{store.path(step)} {why}; moved to {store.set_aside(store.path(step))}")
+        store.point(best_step)
 
     def describe(self, plan: Plan, identity: Mapping[str, Any], max_length: int | None) -> None:
         batch = plan.batch
@@ -113,7 +113,7 @@ class RunFolder:
             "per_device_train_batch_size": batch.micro_size,
             "gradient_accumulation_steps": batch.accumulation,
             "warmup_steps": plan.warmup_steps,
-            "ds_config": plan.document.name if plan.document else None,
+            "ds_config": plan.ds.name if plan.ds else None,
         }
         record = {
             "dstrain_run_version": RUN_FORMAT_VERSION,
@@ -149,7 +149,7 @@ class RunFolder:
         """Keep the altered files, since one may be the user's own edit."""
         for name, damage in damaged.items():
             file = self.path / name
-            moved = f"; moved to {self.shelf.set_aside(file)}" if file.exists() else ""
+            moved = f"; moved to {self.store.set_aside(file)}" if file.exists() else ""
             notice(f"{self.shown / name} {damage}{moved}. The model is exported again.")
 
     def mark_finished(self, step: int, model_files: Sequence[str] = ()) -> None:
@@ -163,7 +163,7 @@ class RunFolder:
         self._add_to_record({"memory": figures})
 
     def _add_to_record(self, more: dict[str, Any]) -> None:
-        self.shelf.check_claim()
+        self.store.check_claim()
         if not (record := self.record()):
             raise UserError(
                 f"{self.shown / RECORD} was removed or altered during the run\n"
@@ -173,7 +173,7 @@ class RunFolder:
 
     @writing()
     def _write_record(self, record: dict[str, Any]) -> None:
-        self.shelf.check_claim()
+        self.store.check_claim()
         write_record(self.path, record)
 
     def _refuse_foreign_results(self) -> None:

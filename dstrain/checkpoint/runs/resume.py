@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dstrain.checkpoint.manifest import Damaged
 from dstrain.checkpoint.reader import Checkpoint
-from dstrain.checkpoint.store import Shelf, locate
+from dstrain.checkpoint.store import CheckpointStore, locate
 from dstrain.config.planning.facts import Position
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
@@ -26,13 +26,15 @@ class Start:
         return self.checkpoint.run["options"]["global_batch_size"] if self.checkpoint else None
 
 
-def find_start(shelf: Shelf, asked: str | None, ranks: Ranks, cwd: Path = Path()) -> Start:
+def find_start(
+    store: CheckpointStore, asked: str | None, ranks: Ranks, cwd: Path = Path()
+) -> Start:
     """`asked` is --resume_from_checkpoint, which may be relative to `cwd`."""
-    steps: list[int] = ranks.on_main(shelf.steps)
+    steps: list[int] = ranks.on_main(store.steps)
     newest, damaged = None, {}
     for step in steps:
         try:
-            newest = open_together(shelf.path(step), ranks)
+            newest = open_together(store.path(step), ranks)
             break
         except Damaged as damage:
             damaged[step] = f"is damaged: {damage}"
@@ -40,13 +42,13 @@ def find_start(shelf: Shelf, asked: str | None, ranks: Ranks, cwd: Path = Path()
     # A rerun of the command that named a checkpoint goes on from where that command got to.
     if asked and not (newest and newest.run.get("resume_from_checkpoint") == redact(asked)):
         named = open_named(cwd / asked, ranks)
-        is_own = named.folder.resolve() == shelf.path(named.step).resolve()
+        is_own = named.folder.resolve() == store.path(named.step).resolve()
         later = [step for step in steps if step > named.step or (step == named.step and not is_own)]
         return Start(named, dict.fromkeys(later, f"is not part of the run from {named.folder}"))
     if newest is None and damaged:
         raise UserError.listing(
-            f"{shelf.folder} holds a run, but no whole checkpoint of it",
-            (f"{shelf.path(step).name} {why}" for step, why in damaged.items()),
+            f"{store.folder} holds a run, but no whole checkpoint of it",
+            (f"{store.path(step).name} {why}" for step, why in damaged.items()),
             "Restore a checkpoint, or start again in another --output_dir.",
         )
     return Start(newest, damaged)
@@ -63,7 +65,7 @@ def open_named(path: str | Path, ranks: Ranks) -> Checkpoint:
 def open_together(folder: Path, ranks: Ranks) -> Checkpoint:
     """Each rank checks a share of the files, and all come to the same verdict."""
     damage = None
-    with ranks.together():
+    with ranks.sync_errors():
         try:
             checkpoint = Checkpoint(folder)
             checkpoint.verify(ranks.rank, ranks.size)

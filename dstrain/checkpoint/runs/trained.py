@@ -16,7 +16,7 @@ from dstrain.checkpoint.exporter import holds_model, open_verified, write_model
 from dstrain.checkpoint.manifest import MANIFEST, Damaged, read_manifest
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.resume import find_start
-from dstrain.checkpoint.store import BEST, LATEST, Shelf, locate
+from dstrain.checkpoint.store import BEST, LATEST, CheckpointStore, locate
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
@@ -86,11 +86,11 @@ class RecordedRun:
         if step := ranks.on_main(folder.final_step):
             if not (damaged := ranks.on_main(folder.damage_to_model)):
                 return str(self.folder), f"the result of the run, which finished at step {step}"
-            if not folder.shelf.steps():
+            if not folder.store.steps():
                 raise model_is_lost(self.folder, damaged)
             name, damage = next(iter(damaged.items()))
             notice(f"{self.folder / name} {damage}, so the run's checkpoint is used instead")
-        checkpoint = find_start(Shelf(self.folder), None, ranks).checkpoint
+        checkpoint = find_start(CheckpointStore(self.folder), None, ranks).checkpoint
         if checkpoint is None:
             raise UserError(
                 f"the run in {self.folder} has saved no model or checkpoint yet\n"
@@ -98,8 +98,10 @@ class RecordedRun:
             )
         steps = f"step {checkpoint.step} of {self.record['total_steps']}"
         best = (checkpoint.state("best") or {}).get("step")
-        if self.options.get("load_best_model_at_end") and best in folder.shelf.steps():
-            return str(Shelf(self.folder).path(best)), f"the run's best checkpoint, as of {steps}"
+        if self.options.get("load_best_model_at_end") and best in folder.store.steps():
+            return str(
+                CheckpointStore(self.folder).path(best)
+            ), f"the run's best checkpoint, as of {steps}"
         return str(checkpoint.folder), f"the run's newest checkpoint, at {steps}"
 
 
@@ -127,7 +129,7 @@ def is_checkpoint(path: Path) -> bool:
     """Return whether it is a checkpoint, a pointer to one, or a folder with only checkpoints."""
     if path.is_file():
         return path.name in (LATEST, BEST)
-    has_checkpoints = (path / MANIFEST).exists() or RunFolder(path).shelf.steps()
+    has_checkpoints = (path / MANIFEST).exists() or RunFolder(path).store.steps()
     return bool(has_checkpoints) and not holds_model(path)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dstrain.config.ds.ds_config import AUTO, Document, spell
+from dstrain.config.ds.ds_config import AUTO, DSConfig, spell
 from dstrain.config.optimizer_kinds import OPTIMIZERS, optimizer_named, squash
 from dstrain.config.options import RunConfig
 from dstrain.config.schedule_kinds import SCHEDULES, ScheduleKind, schedule_named
@@ -36,19 +36,19 @@ class Claim:
     keyword: str | None = None
 
 
-def adopt(document: Document, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
+def adopt(ds: DSConfig, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
     """The options with the config's literals added, and the key that each came from."""
-    claims = [*_batch_claims(document), *_precision_claims(document)]
-    claims += _claims_at(document, "gradient_clipping", "max_grad_norm")
-    claims += _claims_at(document, "deterministic_mode", "deterministic")
-    claims += _optimizer_claims(document, options)
-    claims += _schedule_claims(document, options)
+    claims = [*_batch_claims(ds), *_precision_claims(ds)]
+    claims += _claims_at(ds, "gradient_clipping", "max_grad_norm")
+    claims += _claims_at(ds, "deterministic_mode", "deterministic")
+    claims += _optimizer_claims(ds, options)
+    claims += _schedule_claims(ds, options)
 
     adopted: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    conflicts = list(_precision_conflicts(document, options))
+    conflicts = list(_precision_conflicts(ds, options))
     for claim in claims:
-        value = _typed(claim, document)
+        value = _typed(claim, ds)
         given = getattr(options, claim.option) if options.is_given(claim.option) else None
         flag = f"--{claim.option}"
         if claim.keyword:
@@ -57,16 +57,14 @@ def adopt(document: Document, options: RunConfig) -> tuple[RunConfig, dict[str, 
         elif given is None:
             adopted[claim.option], sources[claim.option] = value, claim.path
         if given is not None and not _agree(claim, value, given):
-            conflicts.append(
-                f"{claim.path} is {spell(document.get(claim.path))}, but {flag} is {given}"
-            )
+            conflicts.append(f"{claim.path} is {spell(ds.get(claim.path))}, but {flag} is {given}")
     if conflicts:
-        raise disagreement(document, dict.fromkeys(conflicts))
+        raise disagreement(ds, dict.fromkeys(conflicts))
     return options.with_options(adopted), sources
 
 
-def disagreement(document: Document, conflicts: Any) -> UserError:
-    heading = f"{document.name} and the run options disagree"
+def disagreement(ds: DSConfig, conflicts: Any) -> UserError:
+    heading = f"{ds.name} and the run options disagree"
     return UserError.listing(
         heading, conflicts, 'Set those keys to "auto", or leave the options out.'
     )
@@ -77,7 +75,7 @@ def _agree(claim: Claim, value: Any, given: Any) -> bool:
     return bool(value == given) or (claim.option == "warmup_steps" and (value, given) == (1, 0))
 
 
-def _typed(claim: Claim, document: Document) -> Any:
+def _typed(claim: Claim, ds: DSConfig) -> Any:
     if claim.keyword:
         return parse_scalar(claim.value)
     try:
@@ -85,59 +83,57 @@ def _typed(claim: Claim, document: Document) -> Any:
     except UserError:
         checked = RunConfig()
     if not checked.is_given(claim.option):
-        written = spell(document.get(claim.path))
-        raise UserError(
-            f'{document.name}: {claim.path} cannot be {written}\nMend it, or write "auto".'
-        )
+        written = spell(ds.get(claim.path))
+        raise UserError(f'{ds.name}: {claim.path} cannot be {written}\nMend it, or write "auto".')
     return getattr(checked, claim.option)
 
 
-def _claims_at(document: Document, path: str, option: str) -> list[Claim]:
-    value = document.literal(path)
+def _claims_at(ds: DSConfig, path: str, option: str) -> list[Claim]:
+    value = ds.literal(path)
     return [] if value is None else [Claim(path, option, value)]
 
 
-def _batch_claims(document: Document) -> Iterator[Claim]:
+def _batch_claims(ds: DSConfig) -> Iterator[Claim]:
     for path, option in BATCH_KEYS.items():
-        is_rounded = path == "train_batch_size" and document.literal(TRUE_BATCH_KEY)
-        yield from _claims_at(document, TRUE_BATCH_KEY if is_rounded else path, option)
+        is_rounded = path == "train_batch_size" and ds.literal(TRUE_BATCH_KEY)
+        yield from _claims_at(ds, TRUE_BATCH_KEY if is_rounded else path, option)
 
 
-def _precision_claims(document: Document) -> Iterator[Claim]:
+def _precision_claims(ds: DSConfig) -> Iterator[Claim]:
     switches = {"bf16.enabled": "bf16", "fp16.enabled": "fp16", "torch_autocast.enabled": "bf16"}
-    switched_on = [path for path in switches if document.literal(path)]
+    switched_on = [path for path in switches if ds.literal(path)]
     if len({switches[path] for path in switched_on}) > 1:
-        raise UserError(f"{document.name}: {' and '.join(switched_on)} are both true\nKeep one.")
-    if document.literal("torch_autocast.enabled") and document.literal(
-        "torch_autocast.dtype"
-    ) not in (*(None, "bf16", "bfloat16"),):
+        raise UserError(f"{ds.name}: {' and '.join(switched_on)} are both true\nKeep one.")
+    if ds.literal("torch_autocast.enabled") and ds.literal("torch_autocast.dtype") not in (
+        *(None, "bf16", "bfloat16"),
+    ):
         raise UserError(
-            f"{document.name}: torch_autocast.dtype must be bfloat16\n"
+            f"{ds.name}: torch_autocast.dtype must be bfloat16\n"
             "For fp16, remove the section and set fp16.enabled, which dstrain's loss "
             "scaling drives."
         )
     yield from (Claim(path, "precision", switches[path]) for path in switched_on)
 
 
-def _precision_conflicts(document: Document, options: RunConfig) -> Iterator[str]:
+def _precision_conflicts(ds: DSConfig, options: RunConfig) -> Iterator[str]:
     switch = f"{options.precision}.enabled"
-    if document.literal(switch) is False and not document.literal("torch_autocast.enabled"):
+    if ds.literal(switch) is False and not ds.literal("torch_autocast.enabled"):
         yield f"{switch} is false, but --precision is {options.precision}"
 
 
-def _named(document: Document, section: str, look_up: Any) -> str | None:
-    spelling = document.literal(f"{section}.type")
+def _named(ds: DSConfig, section: str, look_up: Any) -> str | None:
+    spelling = ds.literal(f"{section}.type")
     try:
         return None if spelling is None else look_up(spelling)
     except ValueError as error:
-        raise UserError(f"{document.name}: {section}.type {spell(spelling)} {error}") from None
+        raise UserError(f"{ds.name}: {section}.type {spell(spelling)} {error}") from None
 
 
-def _optimizer_claims(document: Document, options: RunConfig) -> Iterator[Claim]:
-    name = _named(document, "optimizer", optimizer_named)
-    if name and squash(document.get("optimizer.type")).endswith("adam") and "adam" in name[:4]:
+def _optimizer_claims(ds: DSConfig, options: RunConfig) -> Iterator[Claim]:
+    name = _named(ds, "optimizer", optimizer_named)
+    if name and squash(ds.get("optimizer.type")).endswith("adam") and "adam" in name[:4]:
         # To DeepSpeed, "Adam" means AdamW unless adam_w_mode is false.
-        decoupled = document.literal("optimizer.params.adam_w_mode")
+        decoupled = ds.literal("optimizer.params.adam_w_mode")
         if decoupled is None:
             decoupled = options.optim != "adam"
         name = "adamw" if decoupled else "adam"
@@ -147,15 +143,15 @@ def _optimizer_claims(document: Document, options: RunConfig) -> Iterator[Claim]
 
     linked = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
     known = (*linked, "betas", *_KERNEL_KEYS, *kind.arguments)
-    for key, value in _parameters(document, "optimizer", kind.title, known):
+    for key, value in _parameters(ds, "optimizer", kind.title, known):
         path = f"optimizer.params.{key}"
         if key == "betas":
             if not isinstance(betas := parse_scalar(value), list) or len(betas) != 2:
-                raise UserError(f"{document.name}: {path} is {spell(value)}\nWrite two numbers.")
+                raise UserError(f"{ds.name}: {path} is {spell(value)}\nWrite two numbers.")
             for option, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=True):
                 if beta != AUTO:
                     yield Claim(path, option, beta)
-        elif key == "lr" and _peak_in_schedule(document, options) is not None:
+        elif key == "lr" and _peak_in_schedule(ds, options) is not None:
             continue  # DeepSpeed's scheduler overwrites it before the first update
         elif key in linked:
             yield Claim(path, linked[key], value)
@@ -165,18 +161,18 @@ def _optimizer_claims(document: Document, options: RunConfig) -> Iterator[Claim]
             yield Claim(path, "optim_args", value, keyword=key)
 
 
-def _schedule_kind(document: Document, options: RunConfig) -> tuple[str, ScheduleKind]:
-    name = _named(document, "scheduler", schedule_named) or options.lr_scheduler_type
+def _schedule_kind(ds: DSConfig, options: RunConfig) -> tuple[str, ScheduleKind]:
+    name = _named(ds, "scheduler", schedule_named) or options.lr_scheduler_type
     return name, SCHEDULES[name]
 
 
-def _peak_in_schedule(document: Document, options: RunConfig) -> Any:
-    return document.literal(f"scheduler.params.{_schedule_kind(document, options)[1].peak_key}")
+def _peak_in_schedule(ds: DSConfig, options: RunConfig) -> Any:
+    return ds.literal(f"scheduler.params.{_schedule_kind(ds, options)[1].peak_key}")
 
 
-def _schedule_claims(document: Document, options: RunConfig) -> Iterator[Claim]:
-    name, kind = _schedule_kind(document, options)
-    if document.literal("scheduler.type"):
+def _schedule_claims(ds: DSConfig, options: RunConfig) -> Iterator[Claim]:
+    name, kind = _schedule_kind(ds, options)
+    if ds.literal("scheduler.type"):
         yield Claim("scheduler.type", "lr_scheduler_type", name)
     linked = {kind.peak_key: "learning_rate"}
     # With a ratio or epochs given, these two are compared once the number of steps is known.
@@ -187,22 +183,22 @@ def _schedule_claims(document: Document, options: RunConfig) -> Iterator[Claim]:
 
     used = (kind.peak_key, kind.warmup_key, kind.total_key, *kind.arguments)
     known = (*filter(None, used), *_LINKED_SCHEDULE_KEYS, "last_batch_iteration")
-    for key, value in _parameters(document, "scheduler", name, known):
+    for key, value in _parameters(ds, "scheduler", name, known):
         path = f"scheduler.params.{key}"
         if key in linked:
             yield Claim(path, linked[key], value)
         elif key in kind.arguments:
             yield Claim(path, "lr_scheduler_kwargs", value, keyword=key)
         elif key not in used and parse_scalar(value) not in (0, -1):
-            raise UserError(f"{document.name}: {name} has no use for {path}\nRemove it.")
+            raise UserError(f"{ds.name}: {name} has no use for {path}\nRemove it.")
 
 
 def _parameters(
-    document: Document, section: str, owner: str, known: tuple[str, ...]
+    ds: DSConfig, section: str, owner: str, known: tuple[str, ...]
 ) -> list[tuple[str, Any]]:
     """The literals among a section's params, all of whose keys must be known."""
-    parameters = document.get(f"{section}.params") or {}
+    parameters = ds.get(f"{section}.params") or {}
     if unknown := [key for key in parameters if key not in known]:
         problems = [f"{section}.params.{key}: {suggest(key, known)}" for key in unknown]
-        raise UserError.listing(f"{document.name} has keys that {owner} does not take", problems)
+        raise UserError.listing(f"{ds.name} has keys that {owner} does not take", problems)
     return [(key, value) for key, value in parameters.items() if value != AUTO]

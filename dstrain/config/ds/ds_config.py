@@ -10,7 +10,7 @@ ZERO = "zero_optimization"
 
 
 @dataclass
-class Document:
+class DSConfig:
     """Keys are addressed by dotted paths, such as "zero_optimization.stage"."""
 
     name: str
@@ -18,7 +18,7 @@ class Document:
     origins: dict[str, str] = field(default_factory=dict)  # of the values not as written
     notices: list[str] = field(default_factory=list)
 
-    def copy(self) -> "Document":
+    def copy(self) -> "DSConfig":
         return copy.deepcopy(self)
 
     def get(self, path: str) -> Any:
@@ -81,7 +81,7 @@ class Document:
         return None if device == "none" else device
 
 
-def automatic() -> Document:
+def automatic() -> DSConfig:
     """What `--ds_config auto` stands for."""
     sizes = (
         *("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"),
@@ -90,7 +90,7 @@ def automatic() -> Document:
     )
     offloads = {f"offload_{what}": {"device": AUTO} for what in ("optimizer", "param")}
     zero = {"stage": AUTO, **offloads, "overlap_comm": True, **dict.fromkeys(sizes, AUTO)}
-    return Document("--ds_config auto", {ZERO: zero})
+    return DSConfig("--ds_config auto", {ZERO: zero})
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dstrain.config.ds.ds_config import AUTO, ZERO, Document, spell
+from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, spell
 from dstrain.config.ds.legacy import is_on
 from dstrain.config.values import parse_scalar
 
@@ -70,21 +70,21 @@ _IDLE = {
 }
 
 
-def screen_features(document: Document) -> list[str]:
+def screen_features(ds: DSConfig) -> list[str]:
     """Leave out what would do nothing. Return what must not run."""
-    problems = list(_refusals(document))
+    problems = list(_refusals(ds))
     for path, reason in _IDLE.items():
-        document.drop(path, reason)
+        ds.drop(path, reason)
     for what, lowest_stage in LOWEST_STAGE_TO_OFFLOAD.items():
-        is_too_low = document.stage < lowest_stage and not document.leaves_stage_open
-        if document.offload_device(what) and is_too_low:
-            document.drop(f"{ZERO}.offload_{what}", f"it does nothing at stage {document.stage}")
+        is_too_low = ds.stage < lowest_stage and not ds.leaves_stage_open
+        if ds.offload_device(what) and is_too_low:
+            ds.drop(f"{ZERO}.offload_{what}", f"it does nothing at stage {ds.stage}")
     return problems
 
 
-def _refusals(document: Document) -> Iterator[str]:
+def _refusals(ds: DSConfig) -> Iterator[str]:
     for path, (applies, reason) in _REFUSED.items():
-        if (value := document.get(path)) is not None and applies(value):
+        if (value := ds.get(path)) is not None and applies(value):
             yield f"{path} is {spell(value)}, but {reason}; remove it"
-    if document.offload_device("optimizer") == "nvme" and document.stage in (1, 2):
+    if ds.offload_device("optimizer") == "nvme" and ds.stage in (1, 2):
         yield f'{ZERO}.offload_optimizer.device "nvme" needs stage 3; set that, or use "cpu"'

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dstrain.config.ds.ds_config import AUTO, ZERO, Document, leaves, spell
+from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, leaves, spell
 from dstrain.config.values import parse_scalar
 
 _STAGE3_KEYS = (
@@ -61,47 +61,47 @@ _REMOVED = (
 _ON_BY_PRESENCE = ("sparse_attention", f"{ZERO}.zeropp_loco_param")
 
 
-def translate(document: Document) -> list[str]:
+def translate(ds: DSConfig) -> list[str]:
     """Bring the document up to date. Return what cannot be."""
     problems: list[str] = []
 
     def move(old: str, new: str, value: Any) -> None:
-        document.pop(old)
-        if document.literal(new) not in (None, value):
+        ds.pop(old)
+        if ds.literal(new) not in (None, value):
             problems.append(f"{old} is an old spelling of {new}, and they differ; remove {old}")
             return
-        document.set(new, value, f"translated from {old}")
-        document.note(f"{old} is read as {new}" + ("" if old in _RENAMED else f": {spell(value)}"))
+        ds.set(new, value, f"translated from {old}")
+        ds.note(f"{old} is read as {new}" + ("" if old in _RENAMED else f": {spell(value)}"))
 
-    if isinstance(zero := document.get(ZERO), bool):
+    if isinstance(zero := ds.get(ZERO), bool):
         move(ZERO, f"{ZERO}.stage", int(zero))
     for old, new in _RENAMED.items():
-        if (value := document.get(old)) is not None:
+        if (value := ds.get(old)) is not None:
             move(old, new, value)
     for section in ("bf16", "fp16"):
-        if (value := document.get(section)) in (True, False, AUTO):
+        if (value := ds.get(section)) in (True, False, AUTO):
             move(section, f"{section}.enabled", value)
     for old, (new, value) in _REPLACED.items():
-        if is_on(document.get(old)):
+        if is_on(ds.get(old)):
             move(old, new, value)
-        document.drop(old, "it is an old key, and switched off")
-    if is_on(document.get("amp")) and str(document.get("amp.opt_level")).upper() != "O0":
-        document.pop("fp16.enabled")  # Apex needed it off
+        ds.drop(old, "it is an old key, and switched off")
+    if is_on(ds.get("amp")) and str(ds.get("amp.opt_level")).upper() != "O0":
+        ds.pop("fp16.enabled")  # Apex needed it off
         move("amp", "fp16.enabled", True)
     if (
-        isinstance(floor := parse_scalar(document.get("fp16.min_loss_scale")), int | float)
+        isinstance(floor := parse_scalar(ds.get("fp16.min_loss_scale")), int | float)
         and 0 <= floor < 1
     ):
-        document.rewrite("fp16.min_loss_scale", 1, "DeepSpeed now takes only whole numbers")
-        document.note(f"fp16.min_loss_scale {floor} is read as 1")
+        ds.rewrite("fp16.min_loss_scale", 1, "DeepSpeed now takes only whole numbers")
+        ds.note(f"fp16.min_loss_scale {floor} is read as 1")
     for path, reason in _MEANINGLESS.items():
-        document.drop(path, reason)
+        ds.drop(path, reason)
     for path in _REMOVED:
-        if is_on(document.get(path)) or (path in _ON_BY_PRESENCE and document.get(path)):
-            document.pop(path)
+        if is_on(ds.get(path)) or (path in _ON_BY_PRESENCE and ds.get(path)):
+            ds.pop(path)
             problems.append(f"{path} is switched on, but DeepSpeed has removed it; delete it")
     for path in ("amp", *_REMOVED):
-        document.drop(path, "DeepSpeed has removed it, and it is switched off")
+        ds.drop(path, "DeepSpeed has removed it, and it is switched off")
     return problems
 
 

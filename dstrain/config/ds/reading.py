@@ -7,7 +7,7 @@ from typing import Any
 
 import hjson
 
-from dstrain.config.ds.ds_config import AUTO, Document, automatic
+from dstrain.config.ds.ds_config import AUTO, DSConfig, automatic
 from dstrain.config.values import parse_scalar
 from dstrain.core import limits
 from dstrain.core.errors import UserError, suggest
@@ -23,7 +23,7 @@ def shipped_configs() -> dict[str, Path]:
     return {file.stem: file for file in sorted(files)}
 
 
-def read_ds_config(source: str | Mapping[str, Any]) -> Document:
+def read_ds_config(source: str | Mapping[str, Any]) -> DSConfig:
     """Read a mapping, inline JSON, a file with any extension, a shipped config's name, or auto."""
     if isinstance(source, Mapping):
         name, tree = "ds_config", source
@@ -38,7 +38,7 @@ def read_ds_config(source: str | Mapping[str, Any]) -> Document:
         raise UserError(
             f'{name} holds no settings\nIt should look like {{"zero_optimization": ...}}.'
         )
-    return Document(name, _tidy(tree, name, depth=1))
+    return DSConfig(name, _tidy(tree, name, depth=1))
 
 
 def _locate(source: str) -> Path:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from dstrain.config import values as v
-from dstrain.config.ds.ds_config import AUTO, ZERO, Document, leaves, spell
+from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, leaves, spell
 from dstrain.config.spellings import reason_of
 from dstrain.core.errors import nearest
 
@@ -30,7 +30,7 @@ def _each(kind: Any, keys: str) -> dict[str, Any]:
     return dict.fromkeys(keys.split(), kind)
 
 
-_OFFLOAD = {"device": Device, "nvme_path": str, "buffer_count": v.Whole, "pin_memory": bool}
+_OFFLOAD = {"device": Device, "nvme_path": str, "buffer_count": v.Gather, "pin_memory": bool}
 SCHEMA: dict[str, Any] = {
     **_each(v.Count, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
     **_each(v.Count, "steps_per_print sequence_parallel_size data_parallel_size vocabulary_size"),
@@ -91,18 +91,18 @@ SCHEMA: dict[str, Any] = {
         **_each(bool, "enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads"),
         **_each(v.Count, "loss_scale_window hysteresis min_loss_scale"),
         "loss_scale": v.Amount,
-        "initial_scale_power": Annotated[v.Whole, Field(le=64)],
+        "initial_scale_power": Annotated[v.Gather, Field(le=64)],
     },
     "torch_autocast": {"enabled": bool, "dtype": Dtype, "lower_precision_safe_modules": list[str]},
     "data_types": _each(Dtype, "grad_accum_dtype param_dtype buffer_dtype")
     | {"keep_in_fp32_modules": list[str]},
     ZERO: {
-        "stage": Annotated[v.Whole, Field(le=3)],
+        "stage": Annotated[v.Gather, Field(le=3)],
         **_each(v.Count, "reduce_bucket_size"),
-        **_each(v.Whole, "allgather_bucket_size sub_group_size zero_hpz_partition_size"),
-        **_each(v.Whole, "stage3_prefetch_bucket_size stage3_param_persistence_threshold"),
-        **_each(v.Whole, "stage3_model_persistence_threshold stage3_max_live_parameters"),
-        **_each(v.Whole, "stage3_max_reuse_distance stage3_module_granularity_threshold"),
+        **_each(v.Gather, "allgather_bucket_size sub_group_size zero_hpz_partition_size"),
+        **_each(v.Gather, "stage3_prefetch_bucket_size stage3_param_persistence_threshold"),
+        **_each(v.Gather, "stage3_model_persistence_threshold stage3_max_live_parameters"),
+        **_each(v.Gather, "stage3_max_reuse_distance stage3_module_granularity_threshold"),
         **_each(bool, "stage3_gather_16bit_weights_on_model_save stage3_allgather_sequential"),
         **_each(bool, "stage3_use_all_reduce_for_fetch_params use_multi_rank_bucket_allreduce"),
         **_each(bool, "contiguous_gradients reduce_scatter allgather_partitions overlap_comm"),
@@ -113,7 +113,7 @@ SCHEMA: dict[str, Any] = {
         **_each(bool, "pipeline_loading_checkpoint log_trace_cache_warnings enable_sanity_checks"),
         **_each(bool, "save_muon_momentum_buffer_in_memory"),
         **_each(Section, "zenflow reflow"),
-        "offload_param": _OFFLOAD | _each(v.Whole, "buffer_size max_in_cpu"),
+        "offload_param": _OFFLOAD | _each(v.Gather, "buffer_size max_in_cpu"),
         "offload_optimizer": _OFFLOAD
         | _each(bool, "pipeline_read pipeline_write fast_init super_offload")
         | _each(v.Fraction, "ratio cpuadam_cores_perc"),
@@ -124,10 +124,10 @@ SCHEMA: dict[str, Any] = {
     "activation_checkpointing": {
         **_each(bool, "partition_activations contiguous_memory_optimization cpu_checkpointing"),
         **_each(bool, "synchronize_checkpoint_boundary profile"),
-        "number_checkpoints": v.Whole,
+        "number_checkpoints": v.Gather,
     },
     "pipeline": {
-        **_each(v.Whole, "stages activation_checkpoint_interval"),
+        **_each(v.Gather, "stages activation_checkpoint_interval"),
         **_each(bool, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
         "partition": str,
     },
@@ -137,7 +137,7 @@ SCHEMA: dict[str, Any] = {
         **_each(bool, "double_buffer symmetric_memory sync_before_reduce sync_after_reduce"),
         **_each(bool, "sync_before_allgather sync_after_allgather keep_int_input_tensors"),
         "keep_all_input_tensors": bool,
-        "free_activation_threshold": v.Whole,
+        "free_activation_threshold": v.Gather,
         "passes": list[str],
     },
     "flops_profiler": {
@@ -151,9 +151,9 @@ SCHEMA: dict[str, Any] = {
 }
 
 
-def check_keys(document: Document) -> list[str]:
+def check_keys(ds: DSConfig) -> list[str]:
     """Give each value its key's type, as "8" becomes 8. Return what is unknown or mistyped."""
-    return list(_check(document.tree, SCHEMA, prefix=""))
+    return list(_check(ds.tree, SCHEMA, prefix=""))
 
 
 def _check(section: dict[str, Any], schema: dict[str, Any], prefix: str) -> Iterator[str]:

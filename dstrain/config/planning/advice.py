@@ -9,7 +9,7 @@ from dstrain.config.ds.ds_config import AUTO, ZERO
 from dstrain.config.planning.breakdown import size
 from dstrain.config.planning.choosing import best_of, best_of_each_layout
 from dstrain.config.planning.layouts import layouts, with_any_layout
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.errors import UserError
 
@@ -41,12 +41,12 @@ def describe_tradeoffs(plan: Plan) -> list[str]:
     return [phrase for phrase, applies in phrases.items() if applies]
 
 
-def refusal(plan: Plan, question: Question) -> UserError | None:
+def refusal(plan: Plan, plan_inputs: PlanInputs) -> UserError | None:
     memory = plan.memory
     assert memory is not None
     # A guess is no ground to refuse a run on.
     guessed = ("activations", "logits", "allocator") if memory.rough_because else ()
-    unknown = ("optimizer",) if question.has_users_optimizer else ()
+    unknown = ("optimizer",) if plan_inputs.has_users_optimizer else ()
     for pool, where, left_out in (
         (memory.device, "its device", (*guessed, *unknown)),
         (memory.host, "its share of the host", ("files", "runtime", *unknown)),
@@ -58,31 +58,31 @@ def refusal(plan: Plan, question: Question) -> UserError | None:
                 f"this run does not fit in memory: a rank needs about {size(pool.peak)}, and "
                 f"{'--memory_limit allows' if is_asked else f'{where} has'} {size(pool.limit)}\n"
                 f"  {_named(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
-                f"{_smallest_change(plan, question, [])}"
+                f"{_smallest_change(plan, plan_inputs, [])}"
             )
     return None
 
 
-def after_running_out(plan: Plan, question: Question) -> str:
+def after_running_out(plan: Plan, plan_inputs: PlanInputs) -> str:
     """The estimate, and a layout that needs clearly less."""
     assert plan.memory is not None
-    smaller = round(min(plan.memory.device.peak, question.limit) * _SHRINK_AFTER_FAILURE)
-    tighter = _with_options(question, {"memory_limit": smaller})
+    smaller = round(min(plan.memory.device.peak, plan_inputs.limit) * _SHRINK_AFTER_FAILURE)
+    tighter = _with_options(plan_inputs, {"memory_limit": smaller})
     advice = _smallest_change(plan, tighter, [f"--memory_limit {smaller // 2**20 + 1}MiB"])
     return f"  The estimate for {_named(plan)} was {plan.memory}.\n{advice}"
 
 
-def with_layout_open(question: Question) -> Question:
-    return replace(question, settings=with_any_layout(question.settings, question.machine))
+def with_layout_open(plan_inputs: PlanInputs) -> PlanInputs:
+    return replace(plan_inputs, settings=with_any_layout(plan_inputs.settings, plan_inputs.machine))
 
 
 def _named(plan: Plan) -> str:
     return f"{plan.layout} at micro-batch size {plan.batch.micro_size}"
 
 
-def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
+def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) -> str:
     least = math.inf
-    for changed, is_any_layout in _ever_more_open(question):
+    for changed, is_any_layout in _ever_more_open(plan_inputs):
         best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
         if ranks == plan.batch.world_size:
             least = min(least, best.memory.device.peak)
@@ -90,38 +90,38 @@ def _smallest_change(plan: Plan, question: Question, further: list[str]) -> str:
             changes = [f"{ranks} ranks that each have as much memory"] * (
                 ranks != plan.batch.world_size
             )
-            changes += _layout_changes(best.plan, question) if is_any_layout else []
-            changes += [*_changes(plan, best.plan, question), *further]
+            changes += _layout_changes(best.plan, plan_inputs) if is_any_layout else []
+            changes += [*_changes(plan, best.plan, plan_inputs), *further]
             return (
                 f"Run it with {' and '.join(changes)}: {_named(best.plan)} needs about "
                 f"{size(best.memory.device.peak)}, and learns the same."
             )
     others = ["--use_peft"] * (not plan.options.use_peft) + ["a lower --max_length"]
-    others = ["freezing some weights"] if question.is_users_module else others
+    others = ["freezing some weights"] if plan_inputs.is_users_module else others
     return (
         f"The leanest layout needs about {size(least)}. Give a rank more memory, or try "
         f"{', '.join(others)} or a smaller model."
     )
 
 
-def _ever_more_open(question: Question) -> Iterator[tuple[Question, bool]]:
+def _ever_more_open(plan_inputs: PlanInputs) -> Iterator[tuple[PlanInputs, bool]]:
     """With each, whether it has set the user's layout aside."""
-    yield (leaner := _with_options(question, {"per_device_eval_batch_size": None})), False
+    yield (leaner := _with_options(plan_inputs, {"per_device_eval_batch_size": None})), False
     yield (leaner := _with_micro_size_open(leaner)), False
-    if not question.is_users_module:
+    if not plan_inputs.is_users_module:
         yield (leaner := _with_recomputing_open(leaner)), False
     yield (opened := with_layout_open(leaner)), True
-    machine = question.machine
+    machine = plan_inputs.machine
     for factor in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
         # Ranks are added as whole nodes, unless a limit of their own says what each has.
-        nodes = machine.nodes * (1 if question.settings.options.memory_limit else factor)
+        nodes = machine.nodes * (1 if plan_inputs.settings.options.memory_limit else factor)
         more = replace(machine, world_size=machine.world_size * factor, nodes=nodes)
         yield replace(opened, machine=more), True
 
 
-def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
+def _changes(old: Plan, new: Plan, plan_inputs: PlanInputs) -> Iterator[str]:
     """To what the user has fixed. What is open will be chosen again."""
-    settings, options, data = question.settings, question.settings.options, question.data
+    settings, options, data = plan_inputs.settings, plan_inputs.settings.options, plan_inputs.data
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
         origin = settings.origins.get(
@@ -134,7 +134,7 @@ def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
     if evaluated > max(new.batch.micro_size * data.longest, data.longest_in_evaluation):
         yield "--per_device_eval_batch_size left out"
     layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing
-    is_stage_open = settings.document and settings.document.leaves_stage_open
+    is_stage_open = settings.ds and settings.ds.leaves_stage_open
     is_implied = is_stage_open and not options.is_given("gradient_checkpointing")
     if options.gradient_checkpointing_layers and layers > old.tradeoffs.checkpointed_layers:
         yield f"--gradient_checkpointing_layers {layers}"
@@ -142,12 +142,12 @@ def _changes(old: Plan, new: Plan, question: Question) -> Iterator[str]:
         yield "--gradient_checkpointing auto"
 
 
-def _layout_changes(new: Plan, question: Question) -> list[str]:
-    settings, written = question.settings, question.settings.document
+def _layout_changes(new: Plan, plan_inputs: PlanInputs) -> list[str]:
+    settings, written = plan_inputs.settings, plan_inputs.settings.ds
     offloaded = [what for what in ("optimizer", "param") if new.offload_device(what)]
     is_allowed = any(
-        replace(new, document=one.document, backend=one.backend).layout == new.layout
-        for one in layouts(settings, question.machine)
+        replace(new, ds=one.ds, backend=one.backend).layout == new.layout
+        for one in layouts(settings, plan_inputs.machine)
     )
     sizes = _SIZES_BY_STAGE[new.stage]
     fixed = [key for key in sizes if not written or written.get(f"{ZERO}.{key}") != AUTO]
@@ -166,19 +166,19 @@ def _layout_changes(new: Plan, question: Question) -> list[str]:
     return [f"--ds_config zero{new.stage}{'_offload' * bool(offloaded)}", *backend]
 
 
-def _with_micro_size_open(question: Question) -> Question:
-    size, document = question.global_batch[0], question.settings.document
-    changed = _with_options(question, dict.fromkeys(_BATCH_SPLIT) | {"global_batch_size": size})
-    if document:
-        document = document.copy()
-        document.pop("train_micro_batch_size_per_gpu")
-    return replace(changed, settings=replace(changed.settings, document=document))
+def _with_micro_size_open(plan_inputs: PlanInputs) -> PlanInputs:
+    size, ds = plan_inputs.global_batch[0], plan_inputs.settings.ds
+    changed = _with_options(plan_inputs, dict.fromkeys(_BATCH_SPLIT) | {"global_batch_size": size})
+    if ds:
+        ds = ds.copy()
+        ds.pop("train_micro_batch_size_per_gpu")
+    return replace(changed, settings=replace(changed.settings, ds=ds))
 
 
-def _with_recomputing_open(question: Question) -> Question:
-    return _with_options(question, dict(zip(_RECOMPUTING, ("auto", None), strict=True)))
+def _with_recomputing_open(plan_inputs: PlanInputs) -> PlanInputs:
+    return _with_options(plan_inputs, dict(zip(_RECOMPUTING, ("auto", None), strict=True)))
 
 
-def _with_options(question: Question, changes: dict[str, object]) -> Question:
-    options = question.settings.options.model_copy(update=changes)
-    return replace(question, settings=replace(question.settings, options=options))
+def _with_options(plan_inputs: PlanInputs, changes: dict[str, object]) -> PlanInputs:
+    options = plan_inputs.settings.options.model_copy(update=changes)
+    return replace(plan_inputs, settings=replace(plan_inputs.settings, options=options))

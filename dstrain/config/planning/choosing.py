@@ -11,7 +11,7 @@ from dstrain.config.planning.batch import micro_sizes
 from dstrain.config.planning.breakdown import MARGIN, Memory, size
 from dstrain.config.planning.estimate import estimate, saves_on_the_way
 from dstrain.config.planning.layouts import CHOSEN, layouts
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.resolver import resolve
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.step_time import step_seconds
@@ -31,17 +31,17 @@ class Candidate:
     has_room: bool  # it fits, with the margin to spare
 
 
-def choose(question: Question) -> Plan:
+def choose(plan_inputs: PlanInputs) -> Plan:
     """Pure. The plan may not fit; its estimate says so."""
-    candidates = best_of_each_layout(question)
+    candidates = best_of_each_layout(plan_inputs)
     best = best_of(candidates)
     return replace(best.plan, reason=_why(best, candidates))
 
 
-def best_of_each_layout(question: Question) -> list[Candidate]:
+def best_of_each_layout(plan_inputs: PlanInputs) -> list[Candidate]:
     return [
-        best_of(list(_candidates(replace(question, settings=settings))))
-        for settings in layouts(question.settings, question.machine)
+        best_of(list(_candidates(replace(plan_inputs, settings=settings))))
+        for settings in layouts(plan_inputs.settings, plan_inputs.machine)
     ]
 
 
@@ -57,66 +57,68 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
     return min(pool, key=lambda one: one.seconds)
 
 
-def _candidates(question: Question) -> Iterator[Candidate]:
+def _candidates(plan_inputs: PlanInputs) -> Iterator[Candidate]:
     """For each micro-batch size, the fewest recomputed layers that fit; then what speeds it up."""
-    machine, counts = question.machine, _recomputed_layers(question)
-    sizes = micro_sizes(question.global_batch[0], question.settings, question.data.longest, machine)
+    machine, counts = plan_inputs.machine, _recomputed_layers(plan_inputs)
+    sizes = micro_sizes(
+        plan_inputs.global_batch[0], plan_inputs.settings, plan_inputs.data.longest, machine
+    )
     for micro_size in sizes:
         for reuses_memory in (True, False) if machine.device == "cpu" else (True,):
             base = Tradeoffs(reuses_memory=reuses_memory, saves_in_background=False)
-            fitting = _with_fewest_recomputed(question, micro_size, base, counts)
+            fitting = _with_fewest_recomputed(plan_inputs, micro_size, base, counts)
             if not fitting.has_room:
                 yield fitting
                 continue
-            hastened, has_all = _hastened(question, fitting)
+            hastened, has_all = _hastened(plan_inputs, fitting)
             yield hastened
             is_least = fitting.plan.tradeoffs.checkpointed_layers == counts[0]
             if has_all and is_least and reuses_memory:
                 return  # nothing was given up, so no smaller micro-batch is faster
 
 
-def _recomputed_layers(question: Question) -> range:
-    options, document = question.settings.options, question.settings.document
-    layers, asked = question.layers, options.gradient_checkpointing
+def _recomputed_layers(plan_inputs: PlanInputs) -> range:
+    options, ds = plan_inputs.settings.options, plan_inputs.settings.ds
+    layers, asked = plan_inputs.layers, options.gradient_checkpointing
     if options.gradient_checkpointing_layers or asked is True:
         count = min(options.gradient_checkpointing_layers or layers, layers)
         return range(count, count + 1)
-    is_stage_chosen = document and document.origins.get(f"{ZERO}.stage") == CHOSEN
+    is_stage_chosen = ds and ds.origins.get(f"{ZERO}.stage") == CHOSEN
     # A user's module is built before it is planned.
-    is_implied = is_stage_chosen and not question.is_users_module
+    is_implied = is_stage_chosen and not plan_inputs.is_users_module
     is_open = asked == "auto" or (is_implied and not options.is_given("gradient_checkpointing"))
-    return range(layers + 1 if is_open and question.footprint.weights.layers else 1)
+    return range(layers + 1 if is_open and plan_inputs.footprint.weights.layers else 1)
 
 
 def _with_fewest_recomputed(
-    question: Question, micro_size: int, base: Tradeoffs, counts: range
+    plan_inputs: PlanInputs, micro_size: int, base: Tradeoffs, counts: range
 ) -> Candidate:
-    tile, longest = _TILE_TOKENS[question.machine.device], question.data.longest
+    tile, longest = _TILE_TOKENS[plan_inputs.machine.device], plan_inputs.data.longest
     tiles = math.ceil(micro_size * longest / tile) if longest >= 2 * tile else 1
 
     def recomputing(layers: int) -> Candidate:
         pieces = tiles if layers else 1
         tradeoffs = replace(base, checkpointed_layers=layers, feed_forward_tiles=pieces)
-        return _sized(question, micro_size, tradeoffs)
+        return _sized(plan_inputs, micro_size, tradeoffs)
 
     fewest = recomputing(counts[0])
     if fewest.has_room or len(counts) == 1:
         return fewest
     most = recomputing(counts[-1])
     if not most.has_room:
-        is_device_short = not fewest.memory.device.fits(MARGIN[question.machine.device])
+        is_device_short = not fewest.memory.device.fits(MARGIN[plan_inputs.machine.device])
         is_leaner = most.memory.device.peak < fewest.memory.device.peak
         return most if is_device_short and is_leaner else fewest
     return recomputing(counts[bisect.bisect(counts, False, key=lambda n: recomputing(n).has_room)])
 
 
-def _hastened(question: Question, candidate: Candidate) -> tuple[Candidate, bool]:
+def _hastened(plan_inputs: PlanInputs, candidate: Candidate) -> tuple[Candidate, bool]:
     """With each use of spare memory that fits, and whether all did."""
     has_all = True
-    for wishes in _wishes(question, candidate):
+    for wishes in _wishes(plan_inputs, candidate):
         for wish in wishes:
             plan = candidate.plan
-            tried = _sized(question, plan.batch.micro_size, replace(plan.tradeoffs, **wish))
+            tried = _sized(plan_inputs, plan.batch.micro_size, replace(plan.tradeoffs, **wish))
             if tried.has_room:
                 candidate = tried
                 break
@@ -124,28 +126,30 @@ def _hastened(question: Question, candidate: Candidate) -> tuple[Candidate, bool
     return candidate, has_all
 
 
-def _wishes(question: Question, candidate: Candidate) -> Iterator[list[dict[str, Any]]]:
+def _wishes(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[dict[str, Any]]]:
     """Changes to the trade-offs. Of each list, the first that fits is taken."""
-    plan, weights = candidate.plan, question.footprint.weights
+    plan, weights = candidate.plan, plan_inputs.footprint.weights
     is_guess = candidate.memory.rough_because
-    is_affordable = not is_guess or 4 * weights.total < question.limit * _SHARE_FOR_COPIES
+    is_affordable = not is_guess or 4 * weights.total < plan_inputs.limit * _SHARE_FOR_COPIES
     if plan.batch.world_size > 1 and is_affordable:
-        if plan.shards_weights and leaves_persistence_open(question.settings):
+        if plan.shards_weights and leaves_persistence_open(plan_inputs.settings):
             yield [{"kept_parameters": weights.total // parts} for parts in (1, 2, 4, 8)]
         # A user's loss may give some weight no gradient in a step's last micro-batch.
-        may_wait = plan.stage >= 2 and not question.is_users_module
-        if may_wait and question.load(plan).micro_batches > 1:
+        may_wait = plan.stage >= 2 and not plan_inputs.is_users_module
+        if may_wait and plan_inputs.load(plan).micro_batches > 1:
             yield [{"reduces_once": True}]
     # On a CPU the copy competes with training, which a save every quarter hour is not worth.
-    if question.machine.device != "cpu" or saves_on_the_way(plan):
+    if plan_inputs.machine.device != "cpu" or saves_on_the_way(plan):
         yield [{"saves_in_background": True}]
 
 
-def _sized(question: Question, micro_size: int, tradeoffs: Tradeoffs) -> Candidate:
-    plan = resolve(question, micro_size, tradeoffs)
-    memory = estimate(plan, question)
-    has_room = memory.fits(MARGIN[question.machine.device])
-    return Candidate(replace(plan, memory=memory), memory, step_seconds(plan, question), has_room)
+def _sized(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> Candidate:
+    plan = resolve(plan_inputs, micro_size, tradeoffs)
+    memory = estimate(plan, plan_inputs)
+    has_room = memory.fits(MARGIN[plan_inputs.machine.device])
+    return Candidate(
+        replace(plan, memory=memory), memory, step_seconds(plan, plan_inputs), has_room
+    )
 
 
 def _why(best: Candidate, candidates: Sequence[Candidate]) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from dstrain.config.planning.breakdown import MARGIN, PARTS, Memory, Pool, Usage
 from dstrain.config.planning.facts import DataShape, Machine
 from dstrain.config.planning.footprint import Activations, Load, Weights
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.states import States, moments, states_of
 
@@ -24,14 +24,14 @@ _CHECKPOINT_FILE_BYTES = 512 * _MIB
 _EXPORT_FILE_BYTES = 2 * 10**9
 
 
-def estimate(plan: Plan, question: Question) -> Memory:
-    machine, weights = question.machine, question.footprint.weights
-    activations = question.footprint.activations(plan.precision, plan.casts_weights)
-    load = question.load(plan)
+def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
+    machine, weights = plan_inputs.machine, plan_inputs.footprint.weights
+    activations = plan_inputs.footprint.activations(plan.precision, plan.casts_weights)
+    load = plan_inputs.load(plan)
     on_device, offloaded = states_of(plan, weights, machine.device)
     device = _training(plan, on_device, activations, load, weights)
     if plan.options.eval_dataset is not None or plan.options.validation_split:
-        evaluating = _evaluating(plan, on_device, activations, load, question.data)
+        evaluating = _evaluating(plan, on_device, activations, load, plan_inputs.data)
         device["evaluation"] = _added(_resting(on_device), evaluating)
     host = {phase: _resting(offloaded) for phase in device}
     for phase, usage in _moving_files(plan, weights, machine).items():
@@ -44,12 +44,12 @@ def estimate(plan: Plan, question: Question) -> Memory:
     runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.stage)
     if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
-        device_pool, host_pool = _pool(merged, runtime, question.limit), None
+        device_pool, host_pool = _pool(merged, runtime, plan_inputs.limit), None
         if plan.tradeoffs.reuses_memory:
             device_pool = _with_spare_gaps(device_pool)
     else:
         context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
-        device_pool = _pool(device, context, question.limit)
+        device_pool = _pool(device, context, plan_inputs.limit)
         host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
         host_pool = replace(host_pool, mapped=host_pool.phases["loading"]["files"])
     return Memory(

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dstrain.config.ds.ds_config import AUTO, ZERO, Document, automatic
+from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, automatic
 from dstrain.config.ds.features import LOWEST_STAGE_TO_OFFLOAD
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.planning.facts import Machine
@@ -15,53 +15,53 @@ CHOSEN = "chosen to fit"
 
 def layouts(settings: Settings, machine: Machine) -> list[Settings]:
     """The same settings with each allowed layout written in, the least sharded first."""
-    document = settings.document
-    if document is None:
+    ds = settings.ds
+    if ds is None:
         return [settings]
     found = []
-    for stage in _stages(settings, document, machine):
-        choices = (_devices(document, what, stage, machine) for what in LOWEST_STAGE_TO_OFFLOAD)
+    for stage in _stages(settings, ds, machine):
+        choices = (_devices(ds, what, stage, machine) for what in LOWEST_STAGE_TO_OFFLOAD)
         for optimizer, param in itertools.product(*choices):
             if param == "cpu" and optimizer == "none":
                 continue  # the weights would go, and their larger state stay
-            chosen = document.copy()
+            chosen = ds.copy()
             chosen.fill(f"{ZERO}.stage", stage, CHOSEN)
             for what, device in (("optimizer", optimizer), ("param", param)):
                 if device:
                     chosen.fill(f"{ZERO}.offload_{what}.device", device, CHOSEN)
             backend = settings.backend if stage else "ddp"
-            found.append(replace(settings, document=chosen, backend=backend))
+            found.append(replace(settings, ds=chosen, backend=backend))
     return found
 
 
 def with_any_layout(settings: Settings, machine: Machine) -> Settings:
     """As if `--ds_config auto` had been given, with all that decides the result kept."""
-    document = settings.document.copy() if settings.document else automatic()
-    document.tree[ZERO] = automatic().tree[ZERO]
-    may_shard = machine.has_deepspeed and not OPTIMIZERS[settings.options.optim].needs_whole_tensors
+    ds = settings.ds.copy() if settings.ds else automatic()
+    ds.tree[ZERO] = automatic().tree[ZERO]
+    may_shard = machine.has_deepspeed and not OPTIMIZERS[settings.options.optim].needs_full_tensors
     options = settings.options.with_options({"backend": "auto"})
     backend: Backend = "deepspeed" if may_shard else "ddp"
-    return replace(settings, options=options, document=document, backend=backend)
+    return replace(settings, options=options, ds=ds, backend=backend)
 
 
-def _stages(settings: Settings, document: Document, machine: Machine) -> Iterator[int]:
-    if not document.leaves_stage_open:
-        yield document.stage
+def _stages(settings: Settings, ds: DSConfig, machine: Machine) -> Iterator[int]:
+    if not ds.leaves_stage_open:
+        yield ds.stage
         return
     lowest = int(settings.options.backend == "deepspeed")
     for what, stage in LOWEST_STAGE_TO_OFFLOAD.items():
-        if device := document.offload_device(what):
+        if device := ds.offload_device(what):
             lowest = max(lowest, 3 if device == "nvme" else stage)
     # DeepSpeed refuses fp16 on most processors.
     is_refused = settings.precision == "fp16" and machine.device == "cpu" and not lowest
     yield from [0] if settings.backend == "ddp" or is_refused else range(lowest, 4)
 
 
-def _devices(document: Document, what: str, stage: int, machine: Machine) -> list[str | None]:
+def _devices(ds: DSConfig, what: str, stage: int, machine: Machine) -> list[str | None]:
     """None stands for a device that is not left open."""
-    if document.get(f"{ZERO}.offload_{what}.device") != AUTO:
+    if ds.get(f"{ZERO}.offload_{what}.device") != AUTO:
         return [None]
     # Offloading from a CPU frees nothing, and stage 2 offloads with less memory than stage 1.
-    is_outdone = stage == 1 and document.leaves_stage_open
+    is_outdone = stage == 1 and ds.leaves_stage_open
     helps = machine.device != "cpu" and stage >= LOWEST_STAGE_TO_OFFLOAD[what] and not is_outdone
     return ["none", "cpu"] if helps else ["none"]

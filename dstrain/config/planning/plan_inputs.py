@@ -10,7 +10,7 @@ from dstrain.config.planning.settings import Settings
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanInputs:
     settings: Settings
     model: ModelShape
     data: DataShape

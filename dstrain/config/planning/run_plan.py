@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dstrain.config.ds.ds_config import Document
+from dstrain.config.ds.ds_config import DSConfig
 from dstrain.config.options import Precision, RunConfig
 from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.breakdown import Memory
@@ -30,7 +30,7 @@ class Plan:
     batch: Batch
     total_steps: int
     warmup_steps: int
-    document: Document | None  # the DeepSpeed config as the engine gets it, with origins
+    ds: DSConfig | None  # the DeepSpeed config as the engine gets it, with origins
     notices: tuple[str, ...]
     tradeoffs: Tradeoffs = Tradeoffs()
     memory: Memory | None = None  # the estimate, once the plan has been sized
@@ -38,12 +38,12 @@ class Plan:
 
     @property
     def ds_config(self) -> dict[str, Any] | None:
-        return self.document.tree if self.document else None
+        return self.ds.tree if self.ds else None
 
     @property
     def stage(self) -> int:
         """ZeRO's, as it will run: 0 on DDP, whatever the config says."""
-        return self.document.stage if self.document and self.backend == "deepspeed" else 0
+        return self.ds.stage if self.ds and self.backend == "deepspeed" else 0
 
     @property
     def shards_weights(self) -> bool:
@@ -52,11 +52,11 @@ class Plan:
     @property
     def casts_weights(self) -> bool:
         """Whether the model is held in half precision. If not, autocast does the casting."""
-        is_autocast = self.document and self.document.literal("torch_autocast.enabled")
+        is_autocast = self.ds and self.ds.literal("torch_autocast.enabled")
         return bool(self.stage and self.precision != "fp32" and not is_autocast)
 
     def offload_device(self, what: str) -> str | None:
-        return self.document.offload_device(what) if self.document and self.stage else None
+        return self.ds.offload_device(what) if self.ds and self.stage else None
 
     @property
     def evaluation_limit(self) -> int | None:
@@ -78,8 +78,8 @@ class Plan:
 
     @property
     def layout(self) -> str:
-        if self.backend == "ddp" or self.document is None:
+        if self.backend == "ddp" or self.ds is None:
             return "DDP"
-        devices = {what: self.document.offload_device(what) for what in ("optimizer", "param")}
+        devices = {what: self.ds.offload_device(what) for what in ("optimizer", "param")}
         offloads = [f"{what} offload to {device}" for what, device in devices.items() if device]
-        return ", ".join([f"DeepSpeed ZeRO-{self.document.stage}", *offloads])
+        return ", ".join([f"DeepSpeed ZeRO-{self.ds.stage}", *offloads])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from dstrain.config.consistency import check_consistency
 from dstrain.config.ds.adoption import TRUE_BATCH_KEY, adopt
 from dstrain.config.ds.checking import checked
-from dstrain.config.ds.ds_config import Document
+from dstrain.config.ds.ds_config import DSConfig
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.options import Precision, RunConfig
 from dstrain.config.planning.facts import Machine
@@ -20,7 +20,7 @@ class Settings:
     options: RunConfig  # with the config's literals adopted and the optimizer's defaults filled in
     backend: Backend
     precision: Precision
-    document: Document | None = None
+    ds: DSConfig | None = None
     origins: dict[str, str] = field(default_factory=dict)  # of the options that were given
     notices: tuple[str, ...] = ()
 
@@ -29,7 +29,7 @@ class Settings:
 
     @property
     def batch_is_rounded(self) -> bool:
-        return bool(self.document and self.document.literal(TRUE_BATCH_KEY))
+        return bool(self.ds and self.ds.literal(TRUE_BATCH_KEY))
 
     def with_defaults(self, defaults: dict[str, Any], origin: str) -> "Settings":
         """Set those options that neither the user nor the config gave."""
@@ -38,41 +38,41 @@ class Settings:
         return replace(self, options=self.options.with_options(unset), origins=origins)
 
 
-def settle(options: RunConfig, written: Document | None, machine: Machine) -> Settings:
+def settle(options: RunConfig, written: DSConfig | None, machine: Machine) -> Settings:
     """Reconcile the options with a DeepSpeed config. Pure: neither argument is changed."""
     origins = {name: f"--{name}" for name in options.model_fields_set}
     notices: list[str] = []
-    document = checked(written) if written else None
-    if document:
-        options, sources = adopt(document, options)
-        origins |= {option: f"{path} in {document.name}" for option, path in sources.items()}
-        options = _with_deepspeeds_accumulation(options, document, origins)
-        notices += document.notices
+    ds = checked(written) if written else None
+    if ds:
+        options, sources = adopt(ds, options)
+        origins |= {option: f"{path} in {ds.name}" for option, path in sources.items()}
+        options = _with_deepspeeds_accumulation(options, ds, origins)
+        notices += ds.notices
     check_consistency(options)
     if options.max_steps and options.is_given("num_train_epochs"):
         notices.append("--max_steps sets the length of the run, in place of --num_train_epochs")
 
-    backend, reason = _choose_backend(options, document, machine)
+    backend, reason = _choose_backend(options, ds, machine)
     notices += filter(None, [reason])
     kind = OPTIMIZERS[options.optim]
-    if backend == "deepspeed" and document and kind.needs_whole_tensors:
+    if backend == "deepspeed" and ds and kind.needs_full_tensors:
         raise UserError(
-            f"{kind.title} {kind.needs_whole_tensors}, so the flat shards of ZeRO stage "
-            f"{document.stage or 1} would change its mathematics\n"
+            f"{kind.title} {kind.needs_full_tensors}, so the flat shards of ZeRO stage "
+            f"{ds.stage or 1} would change its mathematics\n"
             "Use stage 0 (--ds_config zero0) or --backend ddp, or choose another --optim."
         )
-    precision = _choose_precision(options, document, machine)
+    precision = _choose_precision(options, ds, machine)
     options = _with_optimizer_defaults(options)
-    return Settings(options, backend, precision, document, origins, tuple(notices))
+    return Settings(options, backend, precision, ds, origins, tuple(notices))
 
 
 def _with_deepspeeds_accumulation(
-    options: RunConfig, document: Document, origins: dict[str, str]
+    options: RunConfig, ds: DSConfig, origins: dict[str, str]
 ) -> RunConfig:
     """To DeepSpeed, a micro-batch size with no other batch number means no accumulation."""
     alone = not (options.global_batch_size or options.gradient_accumulation_steps)
     key = "gradient_accumulation_steps"
-    if alone and document.literal("train_micro_batch_size_per_gpu") and not document.get(key):
+    if alone and ds.literal("train_micro_batch_size_per_gpu") and not ds.get(key):
         origins[key] = "DeepSpeed's default"
         return options.with_options({key: 1})
     return options
@@ -86,36 +86,34 @@ def _with_optimizer_defaults(options: RunConfig) -> RunConfig:
 
 
 def _choose_backend(
-    options: RunConfig, document: Document | None, machine: Machine
+    options: RunConfig, ds: DSConfig | None, machine: Machine
 ) -> tuple[Backend, str | None]:
     if options.backend == "deepspeed" and not machine.has_deepspeed:
         raise UserError(
             "--backend deepspeed was asked for, but DeepSpeed is not installed\n"
             "Run `pip install deepspeed`, or leave --backend out to train on DDP."
         )
-    if document is None:
+    if ds is None:
         return "ddp", None
-    if document.leaves_stage_open:
+    if ds.leaves_stage_open:
         kind = OPTIMIZERS[options.optim]
-        if kind.needs_whole_tensors and options.backend == "auto":
-            return "ddp", f"{kind.title} {kind.needs_whole_tensors}, so it runs on DDP, unsharded"
-    elif document.stage == 0:
-        return "ddp", f"{document.name}: stage 0 shards nothing, so it runs on the DDP engine"
+        if kind.needs_full_tensors and options.backend == "auto":
+            return "ddp", f"{kind.title} {kind.needs_full_tensors}, so it runs on DDP, unsharded"
+    elif ds.stage == 0:
+        return "ddp", f"{ds.name}: stage 0 shards nothing, so it runs on the DDP engine"
     if options.backend != "ddp" and machine.has_deepspeed:
         return "deepspeed", None
     cause = "--backend is ddp" if options.backend == "ddp" else "DeepSpeed is not installed"
     return "ddp", (
         f"{cause}, so the run goes on DDP, without ZeRO's sharding or offload. The batch, "
-        f"optimizer, schedule, clipping and precision of {document.name} still hold."
+        f"optimizer, schedule, clipping and precision of {ds.name} still hold."
     )
 
 
-def _choose_precision(options: RunConfig, document: Document | None, machine: Machine) -> Precision:
+def _choose_precision(options: RunConfig, ds: DSConfig | None, machine: Machine) -> Precision:
     if options.precision != "auto":
         return options.precision
-    bf16, fp16 = (
-        document.get(f"{name}.enabled") if document else None for name in ("bf16", "fp16")
-    )
+    bf16, fp16 = (ds.get(f"{name}.enabled") if ds else None for name in ("bf16", "fp16"))
     if machine.native_bf16 and bf16 is not False:
         return "bf16"
     # A config that turns bf16 off and never mentions fp16 asks for fp32.

@@ -155,15 +155,15 @@ def _optimizer_bytes(plan: Plan) -> int:
 
 def _element_bytes(plan: Plan) -> tuple[int, int]:
     """Of a weight, and of a gradient as it is summed."""
-    assert plan.document is not None
+    assert plan.ds is not None
     width = 2 if plan.casts_weights else 4
-    is_wide = plan.document.literal("data_types.grad_accum_dtype") in ("fp32", "float32", "float")
+    is_wide = plan.ds.literal("data_types.grad_accum_dtype") in ("fp32", "float32", "float")
     return width, 4 if is_wide else width
 
 
 def _setting(plan: Plan, key: str) -> int | None:
-    assert plan.document is not None
-    value: int | None = plan.document.literal(f"{ZERO}.{key}")
+    assert plan.ds is not None
+    value: int | None = plan.ds.literal(f"{ZERO}.{key}")
     return value
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 
 
@@ -24,10 +24,10 @@ _FAULTING_IN = 0.12  # of a step, if a CPU rank takes new pages for every tensor
 _ZEROS_HOOKS = 0.01  # of a step, for each stage
 
 
-def step_seconds(plan: Plan, question: Question) -> float:
-    machine, weights, tradeoffs = question.machine, question.footprint.weights, plan.tradeoffs
-    rates, load = _RATES[machine.device], question.load(plan)
-    recomputed = tradeoffs.checkpointed_layers / question.layers
+def step_seconds(plan: Plan, plan_inputs: PlanInputs) -> float:
+    machine, weights, tradeoffs = plan_inputs.machine, plan_inputs.footprint.weights, plan.tradeoffs
+    rates, load = _RATES[machine.device], plan_inputs.load(plan)
+    recomputed = tradeoffs.checkpointed_layers / plan_inputs.layers
     recomputed *= 1 + _TILED_SHARE * (tradeoffs.feed_forward_tiles > 1)
     flops = 2 * (weights.total * (2 + recomputed) + weights.trained)
     computing = flops * (load.step_tokens + load.micro_batches * rates.idle_tokens) / rates.flops

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dstrain.config.ds.ds_config import AUTO, ZERO, Document
+from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig
 from dstrain.config.planning.facts import ModelShape
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings
@@ -15,13 +15,13 @@ _PERSISTENCE = (
 
 def leaves_persistence_open(settings: Settings) -> bool:
     """Whether dstrain may say which weights ZeRO-3 leaves gathered."""
-    document = settings.document
-    return bool(document and all(document.literal(path) is None for path in _PERSISTENCE))
+    ds = settings.ds
+    return bool(ds and all(ds.literal(path) is None for path in _PERSISTENCE))
 
 
-def fill_zero_sizes(document: Document, model: ModelShape, plan: Plan) -> None:
+def fill_zero_sizes(ds: DSConfig, model: ModelShape, plan: Plan) -> None:
     for path in _PERSISTENCE if plan.tradeoffs.kept_parameters else ():
-        document.fill(path, plan.tradeoffs.kept_parameters, "the weights that fit, left gathered")
+        ds.fill(path, plan.tradeoffs.kept_parameters, "the weights that fit, left gathered")
     width = model.hidden_size
     swap_folder = str(Path(plan.options.output_dir or ".", "offload"))
     rules = {
@@ -38,10 +38,10 @@ def fill_zero_sizes(document: Document, model: ModelShape, plan: Plan) -> None:
         "stage3_gather_16bit_weights_on_model_save": (False, "dstrain exports without a gather"),
     }
     for key, (value, origin) in rules.items():
-        if document.get(f"{ZERO}.{key}") == AUTO:
-            document.set(f"{ZERO}.{key}", value, origin)
+        if ds.get(f"{ZERO}.{key}") == AUTO:
+            ds.set(f"{ZERO}.{key}", value, origin)
     for what in ("optimizer", "param"):
-        if document.offload_device(what) == "nvme":
-            document.fill(f"{ZERO}.offload_{what}.nvme_path", swap_folder, "inside --output_dir")
-    if document.get("steps_per_print") == AUTO:
-        document.set("steps_per_print", plan.options.logging_steps, "--logging_steps")
+        if ds.offload_device(what) == "nvme":
+            ds.fill(f"{ZERO}.offload_{what}.nvme_path", swap_folder, "inside --output_dir")
+    if ds.get("steps_per_print") == AUTO:
+        ds.set("steps_per_print", plan.options.logging_steps, "--logging_steps")

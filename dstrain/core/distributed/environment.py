@@ -35,14 +35,14 @@ def is_launched() -> bool:
 
 
 @dataclass(frozen=True)
-class Seat:
+class LocalRankInfo:
     """This process's place among the ranks of its own machine."""
 
     local_rank: int
     local_size: int
 
     @classmethod
-    def of(cls, rank: int, world_size: int) -> "Seat":
+    def of(cls, rank: int, world_size: int) -> "LocalRankInfo":
         # torchrun sets LOCAL_WORLD_SIZE; the deepspeed launcher sets LOCAL_SIZE.
         size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size)
         return cls(int(os.environ.get("LOCAL_RANK") or rank % size), size)

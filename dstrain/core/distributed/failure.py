@@ -22,18 +22,18 @@ _is_broken = False
 
 
 @contextlib.contextmanager
-def failing_as_one(ranks: Ranks, finish: Callable[[], None] = lambda: None) -> Iterator[None]:
+def propagate_errors(ranks: Ranks, finish: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Work in which a rank that fails, dies or gets stuck ends all the others.
 
     `finish` is for what the ranks do in the background, and runs before their connections break.
     """
-    watch = ranks.watch
-    watch.own.has_failed = _is_broken
+    watchdog = ranks.watchdog
+    watchdog.own.has_failed = _is_broken
     with (
-        groups.timing_out(watch.backstop),
-        watch.on_duty(),
+        groups.timing_out(watchdog.backstop),
+        watchdog.armed(),
         _sharing_failure(ranks, finish),
-        watch.naming_the_lost(),
+        watchdog.naming_the_lost(),
     ):
         yield
 
@@ -44,7 +44,7 @@ def _sharing_failure(ranks: Ranks, finish: Callable[[], None]) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        ranks.watch.own.has_failed = True
+        ranks.watchdog.own.has_failed = True
         if ranks.size == 1 or _is_broken or getattr(error, _TOLD, False):
             raise
         setattr(error, _TOLD, True)  # so that a block around this one lets it pass
@@ -87,7 +87,7 @@ def _first_failure(error: Exception, key: str, ranks: Ranks, finish: Callable[[]
 
 def _have_all_read(store: Any, key: str, ranks: Ranks, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while store.add(f"{key}/read", 0) < ranks.size - len(ranks.watch.gone):
+    while store.add(f"{key}/read", 0) < ranks.size - len(ranks.watchdog.gone):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)

@@ -15,7 +15,7 @@ _UNUSED_TAG = 7357
 _patient: set[Any] = set()
 
 
-def new_patient_group() -> Any:
+def new_control_group() -> Any:
     _patient.add(group := dist.new_group(backend="gloo", timeout=_PATIENCE))
     return group
 

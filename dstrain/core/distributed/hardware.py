@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from dstrain.core.distributed.environment import Seat
+from dstrain.core.distributed.environment import LocalRankInfo
 from dstrain.core.distributed.huge_pages import ask_for_huge_pages
 from dstrain.core.errors import UserError
 
@@ -22,19 +22,19 @@ _RETURNING = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**17, _M_TRIM_THRESHOLD: 2
 _is_keeping = False
 
 
-def claim_device(seat: Seat) -> torch.device:
+def claim_device(local: LocalRankInfo) -> torch.device:
     """Take this rank's GPU if there are GPUs, and its share of the cores."""
-    _share_cores(seat.local_size)
+    _share_cores(local.local_size)
     if not torch.cuda.is_available():
         keep_freed_memory(True)
         return torch.device("cpu")
-    if seat.local_size > (count := torch.cuda.device_count()):
+    if local.local_size > (count := torch.cuda.device_count()):
         raise UserError(
-            f"{seat.local_size} ranks were started on a machine with {count} GPU(s)\n"
+            f"{local.local_size} ranks were started on a machine with {count} GPU(s)\n"
             "Start one rank for each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    torch.cuda.set_device(seat.local_rank)
-    return torch.device("cuda", seat.local_rank)
+    torch.cuda.set_device(local.local_rank)
+    return torch.device("cuda", local.local_rank)
 
 
 def core_count() -> int:

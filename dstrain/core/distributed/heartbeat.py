@@ -15,7 +15,7 @@ _SECONDS_TO_CONNECT = 10
 _HELLO_BYTES = 64
 
 
-class Line:
+class HeartbeatSocket:
     """Carries states, of which only the newest matters."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -51,7 +51,7 @@ class Line:
 
 def connect(
     rank: int, addresses: Sequence[str], gather: Callable[[Any], list[Any]]
-) -> dict[int, Line]:
+) -> dict[int, HeartbeatSocket]:
     """Rank 0's lines to all others, or another's to rank 0; none on any rank if one fails.
 
     `addresses` are those that rank 0 may be reached by, the likeliest first.
@@ -70,7 +70,7 @@ def connect(
                 connections = {0: _dial(addresses, port, f"{password} {rank}")}
     if not all(gather(bool(connections))):
         return {}
-    return {peer: Line(connection) for peer, connection in connections.items()}
+    return {peer: HeartbeatSocket(connection) for peer, connection in connections.items()}
 
 
 def _listen(address: str) -> socket.socket:

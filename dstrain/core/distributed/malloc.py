@@ -17,7 +17,7 @@ _WHOLE_TOP = ctypes.c_size_t(2**62)  # the heap's end stays, with its advice to 
 
 
 @contextmanager
-def giving_back_gaps(ceiling: int, slack: int) -> Iterator[None]:
+def trimming_heap(ceiling: int, slack: int) -> Iterator[None]:
     """Whenever the process's resident size passes `ceiling`.
 
     If that leaves less than `slack` of room, the memory is in use, and the ceiling rises.

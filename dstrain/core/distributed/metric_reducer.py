@@ -13,7 +13,7 @@ _NUMBERS = "numbers"
 
 
 @dataclass
-class Tally:
+class MetricReducer:
     """Takes one collective, once the names are known. A rank need not have them all."""
 
     ranks: Ranks

@@ -19,9 +19,9 @@ import torch.distributed as dist
 from filelock import FileLock
 
 from dstrain.core.distributed import groups, heartbeat
-from dstrain.core.distributed.environment import RankLost, Seat, is_launched
+from dstrain.core.distributed.environment import LocalRankInfo, RankLost, is_launched
 from dstrain.core.distributed.hardware import claim_device
-from dstrain.core.distributed.watchdog import DEFAULT_TIMEOUT, Watch
+from dstrain.core.distributed.watchdog import DEFAULT_TIMEOUT, Watchdog
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import cache_folder, fingerprint
 from dstrain.core.logs import messages
@@ -40,10 +40,10 @@ _init_method: str | None = None  # that the process group was started with, if b
 class Ranks:
     rank: int
     size: int
-    seat: Seat
+    local: LocalRankInfo
     device: torch.device
-    watch: Watch
-    _patient_group: Any
+    watchdog: Watchdog
+    _control_group: Any
     _is_background: bool = False
 
     @property
@@ -53,9 +53,9 @@ class Ranks:
     @functools.cached_property
     def for_background(self) -> "Ranks":
         """The same ranks on a channel of their own, for a thread that runs beside the loop."""
-        return replace(self, _patient_group=groups.new_patient_group(), _is_background=True)
+        return replace(self, _control_group=groups.new_control_group(), _is_background=True)
 
-    def sum(self, values: Sequence[Any]) -> list[float]:
+    def all_reduce(self, values: Sequence[Any]) -> list[float]:
         """Total each number, or one-element tensor, over all ranks."""
         if self.size == 1:
             return list(map(float, values))
@@ -64,9 +64,9 @@ class Ranks:
         dist.all_reduce(totals)
         return totals.tolist()
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A barrier under --ddp_timeout, after work that only a stuck rank is late from."""
-        self.sum([0])
+        self.all_reduce([0])
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. Waits as long as the slowest one takes."""
@@ -80,12 +80,12 @@ class Ranks:
     def gather_objects(self, value: T) -> list[T]:
         """The same for what only pickle can carry."""
         gathered: list[Any] = [None] * self.size
-        with self._patiently(), self.watch.naming_the_lost():
-            dist.all_gather_object(gathered, value, group=self._patient_group)
+        with self._patiently(), self.watchdog.naming_the_lost():
+            dist.all_gather_object(gathered, value, group=self._control_group)
         return gathered
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Leave the block together; if it fails on any rank, it fails on all.
 
         The block must hold no collective, since a rank that failed would never join it.
@@ -104,15 +104,15 @@ class Ranks:
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its JSON result."""
-        with self.together():
+        with self.sync_errors():
             result = work() if self.is_main else None
         return self.gather(result)[0]
 
     def one_first(self, work: Callable[[], T]) -> T:
         """Run `work` on one rank of each machine, to fill a cache, and then on the others."""
         for turn in (True, False):
-            with self.together():
-                if turn == (self.seat.local_rank == 0):
+            with self.sync_errors():
+                if turn == (self.local.local_rank == 0):
                     result = work()
         return result
 
@@ -132,18 +132,18 @@ class Ranks:
     def all_arrive(self, within: timedelta) -> bool:
         """A barrier that gives up."""
         try:
-            dist.monitored_barrier(self._patient_group, timeout=within)
+            dist.monitored_barrier(self._control_group, timeout=within)
         except RuntimeError:
             return False
         return True
 
     def _patiently(self) -> AbstractContextManager[None]:
-        return self.watch.on_duty() if self._is_background else self.watch.patiently()
+        return self.watchdog.armed() if self._is_background else self.watchdog.patiently()
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        with self._patiently(), self.watch.naming_the_lost():
-            dist.all_gather(gathered, tensor, group=self._patient_group)
+        with self._patiently(), self.watchdog.naming_the_lost():
+            dist.all_gather(gathered, tensor, group=self._control_group)
         return gathered
 
 
@@ -171,7 +171,7 @@ def join_as_asked(options: "RunConfig") -> Ranks:
             "Leave --ddp_backend and --ddp_init_method out, or let dstrain start it."
         )
     ranks = join()
-    ranks.watch.timeout = options.ddp_timeout
+    ranks.watchdog.timeout = options.ddp_timeout
     return ranks
 
 
@@ -214,20 +214,20 @@ def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     # gloo's threads need the GIL to let go of the last collective's tensors. One that gets it only
     # once Python is shutting down aborts the process, after a run that went well.
     atexit.register(time.sleep, _SECONDS_TO_SETTLE)
-    seat = Seat.of(rank, size)
-    watch = Watch(rank, seat.local_rank)
-    ranks = Ranks(rank, size, seat, claim_device(seat), watch, groups.new_patient_group())
+    local = LocalRankInfo.of(rank, size)
+    watchdog = Watchdog(rank, local.local_rank)
+    ranks = Ranks(rank, size, local, claim_device(local), watchdog, groups.new_control_group())
     if size > 1:
-        _start_watch(ranks)
+        _start_watchdog(ranks)
     return ranks
 
 
-def _start_watch(ranks: Ranks) -> None:
-    ranks.watch.hosts = ranks.gather(socket.gethostname())
+def _start_watchdog(ranks: Ranks) -> None:
+    ranks.watchdog.hosts = ranks.gather(socket.gethostname())
     given = urlsplit(_init_method or "").hostname, os.environ.get("MASTER_ADDR")
-    addresses = [*filter(None, given), ranks.watch.hosts[0]]
+    addresses = [*filter(None, given), ranks.watchdog.hosts[0]]
     if connected := heartbeat.connect(ranks.rank, addresses, ranks.gather):
-        ranks.watch.start(connected)
+        ranks.watchdog.start(connected)
     else:
         messages.notice(
             f"not every rank can connect to rank 0 at {addresses[0]}, so a lost rank will not be "

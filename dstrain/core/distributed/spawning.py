@@ -74,12 +74,12 @@ def _visible(devices: Sequence[int]) -> str:
 
 
 def _serve() -> None:
-    from dstrain.core.distributed.failure import failing_as_one, portable
+    from dstrain.core.distributed.failure import portable, propagate_errors
     from dstrain.core.distributed.ranks import join
 
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     try:
-        with failing_as_one(join()):
+        with propagate_errors(join()):
             function, args = pickle.loads((folder / "call").read_bytes())
             (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(function(*args)))
             join().gather(None)  # rank 0 hosts the store, so it must not leave first

@@ -42,7 +42,7 @@ def run_ranks(
             "LOCAL_WORLD_SIZE": str(nproc),
         }
         seats = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc))
-        return _see_through([subprocess.Popen(command, env=common | seat) for seat in seats])
+        return _see_through([subprocess.Popen(command, env=common | local) for local in seats])
 
 
 def _see_through(ranks: Sequence[subprocess.Popen[bytes]]) -> int:

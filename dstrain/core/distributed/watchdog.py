@@ -18,7 +18,7 @@ from typing import Any
 
 from dstrain.core.distributed import groups
 from dstrain.core.distributed.environment import EXIT_RANK_LOST, RankLost
-from dstrain.core.distributed.heartbeat import Line
+from dstrain.core.distributed.heartbeat import HeartbeatSocket
 from dstrain.core.logs import log_file
 from dstrain.core.logs.redaction import printable
 
@@ -27,7 +27,7 @@ _BEAT = 0.5  # seconds
 _LONGEST_BEAT = 2.0  # in a longer one this process was suspended, as its peers may have been
 _MOST_SECONDS_TO_END = 30
 _NAMES_SHOWN = 4
-_REPORTED = ("collectives", "is_on_duty", "is_patient", "has_failed")
+_REPORTED = ("collectives", "is_armed", "is_patient", "has_failed")
 _SHOW_CURSOR = b"\x1b[?25h"
 _GO_ON = "Run the same command, here or on other machines, to go on from the last checkpoint."
 
@@ -37,7 +37,7 @@ class Peer:
     """What was last heard of a rank."""
 
     collectives: int = 0
-    is_on_duty: bool = False
+    is_armed: bool = False
     is_patient: bool = False  # in work or a wait that may take any time
     has_failed: bool = False
     is_gone: bool = False
@@ -60,10 +60,10 @@ def judge(
         ranks = sorted(rank for rank, peer in peers.items() if is_at_fault(peer))
         return name_ranks(ranks, hosts) if ranks else None
 
-    if names := those(lambda peer: peer.is_gone and peer.is_on_duty):
+    if names := those(lambda peer: peer.is_gone and peer.is_armed):
         return f"{names} died\nIf it left no error, it was killed, most often for lack of memory."
     # Only gloo can be made to wake the ranks that wait for one that has raised.
-    is_awaited = any(peer.is_on_duty and not peer.has_failed for peer in peers.values())
+    is_awaited = any(peer.is_armed and not peer.has_failed for peer in peers.values())
     if is_awaited and (names := those(lambda peer: peer.is_gone and peer.has_failed)):
         return f"{names} failed\nIts error is in its output, and in its log."
     if names := those(lambda peer: not peer.is_gone and peer.silent_for >= limit):
@@ -77,7 +77,7 @@ def judge(
         return None
     # A user's sends count too, and leave counts apart for good: patient ranks show nothing by them.
     timed = [peer for peer in peers.values() if not (peer.is_patient or peer.has_failed)]
-    ahead = max((peer.collectives for peer in timed if peer.is_on_duty), default=0)
+    ahead = max((peer.collectives for peer in timed if peer.is_armed), default=0)
     last = min((peer.collectives for peer in timed), default=0)
     if last < ahead:
         names = those(lambda peer: peer.collectives == last and peer in timed)
@@ -88,7 +88,7 @@ def judge(
     return None
 
 
-class Watch:
+class Watchdog:
     """It ends a process only while that is on duty: working for dstrain, or waiting in it."""
 
     def __init__(self, rank: int, local_rank: int) -> None:
@@ -96,7 +96,7 @@ class Watch:
         self.hosts: Sequence[str] = ()
         self.gone: list[int] = []  # the ranks whose processes have ended
         self._rank, self._local_rank = rank, local_rank
-        self._lines: Mapping[int, Line] = {}
+        self._lines: Mapping[int, HeartbeatSocket] = {}
         self.own = Peer()
         self._peers = {rank: self.own}
         self._worker = threading.get_ident()
@@ -104,7 +104,7 @@ class Watch:
         self._verdict: str | None = None
         self._has_waited = False
 
-    def start(self, lines: Mapping[int, Line]) -> None:
+    def start(self, lines: Mapping[int, HeartbeatSocket]) -> None:
         self._lines = lines
         self._peers |= {rank: Peer() for rank in lines}
         stop = threading.Event()
@@ -122,7 +122,7 @@ class Watch:
         return timedelta(seconds=self.timeout + 4 * _BEAT)
 
     @contextmanager
-    def on_duty(self) -> Iterator[None]:
+    def armed(self) -> Iterator[None]:
         self._count_duty(+1)
         try:
             yield
@@ -133,7 +133,7 @@ class Watch:
     def patiently(self) -> Iterator[None]:
         was_patient, self.own.is_patient = self.own.is_patient, True
         try:
-            with self.on_duty():
+            with self.armed():
                 yield
         finally:
             self.own.is_patient = was_patient
@@ -159,8 +159,8 @@ class Watch:
     def _count_duty(self, change: int) -> None:
         with self._counting:
             self._duties += change
-            if self.own.is_on_duty != bool(self._duties):
-                self.own.is_on_duty = bool(self._duties)
+            if self.own.is_armed != bool(self._duties):
+                self.own.is_armed = bool(self._duties)
                 self._report()  # at once, so that an exit right after this is not taken for a death
 
     def _report(self) -> None:
@@ -178,7 +178,7 @@ class Watch:
             own.collectives = groups.collectives_begun()
             told = self._listen(elapsed) or told
             before, counts = counts, [peer.collectives for peer in self._peers.values()]
-            is_still = counts == before and any(peer.is_on_duty for peer in self._peers.values())
+            is_still = counts == before and any(peer.is_armed for peer in self._peers.values())
             still_for = still_for + elapsed if is_still else 0.0
             # Early enough that every process has ended when the time-out is up.
             limit = self.timeout - min(self.timeout / 4, _MOST_SECONDS_TO_END)
@@ -188,7 +188,7 @@ class Watch:
                 self._verdict = told.get("verdict") or found
                 self.gone = told.get("gone") or [r for r, p in self._peers.items() if p.is_gone]
                 self._report()
-            if self._verdict and own.is_on_duty:
+            if self._verdict and own.is_armed:
                 # Each machine says it once. Where rank 0 is the one lost, rank 1 stands in.
                 stands_in = self._rank == 1 and not told.get("verdict")
                 self._end(stderr, speaks=self._local_rank == 0 or stands_in)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import join
 from dstrain.core.errors import UserError, suggest
 
@@ -67,7 +67,7 @@ class World:
 
     def run(self, function: Callable[[], T]) -> list[T]:
         """Call `function` on every rank, and return all results. If one raises, all do."""
-        with failing_as_one(self._ranks):
+        with propagate_errors(self._ranks):
             return self.gather(function())
 
     def one_first(self, function: Callable[[], T]) -> T:

@@ -26,30 +26,30 @@ _STANDS_FOR_THE_USER = (
 _ONLY_RELAYS = ("dstrain.core.logs", "wandb.sdk.lib.console_capture")
 
 warnings_logged = 0
-_is_diverting = False
+_is_redirecting = False
 
 
 @contextlib.contextmanager
-def diverted() -> Iterator[None]:
+def redirected() -> Iterator[None]:
     """It may be nested, to take in the loggers of libraries that were imported meanwhile."""
     with contextlib.ExitStack() as stack:
-        if not _is_diverting:
-            stack.enter_context(_streams_and_warnings_diverted())
+        if not _is_redirecting:
+            stack.enter_context(_streams_and_warnings_redirected())
         for logger in _library_loggers():
-            stack.enter_context(_logger_diverted(logger))
+            stack.enter_context(_logger_redirected(logger))
         yield
 
 
-class _Sieve:
+class _StreamFilter:
     """Stands in for stdout or stderr."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.unsifted, self._unfinished = stream, ""
+        self.unfiltered, self._unfinished = stream, ""
 
     def write(self, text: str) -> int:
-        caller = _cause() if _is_diverting else "dstrain.core.logs.messages"
+        caller = _cause() if _is_redirecting else "dstrain.core.logs.messages"
         if caller is not None or not log_file.is_kept():
-            terminal.write_above(text, self.unsifted)
+            terminal.write_above(text, self.unfiltered)
         if caller != "dstrain.core.logs.messages":  # which writes to the log itself
             lines, _, rest = (self._unfinished + text).rpartition("\n")
             self._unfinished = rest.rpartition("\r")[2]  # of a bar, only its last state
@@ -61,7 +61,7 @@ class _Sieve:
         self.write("".join(lines))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.unsifted, name)
+        return getattr(self.unfiltered, name)
 
 
 class _ToLog(logging.Handler):
@@ -76,7 +76,7 @@ class _ToLog(logging.Handler):
         warnings_logged += record.levelno == logging.WARNING
         if record.levelno >= (logging.ERROR if log_file.is_kept() else logging.WARNING):
             with contextlib.suppress(OSError):
-                stream = getattr(sys.stderr, "unsifted", sys.stderr)
+                stream = getattr(sys.stderr, "unfiltered", sys.stderr)
                 terminal.write_above(f"{printable(redact(text))}\n", stream)
 
 
@@ -100,8 +100,8 @@ def _cause() -> str | None:
 
 
 @contextlib.contextmanager
-def _streams_and_warnings_diverted() -> Iterator[None]:
-    global _is_diverting, warnings_logged
+def _streams_and_warnings_redirected() -> Iterator[None]:
+    global _is_redirecting, warnings_logged
     show = warnings.showwarning
 
     def show_or_log(message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
@@ -112,17 +112,17 @@ def _streams_and_warnings_diverted() -> Iterator[None]:
         else:
             show(message, category, filename, line, *rest)
 
-    _is_diverting, warnings_logged = True, 0
+    _is_redirecting, warnings_logged = True, 0
     warnings.showwarning = cast(Any, show_or_log)
     try:
         with (
             log_file.held(),
-            contextlib.redirect_stdout(cast(TextIO, _Sieve(sys.stdout))),
-            contextlib.redirect_stderr(cast(TextIO, _Sieve(sys.stderr))),
+            contextlib.redirect_stdout(cast(TextIO, _StreamFilter(sys.stdout))),
+            contextlib.redirect_stderr(cast(TextIO, _StreamFilter(sys.stderr))),
         ):
             yield
     finally:
-        _is_diverting, warnings.showwarning = False, show
+        _is_redirecting, warnings.showwarning = False, show
 
 
 def _library_loggers() -> list[logging.Logger]:
@@ -137,7 +137,7 @@ def _library_loggers() -> list[logging.Logger]:
 
 
 @contextlib.contextmanager
-def _logger_diverted(logger: logging.Logger) -> Iterator[None]:
+def _logger_redirected(logger: logging.Logger) -> Iterator[None]:
     to_console = [one for one in logger.handlers if type(one) in (logging.StreamHandler, _ToLog)]
     to_log, propagated = _ToLog(), logger.propagate
     was_silenced = log_file.is_kept() and logger.level == logging.ERROR

@@ -9,7 +9,7 @@ from dstrain.core.logs import log_file
 from dstrain.core.logs.redaction import printable, redact
 
 _speaking = True
-_is_rehearsing = False
+_is_muted = False
 
 
 def mute() -> None:
@@ -21,16 +21,16 @@ def mute() -> None:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For work that will be done again, aloud."""
-    global _is_rehearsing
-    was_rehearsing, _is_rehearsing = _is_rehearsing, True
+    global _is_muted
+    was_muted, _is_muted = _is_muted, True
     try:
         yield
     finally:
-        _is_rehearsing = was_rehearsing
+        _is_muted = was_muted
 
 
 def is_speaking() -> bool:
-    return _speaking and not _is_rehearsing
+    return _speaking and not _is_muted
 
 
 def say(text: str) -> None:
@@ -59,7 +59,7 @@ def one_line(text: str) -> str:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    if not _is_rehearsing:
+    if not _is_muted:
         log_file.write(text)
     # The reader may be gone with the launcher, and the run must still get to save.
     with contextlib.suppress(OSError):

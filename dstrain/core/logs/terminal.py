@@ -22,7 +22,7 @@ def is_terminal() -> bool:
 
 def pin(line: str) -> None:
     global _screen, _line
-    _screen, _line = getattr(sys.stdout, "unsifted", sys.stdout), line
+    _screen, _line = getattr(sys.stdout, "unfiltered", sys.stdout), line
     _draw(_line)
 
 

@@ -15,13 +15,13 @@ from dstrain.data.chat.conversation import (
     shared_length,
     shared_suffix_length,
 )
-from dstrain.data.chat.time_limit import TookTooLong, Watchdog
+from dstrain.data.chat.time_limit import TimeLimit, TookTooLong
 from dstrain.data.rows import BadRow
 
 SENTINEL = "\ue000"  # from the private use area, so no template writes it
 # For templates that write the date: with the real one, a rerun would train on other tokens.
 _TODAY = datetime(2025, 1, 1)
-_watchdog = Watchdog()
+_watchdog = TimeLimit()
 
 
 class Renderer:

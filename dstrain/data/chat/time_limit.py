@@ -15,8 +15,10 @@ class TookTooLong(BaseException):
     """Not an Exception, so that the code that it interrupts cannot swallow it."""
 
 
-class Watchdog:
+class TimeLimit:
     """It counts its own ticks and not the clock's, so time in a suspended process is free."""
+
+    _is_watching: bool
 
     def __init__(self) -> None:
         self._reset()
@@ -39,7 +41,7 @@ class Watchdog:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._is_watching: bool = False
+        self._is_watching = False
         self._ticks_left: dict[int, float] = {}
 
     def _watch(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from dstrain.data.cells import Fields, as_text, folded, is_empty
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import IGNORED, Item, Transduction
+from dstrain.data.examples import IGNORED, Item, Seq2SeqExample
 from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
 from dstrain.data.rows import BadRow
 from dstrain.data.shapes import alpaca_prompt, as_integers, no_shape
@@ -23,7 +23,7 @@ class Seq2SeqEncoder(Encoder):
 
     @property
     def kind(self) -> type[Item]:
-        return Transduction
+        return Seq2SeqExample
 
     @property
     def longest_possible(self) -> int:
@@ -42,14 +42,14 @@ class Seq2SeqEncoder(Encoder):
             self._check_size(text)
             target = self._ended(self.tokenizer(text_target=text, verbose=False)["input_ids"])
         # A decoder can learn only from the target's start, whatever the truncation mode.
-        example = Transduction(source, self._checked(target[: self.max_length], "labels"))
+        example = Seq2SeqExample(source, self._checked(target[: self.max_length], "labels"))
         was_cut |= len(target) > self.max_length
         return [example] if self._is_kept(was_cut, counts, example.num_targets > 0) else []
 
-    def _query(self, fields: Fields, counts: Counter[str]) -> Transduction:
+    def _query(self, fields: Fields, counts: Counter[str]) -> Seq2SeqExample:
         source, was_cut, _ = self._source(fields)
         self._is_kept(was_cut, counts)
-        return Transduction(source, source[:0])
+        return Seq2SeqExample(source, source[:0])
 
     def _source(self, written: Fields) -> tuple[Any, bool, str]:
         """The source's tokens, whether they were cut, and the target's column."""

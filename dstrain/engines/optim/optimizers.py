@@ -60,5 +60,5 @@ def try_optimizer(options: RunConfig) -> None:
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise UserError(
             f"{OPTIMIZERS[options.optim].title} refuses its arguments: {first_line(error)}\n"
-            "Mend --optim_args, or optimizer.params in the DeepSpeed config."
+            "Fix --optim_args, or optimizer.params in the DeepSpeed config."
         ) from None

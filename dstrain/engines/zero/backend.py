@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers.integrations import deepspeed as hf_deepspeed
 
-from dstrain.config.ds.ds_config import Document
+from dstrain.config.ds.ds_config import DSConfig
 from dstrain.config.planning.resolver import quantised_collectives
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
@@ -46,15 +46,15 @@ class _ShardAsLoaded:
 
 class DeepSpeedBackend:
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
-        assert plan.document is not None
-        self._plan, self._document, self._ranks = plan, plan.document, ranks
-        with ranks.together():
+        assert plan.ds is not None
+        self._plan, self._ds, self._ranks = plan, plan.ds, ranks
+        with ranks.sync_errors():
             _import_deepspeed(ranks)
         from dstrain.engines.zero import internals
 
         internals.join_process_group()
-        with ranks.together():
-            _check_machine(plan, self._document, ranks)
+        with ranks.sync_errors():
+            _check_machine(plan, self._ds, ranks)
 
     @functools.cached_property
     def _kernel(self) -> "Kernel":
@@ -67,13 +67,13 @@ class DeepSpeedBackend:
         return self._kernel.description
 
     def load(self, load_model: Callable[[torch.dtype], T]) -> T:
-        is_cast = any(self._document.get(f"{name}.enabled") for name in ("bf16", "fp16"))
+        is_cast = any(self._ds.get(f"{name}.enabled") for name in ("bf16", "fp16"))
         dtype = DTYPES[self._plan.precision] if is_cast else torch.float32
-        if self._document.stage < 3:
-            with self._ranks.together():
+        if self._ds.stage < 3:
+            with self._ranks.sync_errors():
                 return load_model(dtype)
         # transformers keeps only a weak reference, so this name must outlive the load.
-        sharding = _ShardAsLoaded(copy.deepcopy(self._document.tree))
+        sharding = _ShardAsLoaded(copy.deepcopy(self._ds.tree))
         hf_deepspeed.set_hf_deepspeed_config(sharding)
         try:
             return load_model(dtype)
@@ -88,16 +88,16 @@ class DeepSpeedBackend:
     def inference(self, model: nn.Module) -> Inference:
         from dstrain.engines.zero.engine import ShardedInference
 
-        if self._document.stage < 3:  # which shard only what training needs
+        if self._ds.stage < 3:  # which shard only what training needs
             return PlainInference(model.to(self._ranks.device).eval(), self._plan, self._ranks)
         return ShardedInference(model, self._plan)
 
     def build(self, build_model: Callable[[], T]) -> T:
         from dstrain.engines.zero.building import build_sharded
 
-        if self._document.stage < 3:
+        if self._ds.stage < 3:
             return build_model()
-        return self.load(lambda _: cast(T, build_sharded(build_model, self._document.tree)))
+        return self.load(lambda _: cast(T, build_sharded(build_model, self._ds.tree)))
 
     def place(self, model: nn.Module) -> nn.Module:
         return model  # DeepSpeed moves it
@@ -113,7 +113,7 @@ class DeepSpeedBackend:
 
 def _import_deepspeed(ranks: Ranks) -> None:
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
-    os.environ["LOCAL_RANK"] = str(ranks.seat.local_rank)
+    os.environ["LOCAL_RANK"] = str(ranks.local.local_rank)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             from deepspeed.utils import logger
@@ -127,7 +127,7 @@ def _import_deepspeed(ranks: Ranks) -> None:
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
 
 
-def _check_machine(plan: Plan, document: Document, ranks: Ranks) -> None:
+def _check_machine(plan: Plan, ds: DSConfig, ranks: Ranks) -> None:
     from deepspeed.accelerator import get_accelerator
 
     if plan.precision == "fp16" and not get_accelerator().is_fp16_supported():
@@ -135,23 +135,23 @@ def _check_machine(plan: Plan, document: Document, ranks: Ranks) -> None:
             "DeepSpeed cannot run fp16 on this device\n"
             'Set fp16.enabled to "auto" and leave --precision out, or pass --backend ddp.'
         )
-    for_gpus = quantised_collectives(document)
-    for_gpus += [path for path in ("deterministic_mode", "aio.use_gds") if document.literal(path)]
+    for_gpus = quantised_collectives(ds)
+    for_gpus += [path for path in ("deterministic_mode", "aio.use_gds") if ds.literal(path)]
     if for_gpus and ranks.device.type != "cuda":
         raise UserError(
-            f"{document.name}: DeepSpeed runs {' and '.join(for_gpus)} only on CUDA\n"
+            f"{ds.name}: DeepSpeed runs {' and '.join(for_gpus)} only on CUDA\n"
             "Remove that to train on a CPU."
         )
     for what in ("optimizer", "param"):
-        if document.offload_device(what) == "nvme":
-            _check_writable(document, f"zero_optimization.offload_{what}.nvme_path")
+        if ds.offload_device(what) == "nvme":
+            _check_writable(ds, f"zero_optimization.offload_{what}.nvme_path")
 
 
-def _check_writable(document: Document, key: str) -> None:
-    folder = Path(document.get(key))
-    if not folder.parent.is_dir() and document.origins.get(key) is None:
+def _check_writable(ds: DSConfig, key: str) -> None:
+    folder = Path(ds.get(key))
+    if not folder.parent.is_dir() and ds.origins.get(key) is None:
         raise UserError(
-            f"{document.name}: {key} is {folder}, but {folder.parent} does not exist\n"
+            f"{ds.name}: {key} is {folder}, but {folder.parent} does not exist\n"
             'Name a folder on a fast disk, or write "auto" for one inside --output_dir.'
         )
     try:
@@ -159,5 +159,5 @@ def _check_writable(document: Document, key: str) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(
-            f"{document.name}: cannot write to {folder}: {error.strerror}\nMend {key}."
+            f"{ds.name}: cannot write to {folder}: {error.strerror}\nMend {key}."
         ) from None

@@ -82,7 +82,7 @@ class ZeroEngine(BaseEngine):
             yield from ((piece.name, _cut(flat, piece)) for piece in pieces)
 
     def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor:
-        return internals.whole_gradient(self._engine, parameter)
+        return internals.full_gradient(self._engine, parameter)
 
     def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:
         if self._held and not self._held.is_empty:

@@ -127,7 +127,7 @@ def hold_reduction(engine: Any, is_held: bool) -> None:
     engine.inside_no_sync_ctxt = engine.optimizer._coalesce_grad_reduction = is_held
 
 
-def whole_gradient(engine: Any, parameter: nn.Parameter) -> Tensor:
+def full_gradient(engine: Any, parameter: nn.Parameter) -> Tensor:
     if engine.zero_round_robin_gradients() and engine.zero_optimization_stage() < 3:
         raise UserError(
             "DeepSpeed cannot put a gradient together under round_robin_gradients\nTurn that off."

@@ -30,16 +30,16 @@ class Kernel:
 
 def prepare(plan: Plan, ranks: Ranks) -> Kernel:
     """DeepSpeed's kernel where it has one and every rank can build it, else torch's."""
-    options, document = plan.options, plan.document
-    assert document is not None
-    uses_nvme = "nvme" in map(document.offload_device, ("optimizer", "param"))
+    options, ds = plan.options, plan.ds
+    assert ds is not None
+    uses_nvme = "nvme" in map(ds.offload_device, ("optimizer", "param"))
     if uses_nvme and (obstacle := compile_op("AsyncIO", ranks)):
         raise UserError(
             f"NVMe offload needs DeepSpeed's async I/O kernel, but {obstacle}\n"
-            'Mend that, or offload to "cpu" instead.'
+            'Fix that, or offload to "cpu" instead.'
         )
     torchs = Kernel(describe_torch_optimizer(options), partial(torch_optimizer, options=options))
-    choice = _deepspeeds_choice(plan, bool(document.offload_device("optimizer")), ranks.device.type)
+    choice = _deepspeeds_choice(plan, bool(ds.offload_device("optimizer")), ranks.device.type)
     if choice is None:
         return torchs
     op, constructor = choice

@@ -11,8 +11,8 @@ from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.facts import Position
 from dstrain.config.planning.footprint import Load
 from dstrain.data.corpus import Corpus
-from dstrain.data.examples import Preference, Transduction
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.examples import Preference, Seq2SeqExample
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.paths import lay_out
 
 _EXAMPLES_DEALT = 2048
@@ -21,11 +21,17 @@ _HANDS_COLLATED = 8
 _UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step may be
 
 
-def heaviest_load(corpus: Corpus, dealer: Dealer, batch: Batch, total_steps: int) -> Load:
+def heaviest_load(
+    corpus: Corpus, scheduler: MicroBatchScheduler, batch: Batch, total_steps: int
+) -> Load:
     """Exact for a short run. For a longer one it allows for the steps that were not dealt."""
     options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
-    prices, is_packed, bound = dealer.prices, dealer.packed, Load.at_most(batch, longest)
-    if dealer.limits_padding and global_size > batch.world_size:  # unlike lengths run apart
+    cost_model, is_packed, bound = (
+        scheduler.cost_model,
+        scheduler.packed,
+        Load.at_most(batch, longest),
+    )
+    if scheduler.limits_padding and global_size > batch.world_size:  # unlike lengths run apart
         bound = replace(bound, micro_batches=max(2, bound.micro_batches))
     count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
@@ -35,21 +41,23 @@ def heaviest_load(corpus: Corpus, dealer: Dealer, batch: Batch, total_steps: int
 
     draws = itertools.islice(corpus.training.draws(Position(), global_size), count)
     steps = [draw.examples for draw in draws]
-    deals = list(map(dealer.deal, steps))
+    assignments = list(map(scheduler.assign, steps))
     hands = [
-        [[step[position] for position in hand] for hand in itertools.chain(*deal) if hand]
-        for step, deal in zip(steps, deals, strict=True)
+        [[step[position] for position in hand] for hand in itertools.chain(*assignment) if hand]
+        for step, assignment in zip(steps, assignments, strict=True)
     ]
-    micro_batches = max(map(len, deals))
-    step_tokens = max(sum(map(len, step)) for step in steps) // dealer.world_size
+    micro_batches = max(map(len, assignments))
+    step_tokens = max(sum(map(len, step)) for step in steps) // scheduler.world_size
     if count == total_steps:
-        first, later = (_fullest(part, dealer) for part in (hands[:1], hands[1:]))
+        first, later = (_fullest(part, scheduler) for part in (hands[:1], hands[1:]))
         return Load(*later, micro_batches, step_tokens, first)
 
-    tokens, targets = _fullest(hands, dealer)
+    tokens, targets = _fullest(hands, scheduler)
     unseen = longest - max(len(example) for step in steps for example in step)
-    rooms = (prices.bill(step, longest).rooms if is_packed else map(len, step) for step in steps)
-    in_a_step = max(map(sum, rooms)) / dealer.world_size * _UNSEEN_STEPS
+    rooms = (
+        cost_model.costs(step, longest).rooms if is_packed else map(len, step) for step in steps
+    )
+    in_a_step = max(map(sum, rooms)) / scheduler.world_size * _UNSEEN_STEPS
     # A lighter step may need a micro-batch less, and so fill the others more.
     heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
     most = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
@@ -58,37 +66,37 @@ def heaviest_load(corpus: Corpus, dealer: Dealer, batch: Batch, total_steps: int
     return Load(most, round(most * share), max(micro_batches, needed), step_tokens)
 
 
-def _fullest(steps: Sequence[Any], dealer: Dealer) -> tuple[int, int]:
+def _fullest(steps: Sequence[Any], scheduler: MicroBatchScheduler) -> tuple[int, int]:
     """The most tokens in any hand of these steps, and the most targets."""
     hands = itertools.chain(*steps)
-    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _priced(hand, dealer))
-    tokens = max((_tokens(hand, dealer) for hand in fullest), default=0)
+    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _priced(hand, scheduler))
+    tokens = max((_tokens(hand, scheduler) for hand in fullest), default=0)
     return tokens, max(map(_targets, fullest), default=0)
 
 
 def _targets(hand: Sequence[Any]) -> int:
     counts = [example.num_targets for example in hand]
-    return int(len(hand) * max(counts) if isinstance(hand[0], Transduction) else sum(counts))
+    return int(len(hand) * max(counts) if isinstance(hand[0], Seq2SeqExample) else sum(counts))
 
 
-def _priced(hand: Sequence[Any], dealer: Dealer) -> int:
+def _priced(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     """The tokens that the dealer counts a micro-batch as."""
-    if not dealer.packed:
+    if not scheduler.packed:
         return len(hand) * max(map(len, hand))
-    bill = dealer.prices.bill(hand, dealer.longest)
-    return bill.shared_room + sum(bill.rooms) - sum(link.room for link in bill.links)
+    costs = scheduler.cost_model.costs(hand, scheduler.longest)
+    return costs.shared_room + sum(costs.rooms) - sum(link.room for link in costs.links)
 
 
-def _tokens(hand: Sequence[Any], dealer: Dealer) -> int:
+def _tokens(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     """As the model gets them: padded, or with what examples share counted once."""
-    if isinstance(hand[0], Transduction):
+    if isinstance(hand[0], Seq2SeqExample):
         sides = zip(*(example.to_arrays() for example in hand), strict=True)
         return len(hand) * sum(max(map(len, side)) for side in sides)
-    if dealer.packed and dealer.prices.mixer_chunk:
-        return _priced(hand, dealer)
+    if scheduler.packed and scheduler.cost_model.mixer_chunk:
+        return _priced(hand, scheduler)
     if isinstance(hand[0], Preference):
         hand = [answer for pair in hand for answer in (pair.chosen, pair.rejected)]
-    if not dealer.packed:
-        return _priced(hand, dealer)
+    if not scheduler.packed:
+        return _priced(hand, scheduler)
     _, row = lay_out(hand)
-    return sum(row.lengths) + round(dealer.prices.borrowed * sum(row.borrowed))
+    return sum(row.lengths) + round(scheduler.cost_model.borrowed * sum(row.borrowed))

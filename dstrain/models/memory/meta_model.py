@@ -11,33 +11,33 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dstrain.config.planning.footprint import Weights
 from dstrain.core.logs.messages import muted
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.models import loading
 from dstrain.models.dropout import disable_dropout
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 
 
-def trainable_twin(blueprint: Blueprint) -> Any:
-    source, options = blueprint.source, blueprint.options
+def trainable_meta_model(spec: ModelSpec) -> Any:
+    source, options = spec.source, spec.options
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        twin = blueprint.twin()
-        grown = loading.fit_vocabulary(twin, blueprint)
-        loading.freeze_all_but_the_text_model(twin)
+        meta_model = spec.meta_model()
+        grown = loading.fit_vocabulary(meta_model, spec)
+        loading.freeze_all_but_the_text_model(meta_model)
         if options.use_peft or source.adapter:
             from dstrain.models import lora  # peft is slow to import
 
             with muted():  # the real model's adapter gives the same notices
-                lora.add_adapter(twin, blueprint, grown, nullcontext)
-            loading.freeze_all_but_the_text_model(twin)
+                lora.add_adapter(meta_model, spec, grown, nullcontext)
+            loading.freeze_all_but_the_text_model(meta_model)
     if options.disable_dropout:
-        disable_dropout(twin)
-    loading.freeze(twin, options.freeze)
-    return twin.train()
+        disable_dropout(meta_model)
+    loading.freeze(meta_model, options.freeze)
+    return meta_model.train()
 
 
 def count_weights(model: nn.Module) -> Weights:
     sizes = {
-        parameter: torch.Size(whole_shape(parameter)).numel() for parameter in model.parameters()
+        parameter: torch.Size(full_shape(parameter)).numel() for parameter in model.parameters()
     }
     trained = [size for parameter, size in sizes.items() if parameter.requires_grad]
     stacks = [

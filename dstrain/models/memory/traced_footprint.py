@@ -16,15 +16,15 @@ from dstrain.config.planning.facts import Position
 from dstrain.config.planning.footprint import Activations, Load, Weights
 from dstrain.core.logs import log_file
 from dstrain.data.corpus import Corpus
-from dstrain.data.examples import Example, Transduction
+from dstrain.data.examples import Example, Seq2SeqExample
 from dstrain.engines.base import DTYPES
 from dstrain.models import head
 from dstrain.models.memory.loads import heaviest_load
-from dstrain.models.memory.meta_model import count_weights, trainable_twin
+from dstrain.models.memory.meta_model import count_weights, trainable_meta_model
 from dstrain.models.memory.tracing import Tracer
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
-from dstrain.models.scheduling import dealer_for
+from dstrain.models.scheduling import scheduler_for
 from dstrain.models.tasks.padding import masked_inputs
 from dstrain.models.tasks.seq2seq import Seq2Seq
 from dstrain.models.unsupported import Unsupported
@@ -39,11 +39,11 @@ _EXAMPLES_FOR_PROPORTIONS = 256
 class TracedFootprint:
     """Each figure is worked out when it is first asked for."""
 
-    def __init__(self, blueprint: Blueprint, corpus: Corpus, device: str) -> None:
+    def __init__(self, spec: ModelSpec, corpus: Corpus, device: str) -> None:
         self._device = device
-        self._blueprint, self._corpus, self._shape = blueprint, corpus, blueprint.shape()
-        self._twin = trainable_twin(blueprint)
-        self.weights = stored_weights(count_weights(self._twin), blueprint)
+        self._spec, self._corpus, self._shape = spec, corpus, spec.shape()
+        self._meta_model = trainable_meta_model(spec)
+        self.weights = stored_weights(count_weights(self._meta_model), spec)
         self._path = self._choose_path()
         self._activations: dict[tuple[str, bool], Activations] = {}
         self._loads: dict[tuple[Batch, int], Load] = {}
@@ -57,8 +57,8 @@ class TracedFootprint:
     def load(self, batch: Batch, total_steps: int) -> Load:
         if (key := (batch, total_steps)) not in self._loads:
             longest = self._corpus.shape.longest
-            dealer = dealer_for(self._blueprint, self._twin, self._path, batch, longest)
-            load = heaviest_load(self._corpus, dealer, batch, total_steps)
+            scheduler = scheduler_for(self._spec, self._meta_model, self._path, batch, longest)
+            load = heaviest_load(self._corpus, scheduler, batch, total_steps)
             if self._path and not self._path.chunked_head:  # every token gets logits
                 load = replace(load, targets=load.tokens, first_step=(load.first_step[0],) * 2)
             self._loads[key] = load
@@ -66,25 +66,25 @@ class TracedFootprint:
 
     @functools.cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self._twin, self._shape.hidden_size, self._device)
+        return Tracer(self._meta_model, self._shape.hidden_size, self._device)
 
     def _choose_path(self) -> ForwardPath | None:
         """The first that can be installed. The probe, which needs weights, has the last word."""
-        options = self._blueprint.options
+        options = self._spec.options
         if options.task not in ("causal_lm", "dpo"):
             return None
-        tuned = replace(ForwardPath.tuned(self._twin, options), skips_rows=False)
+        tuned = replace(ForwardPath.tuned(self._meta_model, options), skips_rows=False)
         for path in (tuned, replace(tuned, packed=False)):
             with contextlib.suppress(Exception):
-                path.install(self._twin)
+                path.install(self._meta_model)
                 return path
-        (plain := ForwardPath(False, False, tuned.own_attention)).install(self._twin)
+        (plain := ForwardPath(False, False, tuned.own_attention)).install(self._meta_model)
         return plain
 
     def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
         guess = Activations.by_rule_of_thumb(self._shape, dtype.itemsize, None)
-        if self._blueprint.options.task != "classification":
-            vocabulary = self._twin.config.get_text_config().vocab_size
+        if self._spec.options.task != "classification":
+            vocabulary = self._meta_model.config.get_text_config().vocab_size
             guess = replace(guess, logits=_COPIES_OF_LOGITS * 4 * vocabulary)
         if (guess.layers + guess.logits) * self._corpus.shape.longest < _WORTH_TRACING:
             return guess
@@ -103,7 +103,7 @@ class TracedFootprint:
         if not (self._path and self._path.chunked_head):
             return traced
         # What the few targets of the trace do not show: their states, and the size of a chunk.
-        vocabulary = self._twin.config.get_text_config().vocab_size
+        vocabulary = self._meta_model.config.get_text_config().vocab_size
         return replace(
             traced,
             outside=traced.outside + 2 * 4 * self._shape.hidden_size,
@@ -112,14 +112,14 @@ class TracedFootprint:
 
     def _work(self) -> tuple[Callable[[Any], Tensor], int, int]:
         """The loss of one long example, its tokens and its targets."""
-        task, path = self._blueprint.options.task, self._path
+        task, path = self._spec.options.task, self._path
         limit = self._corpus.encoder.max_length
 
         def tokens(length: int) -> Any:
             return np.ones(self._tracer.unambiguous(min(length, limit), limit), np.int32)
 
         if task == "seq2seq":
-            pair, seq2seq = Transduction(*map(tokens, self._sides())), Seq2Seq(0, _CPU)
+            pair, seq2seq = Seq2SeqExample(*map(tokens, self._sides())), Seq2Seq(0, _CPU)
             return (
                 lambda model: seq2seq.sums(model, seq2seq.collate([pair])).losses["tokens"],
                 len(pair),
@@ -139,16 +139,16 @@ class TracedFootprint:
 
     def _sides(self) -> list[int]:
         """The longest source and the longest target among the first examples."""
-        if self._blueprint.options.streaming:
+        if self._spec.options.streaming:
             return [self._corpus.encoder.max_length] * 2
         draw = next(self._corpus.training.draws(Position(), _EXAMPLES_FOR_PROPORTIONS))
         sides = zip(*(example.to_arrays() for example in draw.examples), strict=True)
         return [max(map(len, side)) for side in sides]
 
 
-def stored_weights(weights: Weights, blueprint: Blueprint) -> Weights:
+def stored_weights(weights: Weights, spec: ModelSpec) -> Weights:
     """With what the model's files mean for loading it and for its checkpoints."""
-    source = blueprint.source
+    source = spec.source
     dtype = getattr(source.config, "dtype", None)
     width = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
     return replace(

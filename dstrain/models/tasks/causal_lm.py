@@ -16,7 +16,7 @@ TOKEN_ACCURACY = "mean_token_accuracy"  # as TRL names it
 class CausalLM(CollatingTask):
     path: ForwardPath
     device: torch.device
-    balance_weight: float = 0.0  # of a mixture of experts
+    router_loss_weight: float = 0.0  # of a mixture of experts
 
     def denominators(self, examples: Sequence[Example]) -> dict[str, float]:
         return {"tokens": sum(example.num_targets for example in examples)}
@@ -25,7 +25,7 @@ class CausalLM(CollatingTask):
         return self.path.collate(examples, self.device)
 
     def sums(self, model: torch.nn.Module, batch: TokenBatch) -> Sums:
-        is_balanced = bool(self.balance_weight) and model.training
+        is_balanced = bool(self.router_loss_weight) and model.training
         total, hits, balances = self.path.losses(model, batch, summed=True, balance=is_balanced)
         metrics = (
             {TOKEN_ACCURACY: torch.stack([hits, batch.counts.sum()])} if model.training else {}
@@ -34,6 +34,6 @@ class CausalLM(CollatingTask):
             return Sums({"tokens": total}, metrics)
         balance = (balances * batch.counts).sum()
         return Sums(
-            {"tokens": total + self.balance_weight * balance},
+            {"tokens": total + self.router_loss_weight * balance},
             metrics | {"aux_loss": torch.stack([balance, batch.counts.sum()])},
         )

@@ -28,7 +28,7 @@ class LabelledBatch:
 class _Labelling(CollatingTask):
     classes: Classes
     pad_token_id: int
-    filler: Labelled  # an input that the model accepts
+    dummy: Labelled  # an input that the model accepts
     device: torch.device
 
     METRICS: ClassVar[tuple[str, ...]]
@@ -55,9 +55,9 @@ class _Labelling(CollatingTask):
         return logits
 
     def _inputs(self, examples: Sequence[Labelled]) -> dict[str, Tensor]:
-        rows = examples or [self.filler]
+        rows = examples or [self.dummy]
         inputs = masked_inputs([row.input_ids for row in rows], self.pad_token_id, self.device)
-        if len(self.filler.token_type_ids):
+        if len(self.dummy.token_type_ids):
             inputs["token_type_ids"] = padded([row.token_type_ids for row in rows], 0, self.device)
         return inputs
 
@@ -75,9 +75,9 @@ class Classification(_Labelling):
         said, true = F.one_hot(logits.argmax(1), count), F.one_hot(batch.targets, count)
         return Sums(loss, {"hits": (said * true).sum(0), "said": said.sum(0), "true": true.sum(0)})
 
-    def figures(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
+    def compute_metrics(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
         if "hits" not in metrics:
-            return super().figures(metrics)
+            return super().compute_metrics(metrics)
         hits, said, true = (np.array(metrics[name]) for name in ("hits", "said", "true"))
         seen = said + true > 0
         f1 = np.mean(2 * hits[seen] / (said + true)[seen])
@@ -106,7 +106,7 @@ class Regression(_Labelling):
         moments = [torch.ones_like(x), (x - y).square(), (x - y).abs(), x, y, x * x, y * y, x * y]
         return Sums(loss, {"moments": torch.stack(moments).sum(1)})
 
-    def figures(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
+    def compute_metrics(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
         if not metrics:
             return {}
         count, *sums = metrics["moments"]

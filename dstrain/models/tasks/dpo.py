@@ -33,7 +33,7 @@ class DPO(CollatingTask):
     device: torch.device
     options: RunConfig
     references: References
-    balance_weight: float = 0.0
+    router_loss_weight: float = 0.0
 
     def denominators(self, pairs: Sequence[Preference]) -> dict[str, float]:
         return {"pairs": len(pairs), "chosen": sum(pair.chosen.num_targets for pair in pairs)}
@@ -43,7 +43,7 @@ class DPO(CollatingTask):
         return PairBatch(self._tokens(pairs), references)
 
     def sums(self, model: torch.nn.Module, batch: PairBatch) -> Sums:
-        count, is_balanced = len(batch.references), bool(self.balance_weight) and model.training
+        count, is_balanced = len(batch.references), bool(self.router_loss_weight) and model.training
         each, _, balances = self.path.losses(model, batch.tokens, balance=is_balanced)
         # A filler has one answer and no pair: the cut leaves nothing of it but the graph.
         log_probs = _by_answer(-each, batch.tokens)[: 2 * count].view(count, 2)
@@ -55,7 +55,7 @@ class DPO(CollatingTask):
         losses = {"chosen": -terms.pop("sft", 0.0) * log_probs[:, 0].sum()}
         per_pair = [weight * self._loss(kind, ratios, lengths) for kind, weight in terms.items()]
         if balances is not None:
-            per_pair.append(self.balance_weight / 2 * balances[: 2 * count])
+            per_pair.append(self.router_loss_weight / 2 * balances[: 2 * count])
         if per_pair:
             losses["pairs"] = torch.cat(per_pair).sum()
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.core.protocols import CollatingTask, Sums
-from dstrain.data.examples import IGNORED, Transduction
+from dstrain.data.examples import IGNORED, Seq2SeqExample
 from dstrain.models.tasks.causal_lm import TOKEN_ACCURACY
 from dstrain.models.tasks.padding import masked_inputs, padded
 
-_FILLER = Transduction(np.zeros(1, np.int32), np.zeros(1, np.int32))
+_DUMMY = Seq2SeqExample(np.zeros(1, np.int32), np.zeros(1, np.int32))
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Seq2Seq(CollatingTask):
     pad_token_id: int
     device: torch.device
 
-    def denominators(self, examples: Sequence[Transduction]) -> dict[str, float]:
+    def denominators(self, examples: Sequence[Seq2SeqExample]) -> dict[str, float]:
         return {"tokens": sum(example.num_targets for example in examples)}
 
-    def collate(self, examples: Sequence[Transduction]) -> Seq2SeqBatch:
-        rows = examples or [_FILLER]
+    def collate(self, examples: Sequence[Seq2SeqExample]) -> Seq2SeqBatch:
+        rows = examples or [_DUMMY]
         return Seq2SeqBatch(
             masked_inputs([row.prompt for row in rows], self.pad_token_id, self.device),
             padded([row.target for row in rows], IGNORED, self.device),

@@ -11,7 +11,7 @@ from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, plain_nam
 from dstrain.checkpoint.exporter import open_verified, write_model
 from dstrain.core.errors import first_line
 from dstrain.data.examples import Preference
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.workflows.check.findings import Finding
 from dstrain.workflows.check.reference import Reference
 
@@ -20,13 +20,13 @@ _TOLERANCE = 1e-3
 
 @torch.no_grad()
 def judge_export(
-    checkpoint: Path, blueprint: Blueprint, reference: Reference, example: Any, dtype: torch.dtype
+    checkpoint: Path, spec: ModelSpec, reference: Reference, example: Any, dtype: torch.dtype
 ) -> Finding:
     """`reference` has the weights that were saved. They are rounded as an export rounds them."""
     folder = checkpoint.parent / "export"
     try:
         write_model(open_verified(checkpoint), folder)
-        reloaded = _reload(folder, blueprint).to(reference.model.device).eval()
+        reloaded = _reload(folder, spec).to(reference.model.device).eval()
     except Exception as error:  # whatever keeps it from loading is the finding
         return Finding("export", "FAIL", f"the export does not load: {first_line(error)}")
     for parameter in (*reloaded.parameters(), *reference.parameters.values()):
@@ -52,14 +52,14 @@ def judge_export(
     )
 
 
-def _reload(folder: Path, blueprint: Blueprint) -> Any:
-    source = blueprint.source
+def _reload(folder: Path, spec: ModelSpec) -> Any:
+    source = spec.source
     trust = {"trust_remote_code": source.trust_remote_code}
     if not (folder / ADAPTER_CONFIG).exists():
-        return blueprint.auto_class.from_pretrained(folder, dtype=torch.float32, **trust)
+        return spec.auto_class.from_pretrained(folder, dtype=torch.float32, **trust)
     import peft  # which is slow to import
 
-    base = blueprint.auto_class.from_pretrained(
+    base = spec.auto_class.from_pretrained(
         source.base,
         revision=source.commit,
         config=transformers.AutoConfig.from_pretrained(folder / ADAPTED_CONFIG, **trust),

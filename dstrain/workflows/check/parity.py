@@ -14,7 +14,7 @@ from dstrain.core.files import fingerprint
 from dstrain.core.protocols import Callback, Metrics, Progress
 from dstrain.engines.base import DTYPES
 from dstrain.engines.optim.parameter_groups import parameter_groups
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.workflows.check.agreement import Comparison, Difference
 from dstrain.workflows.check.findings import Finding, within
 from dstrain.workflows.check.packing import LEAK, Neighbours
@@ -28,9 +28,9 @@ _SUSPECTS = "Check again with --backend ddp, then --fused_kernels false, to find
 
 
 @dataclass
-class Witness(Callback):
+class ParityCallback(Callback):
     job: Job
-    blueprint: Blueprint
+    spec: ModelSpec
     trainee: Trainee
     steps: Sequence[Sequence[Any]]  # the examples of each
     found: dict[str, Finding] = field(default_factory=dict)
@@ -92,13 +92,11 @@ class Witness(Callback):
         pairs = [pair for step in self.steps[:SPLIT_STEP] for pair in step if options.task == "dpo"]
         anchors = None
         if name := options.ref_model:  # first, so that the two are never in memory together
-            other = Reference(
-                open_reference({"model_name_or_path": name}, self.blueprint), device, 0
-            )
+            other = Reference(open_reference({"model_name_or_path": name}, self.spec), device, 0)
             anchors = _by_id(other.log_probabilities, pairs)
             del other
-        balance_weight = getattr(self.trainee.task, "balance_weight", 0.0)
-        self.reference = reference = Reference(self.blueprint, device, balance_weight)
+        router_loss_weight = getattr(self.trainee.task, "router_loss_weight", 0.0)
+        self.reference = reference = Reference(self.spec, device, router_loss_weight)
         self.found["weights"] = self._judge_weights(weights)
         reference.adopt(weights)
         reference.anchors = anchors or _by_id(reference.log_probabilities, pairs)
@@ -113,7 +111,7 @@ class Witness(Callback):
 
     def _judge_weights(self, weights: Mapping[str, Tensor]) -> Finding:
         reference, dtype = self.reference, DTYPES[self.job.plan.precision]
-        is_new_adapter = self.blueprint.source.adapter is None
+        is_new_adapter = self.spec.source.adapter is None
         stored = {
             name: parameter.detach()
             for name, parameter in reference.parameters.items()
@@ -185,7 +183,7 @@ class Witness(Callback):
 def is_rounded(job: Job) -> bool:
     """Whether any of the run's arithmetic is coarser than fp32."""
     plan = job.plan
-    messages = plan.document.literal("communication_data_type") if plan.document else None
+    messages = plan.ds.literal("communication_data_type") if plan.ds else None
     uses_tf32 = plan.options.tf32 and job.ranks.device.type == "cuda"
     return plan.precision != "fp32" or uses_tf32 or messages not in (None, "fp32")
 

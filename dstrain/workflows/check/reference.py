@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Transduction
-from dstrain.models.loading import Loader
-from dstrain.models.model_spec import Blueprint
+from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Seq2SeqExample
+from dstrain.models.loading import ModelLoader
+from dstrain.models.model_spec import ModelSpec
 
 Forward = Callable[..., Any]
 
@@ -28,13 +28,13 @@ class PlainStep:
 
 
 class Reference:
-    def __init__(self, blueprint: Blueprint, device: torch.device, balance_weight: float) -> None:
-        loaded = Loader(blueprint, lambda _: contextlib.nullcontext())(torch.float32)
+    def __init__(self, spec: ModelSpec, device: torch.device, router_loss_weight: float) -> None:
+        loaded = ModelLoader(spec, lambda _: contextlib.nullcontext())(torch.float32)
         self.model, self.drawn = loaded.model.to(device).eval(), loaded.new
         self.parameters = {plain_name(name): p for name, p in self.model.named_parameters()}
         self.anchors: dict[int, list[float]] = {}  # DPO's reference, by the id of a pair
-        self._options, self._classes = blueprint.options, blueprint.classes
-        self._device, self._balance_weight = device, balance_weight
+        self._options, self._classes = spec.options, spec.classes
+        self._device, self._router_loss_weight = device, router_loss_weight
 
     @torch.no_grad()
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
@@ -103,17 +103,17 @@ class Reference:
         """Each target's, and what a mixture of experts adds to each."""
         if isinstance(example, Labelled):
             return self._label_loss(forward, example), 0.0
-        if isinstance(example, Transduction):
+        if isinstance(example, Seq2SeqExample):
             target = self._row(example.target)
             logits = forward(input_ids=self._row(example.prompt), labels=target).logits
             return F.cross_entropy(logits[0].float(), target[0], reduction="none"), 0.0
         assert isinstance(example, Example)
-        routing = {"output_router_logits": True} if self._balance_weight else {}
+        routing = {"output_router_logits": True} if self._router_loss_weight else {}
         output = forward(input_ids=self._row(example.input_ids), use_cache=False, **routing)
         labels = self._row(example.labels)[0, 1:]
         logits = output.logits[0, :-1][labels != IGNORED].float()
         losses = F.cross_entropy(logits, labels[labels != IGNORED], reduction="none")
-        return losses, self._balance_weight * output.aux_loss if routing else 0.0
+        return losses, self._router_loss_weight * output.aux_loss if routing else 0.0
 
     def _label_loss(self, forward: Forward, example: Labelled) -> Tensor:
         assert self._classes is not None

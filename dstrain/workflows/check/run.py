@@ -19,10 +19,10 @@ from dstrain.workflows.check import shrinking
 from dstrain.workflows.check.exporting import judge_export
 from dstrain.workflows.check.findings import CheckResult, Finding
 from dstrain.workflows.check.machines import survey
-from dstrain.workflows.check.parity import SPLIT_STEP, Witness, is_rounded
+from dstrain.workflows.check.parity import SPLIT_STEP, ParityCallback, is_rounded
 from dstrain.workflows.check.resuming import LastStep, judge_resume
 from dstrain.workflows.check.tokens import judge_tokens
-from dstrain.workflows.dry_run import Rehearsal, rehearsing
+from dstrain.workflows.dry_run import DryRun, open_dry_run
 from dstrain.workflows.job import Workload
 
 _STEPS = SPLIT_STEP + 1
@@ -44,36 +44,36 @@ def check(
     environment, findings = survey(ranks)
     for title in ("Versions", "Compilers"):  # the run names its devices itself
         say(f"{title:11}{environment[title]}")
-    with rehearsing("check", given, must_fit=False) as rehearsal:
+    with open_dry_run("check", given, must_fit=False) as dry_run:
         # Enough for every rank to have several examples, and for one to be left with a filler.
         size = max(_FEWEST_EXAMPLES, 2 * ranks.size + 1)
-        batch = replace(rehearsal.job.plan.batch, global_size=size)
-        rehearsal = rehearsal.shortened(_STEPS).with_plan(batch=batch)
-        with ranks.together():
-            draws = rehearsal.inputs.corpus.training.draws(Position(), size)
+        batch = replace(dry_run.job.plan.batch, global_size=size)
+        dry_run = dry_run.shortened(_STEPS).with_plan(batch=batch)
+        with ranks.sync_errors():
+            draws = dry_run.inputs.corpus.training.draws(Position(), size)
             steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
-        rehearsal, notes = _within_reach(rehearsal, steps, layers)
+        dry_run, notes = _within_reach(dry_run, steps, layers)
         say("\n".join(f"Check      {note}" for note in notes))
-        compared, straight = _beside_the_reference(rehearsal, steps)
+        compared, straight = _beside_the_reference(dry_run, steps)
         release_cached_memory()
-        findings += [*compared, _resume(rehearsal, straight)] if straight else compared
+        findings += [*compared, _resume(dry_run, straight)] if straight else compared
     return CheckResult(findings, notes, environment)
 
 
 def _within_reach(
-    rehearsal: Rehearsal, steps: Sequence[Sequence[Any]], layers: int | None
-) -> tuple[Rehearsal, list[str]]:
-    inputs, job, options = rehearsal.inputs, rehearsal.job, rehearsal.job.plan.options
-    blueprint = shrinking.without_dropout(inputs.blueprint)
+    dry_run: DryRun, steps: Sequence[Sequence[Any]], layers: int | None
+) -> tuple[DryRun, list[str]]:
+    inputs, job, options = dry_run.inputs, dry_run.job, dry_run.job.plan.options
+    spec = shrinking.without_dropout(inputs.spec)
     notes = [f"{_STEPS} steps of {len(steps[0])} examples, with no dropout and no warm-up"]
     lengths = max(([len(example) for example in step] for step in steps), key=sum)
-    facts = (blueprint, inputs.machine, job.plan.precision, lengths)
+    facts = (spec, inputs.machine, job.plan.precision, lengths)
     kept = layers or job.ranks.on_main(lambda: shrinking.layers_that_fit(*facts))
-    too_large = refusal(job.plan, inputs.question(job.start.position, None))
-    if kept < (depth := shrinking.depth_of(blueprint)):
+    too_large = refusal(job.plan, inputs.plan_inputs(job.start.position, None))
+    if kept < (depth := shrinking.depth_of(spec)):
         scratch = job.folder.path / f"adapter-{job.ranks.rank}"
-        with job.ranks.together():
-            blueprint = shrinking.with_first_layers(blueprint, kept, scratch)
+        with job.ranks.sync_errors():
+            spec = shrinking.with_first_layers(spec, kept, scratch)
         why = "" if layers else ": the whole is too large for a plain reference here (see --layers)"
         notes.append(f"the model is cut to the first {kept} of its {depth} layers{why}")
         notes += [f"uncut, {first_line(too_large)}"] if too_large else []
@@ -82,52 +82,52 @@ def _within_reach(
             options = options.with_options({name: None})
     elif too_large:
         raise too_large
-    rehearsal = replace(rehearsal, inputs=replace(inputs, blueprint=blueprint))
-    return rehearsal.with_plan(options=options), notes
+    dry_run = replace(dry_run, inputs=replace(inputs, spec=spec))
+    return dry_run.with_plan(options=options), notes
 
 
 def _beside_the_reference(
-    rehearsal: Rehearsal, steps: Sequence[Sequence[Any]]
+    dry_run: DryRun, steps: Sequence[Sequence[Any]]
 ) -> tuple[list[Finding], LastStep | None]:
     """With the findings comes the last step, if there is a checkpoint from before it."""
-    job, blueprint, corpus = rehearsal.job, rehearsal.inputs.blueprint, rehearsal.inputs.corpus
-    work = rehearsal.workload()
+    job, spec, corpus = dry_run.job, dry_run.inputs.spec, dry_run.inputs.corpus
+    work = dry_run.workload()
     _split_one_step(work)
     trainee = work.trainees[MODEL]
-    witness, straight = Witness(job, blueprint, trainee, steps), LastStep(trainee.engine)
-    take = rehearsal.take(work, [witness, straight])
+    parity, straight = ParityCallback(job, spec, trainee, steps), LastStep(trainee.engine)
+    take = dry_run.take(work, [parity, straight])
     take.loop.save_due = lambda step: step.number == SPLIT_STEP
     take.saver.seconds_until_killed = None  # these steps' time is mostly the reference's
     take.run()
     trainee.engine.close()
-    trust, served = blueprint.source.trust_remote_code, job.folder.path / "served"
+    trust, served = spec.source.trust_remote_code, job.folder.path / "served"
     findings = _on_main(job.ranks, lambda: judge_tokens(corpus, work.assets, served, trust))
-    findings += witness.findings()
+    findings += parity.findings()
     try:
         take.saver.wait()
     except UserError as error:
         no_export = Finding("export", "n/a", "there is no checkpoint")
         return [*findings, no_export, _failed_resume(error)], None
-    saved, dtype = job.folder.shelf.path(SPLIT_STEP), DTYPES[job.plan.precision]
+    saved, dtype = job.folder.store.path(SPLIT_STEP), DTYPES[job.plan.precision]
     findings += _on_main(
-        job.ranks, lambda: [judge_export(saved, blueprint, witness.reference, steps[0][0], dtype)]
+        job.ranks, lambda: [judge_export(saved, spec, parity.reference, steps[0][0], dtype)]
     )
     return findings, straight
 
 
-def _resume(rehearsal: Rehearsal, straight: LastStep) -> Finding:
-    job = rehearsal.job
+def _resume(dry_run: DryRun, straight: LastStep) -> Finding:
+    job = dry_run.job
     say(f"Resuming   from step {SPLIT_STEP}")
     try:
-        start = find_start(job.folder.shelf, None, job.ranks)
-        rehearsal = replace(rehearsal, job=replace(job, start=start))
+        start = find_start(job.folder.store, None, job.ranks)
+        dry_run = replace(dry_run, job=replace(job, start=start))
         with muted():
-            work = rehearsal.workload()
+            work = dry_run.workload()
     except UserError as error:
         return _failed_resume(error)
     engine = work.trainees[MODEL].engine
     resumed = LastStep(engine)
-    rehearsal.take(work, [resumed]).run()
+    dry_run.take(work, [resumed]).run()
     engine.close()
     return judge_resume(straight, resumed, is_rounded(job), job.ranks)
 
@@ -137,14 +137,14 @@ def _failed_resume(error: UserError) -> Finding:
 
 
 def _split_one_step(work: Workload) -> None:
-    feed: Any = work.feed
-    usual = feed.make_step
-    singly = replace(usual, dealer=replace(usual.dealer, micro_size=1, packed=False))
+    loader: Any = work.loader
+    usual = loader.collate_step
+    singly = replace(usual, scheduler=replace(usual.scheduler, micro_size=1, packed=False))
 
-    def make_step(examples: Sequence[Any], number: int, *rest: Any) -> Step:
+    def collate_step(examples: Sequence[Any], number: int, *rest: Any) -> Step:
         return (singly if number == SPLIT_STEP else usual)(examples, number, *rest)
 
-    feed.make_step = make_step
+    loader.collate_step = collate_step
 
 
 def _on_main(ranks: Ranks, judge: Callable[[], list[Finding]]) -> list[Finding]:

@@ -18,7 +18,7 @@ from dstrain.config.planning.facts import Machine
 from dstrain.core.distributed.hardware import core_count
 from dstrain.core.errors import UserError, first_line
 from dstrain.models.adapters import Adapter
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 
 _FEWEST_LAYERS = 2
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -33,22 +33,22 @@ _OPERATIONS_ON_A_CORE = 6e12  # a few minutes' worth
 _COST_OF_EMULATION = 10  # of half precision, on a CPU without instructions for it
 
 
-def without_dropout(blueprint: Blueprint) -> Blueprint:
+def without_dropout(spec: ModelSpec) -> ModelSpec:
     changes = {"disable_dropout": True, "lora_dropout": 0.0}
-    return replace(blueprint, options=blueprint.options.with_options(changes))
+    return replace(spec, options=spec.options.with_options(changes))
 
 
 def layers_that_fit(
-    blueprint: Blueprint, machine: Machine, precision: str, lengths: Sequence[int]
+    spec: ModelSpec, machine: Machine, precision: str, lengths: Sequence[int]
 ) -> int:
     """`lengths` are those of a step's examples."""
-    options, shape = blueprint.options, blueprint.shape()
+    options, shape = spec.options, spec.shape()
     weights: Counter[int] = Counter()
-    for name, parameter in blueprint.twin().named_parameters():
+    for name, parameter in spec.meta_model().named_parameters():
         weights[_layer_of(name)] += parameter.numel()
-    each = _BYTES_IF_FROZEN if options.use_peft or blueprint.source.adapter else _BYTES_IF_TRAINED
+    each = _BYTES_IF_FROZEN if options.use_peft or spec.source.adapter else _BYTES_IF_TRAINED
     room = _SHARE_OF_MEMORY * min(options.memory_limit or math.inf, machine.memory_per_rank)
-    logits = _COPIES_OF_LOGITS * blueprint.source.vocabulary_size(options) * (not blueprint.classes)
+    logits = _COPIES_OF_LOGITS * spec.source.vocabulary_size(options) * (not spec.classes)
 
     is_emulated = precision != "fp32" and not machine.native_bf16
     affordable = _OPERATIONS_ON_A_CORE * core_count() / (_COST_OF_EMULATION if is_emulated else 1)
@@ -60,16 +60,16 @@ def layers_that_fit(
         is_quick = machine.device != "cpu" or work <= affordable
         return is_quick and count * each + activations <= room
 
-    return next(filter(fits, range(depth_of(blueprint), _FEWEST_LAYERS, -1)), _FEWEST_LAYERS)
+    return next(filter(fits, range(depth_of(spec), _FEWEST_LAYERS, -1)), _FEWEST_LAYERS)
 
 
-def depth_of(blueprint: Blueprint) -> int:
-    config = blueprint.source.config
+def depth_of(spec: ModelSpec) -> int:
+    config = spec.source.config
     return max(getattr(_stack(config), name, None) or 1 for name in _DEPTHS)
 
 
-def with_first_layers(blueprint: Blueprint, layers: int, scratch: Path) -> Blueprint:
-    source, depth = blueprint.source, depth_of(blueprint)
+def with_first_layers(spec: ModelSpec, layers: int, scratch: Path) -> ModelSpec:
+    source, depth = spec.source, depth_of(spec)
     config = copy.deepcopy(source.config)
     stack = _stack(config)
     for name, value in list(vars(stack).items()):
@@ -80,9 +80,9 @@ def with_first_layers(blueprint: Blueprint, layers: int, scratch: Path) -> Bluep
             if (getattr(stack, name, None) or 0) > layers:
                 setattr(stack, name, layers)
     adapter = source.adapter and _first_layers_of(source.adapter, layers, scratch)
-    cut = replace(blueprint, source=replace(source, config=config, adapter=adapter))
+    cut = replace(spec, source=replace(source, config=config, adapter=adapter))
     try:
-        cut.twin()
+        cut.meta_model()
     except Exception as error:  # a model's constructor may raise anything
         raise UserError(
             f"{source.name} cannot be cut to {layers} layers: {first_line(error)}\n"

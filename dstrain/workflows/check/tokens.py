@@ -17,7 +17,7 @@ from dstrain.core.errors import UserError, first_line
 from dstrain.data.chat import shared_length
 from dstrain.data.corpus import Corpus, training_sources
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Transduction, Turns
+from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Seq2SeqExample, Turns
 from dstrain.workflows.check.findings import Finding
 
 _ROWS = 64  # from each source
@@ -121,7 +121,7 @@ def _prompt_fault(example: Any, query: Any, tokenizer: Any, advice: str) -> str 
 
 def _input(example: Any) -> list[int]:
     return list(
-        (example.prompt if isinstance(example, Transduction) else example.input_ids).tolist()
+        (example.prompt if isinstance(example, Seq2SeqExample) else example.input_ids).tolist()
     )
 
 
@@ -172,7 +172,7 @@ def _cause(kind: str, token: int, shown: str, tokenizer: Any) -> str:
 
 
 def _as_rows(example: Any) -> list[Example]:
-    if isinstance(example, Transduction):
+    if isinstance(example, Seq2SeqExample):
         return [Example(example.target, example.target)]
     return [example.chosen, example.rejected] if isinstance(example, Preference) else [example]
 

@@ -19,13 +19,13 @@ from dstrain.data.chat import ChatTemplate, Conversation, Message
 from dstrain.data.rows import BadRow
 from dstrain.engines.base import DTYPES
 from dstrain.models.generation import Generator, Request
-from dstrain.models.loading import Loader
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.loading import ModelLoader
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 from dstrain.workflows.backends import build_backend
 from dstrain.workflows.finetune.inputs import plan_to_score, quiet_transformers
 from dstrain.workflows.finetune.predicting import build_generator
-from dstrain.workflows.finetune.prepared import Mounted
+from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.finetune.selection import Asked, selected, with_model
 
 _REPLY_TOKENS = 1024  # by default, and at most half of the model's positions
@@ -106,9 +106,9 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
     if ranks.size > 1:
         raise UserError("chat runs in one process\nStart it without a launcher.")
     with selected("chat", asked, ranks) as selection:
-        blueprint = _open_chat_model(selection.options, selection.model)
-        longest_prompt, _ = blueprint.source.room_to_generate(blueprint.options)
-        history = History(blueprint.source.tokenizer, longest_prompt, system)
+        spec = _open_chat_model(selection.options, selection.model)
+        longest_prompt, _ = spec.source.room_to_generate(spec.options)
+        history = History(spec.source.tokenizer, longest_prompt, system)
         # Before the weights load, since a template may refuse a system prompt or drop it.
         first_prompt = history.render([{"role": "user", "content": "?"}])
         if system and system.strip() not in first_prompt:
@@ -116,19 +116,19 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
                 f"the chat template of {selection.model} leaves the system prompt out\n"
                 "Leave --system out, or set --chat_template_path."
             )
-        plan = plan_to_score(blueprint, len(history.prompt_for("?")), ranks)
-        mounted = _load(blueprint, plan, ranks)
-        generator = build_generator(mounted, follows_model=True)
+        plan = plan_to_score(spec, len(history.prompt_for("?")), ranks)
+        prepared = _load(spec, plan, ranks)
+        generator = build_generator(prepared, follows_model=True)
         say(f"Decoding   {generator.describe()}")
-        yield Chat(history, generator, mounted.engine)
+        yield Chat(history, generator, prepared.engine)
 
 
-def _load(blueprint: Blueprint, plan: Plan, ranks: Ranks) -> Mounted:
+def _load(spec: ModelSpec, plan: Plan, ranks: Ranks) -> PreparedModel:
     """Load the weights in the plan's precision, where scoring keeps fp32 ones as training does."""
     backend = build_backend(plan, ranks)
-    blueprint.source.fetch_weights()
-    model = Loader(blueprint, backend.whole)(DTYPES[plan.precision]).model
-    return Mounted(blueprint, model, backend.inference(model), plan, ranks)
+    spec.source.fetch_weights()
+    model = ModelLoader(spec, backend.whole)(DTYPES[plan.precision]).model
+    return PreparedModel(spec, model, backend.inference(model), plan, ranks)
 
 
 def _asked(model: str | None, options: dict[str, Any]) -> Asked:
@@ -140,7 +140,7 @@ def _asked(model: str | None, options: dict[str, Any]) -> Asked:
     return Asked.of(None, with_model(options, model))
 
 
-def _open_chat_model(options: RunConfig, name: str) -> Blueprint:
+def _open_chat_model(options: RunConfig, name: str) -> ModelSpec:
     quiet_transformers()
     source = ModelSource.open(options)
     if source.classes or source.is_encoder or source.config.is_encoder_decoder:
@@ -152,6 +152,6 @@ def _open_chat_model(options: RunConfig, name: str) -> Blueprint:
         )
     reply = options.max_new_tokens or min(_REPLY_TOKENS, (source.positions or 2**31) // 2)
     limits = {"max_new_tokens": reply, "max_length": source.positions or 2**31}
-    blueprint = Blueprint(source, options.with_options(limits | {"task": "causal_lm"}))
-    blueprint.check()
-    return blueprint
+    spec = ModelSpec(source, options.with_options(limits | {"task": "causal_lm"}))
+    spec.check()
+    return spec

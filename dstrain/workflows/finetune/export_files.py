@@ -18,13 +18,13 @@ _SAMPLE_SIZE = 64
 
 def ready_to_export(work: Workload, inputs: Inputs, ranks: Ranks) -> Workload:
     """Every rank must call this, though only rank 0 reads and stores these parts."""
-    blueprint, trainee = inputs.blueprint, work.trainees[MODEL]
+    spec, trainee = inputs.spec, work.trainees[MODEL]
     assets, source = work.assets, {}
-    with ranks.together():
+    with ranks.sync_errors():
         if ranks.is_main:
-            files = source_files(blueprint.source)
-            assets = ready_to_serve(work.assets, files, blueprint, _sample(inputs))
-            source = describe_source(blueprint)
+            files = source_files(spec.source)
+            assets = ready_to_serve(work.assets, files, spec, _sample(inputs))
+            source = describe_source(spec)
 
     def frozen() -> Iterator[Entry]:
         yield from trainee.frozen()

@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dstrain.checkpoint.runs.trained import loadable, trained_with
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import Ranks, join_as_asked
 from dstrain.core.logs.messages import notice, one_line, say
 from dstrain.core.protocols import Progress, Step
 from dstrain.data.corpus import check_options_apply, evaluation_sources, tokenised, training_sources
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.loader import EvaluationFeed, StepMaker, in_groups
+from dstrain.data.loader import EvaluationLoader, StepCollator, in_groups
 from dstrain.data.order import Examples, Joined
 from dstrain.data.predictions import PredictionFile
 from dstrain.data.sources import Source
 from dstrain.loop.callbacks.counter import ExampleCounter
 from dstrain.loop.evaluation import Evaluation
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.tasks.references import References
 from dstrain.workflows.backends import build_backend
 from dstrain.workflows.finetune.held_out import HeldOut
 from dstrain.workflows.finetune.inputs import open_to_score, plan_to_score
 from dstrain.workflows.finetune.predicting import Predictor
-from dstrain.workflows.finetune.prepared import Mounted, announce_task, score_by_another
+from dstrain.workflows.finetune.prepared import PreparedModel, announce_task, score_by_another
 from dstrain.workflows.finetune.selection import Asked, Described, Selection, selected
 
 
@@ -40,7 +40,7 @@ def evaluate(config: Described = None, /, **options: Any) -> dict[str, float]:
     """
     asked = Asked.of(config, options)
     ranks = join_as_asked(asked.options)
-    with failing_as_one(ranks), selected("eval", asked, ranks) as selection:
+    with propagate_errors(ranks), selected("eval", asked, ranks) as selection:
         return _evaluate(selection, ranks)
 
 
@@ -53,7 +53,7 @@ def predict(config: Described = None, /, *, output: str | os.PathLike[str], **op
     """
     asked = Asked.of(config, options)
     ranks = join_as_asked(asked.options)
-    with failing_as_one(ranks), selected("predict", asked, ranks) as selection:
+    with propagate_errors(ranks), selected("predict", asked, ranks) as selection:
         return _predict(selection, Path(output), ranks)
 
 
@@ -63,42 +63,44 @@ class _Tokenised(NamedTuple):
 
 
 def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
-    blueprint, sets = ranks.one_first(lambda: _open_to_evaluate(selection))
+    spec, sets = ranks.one_first(lambda: _open_to_evaluate(selection))
     longest = max(one.longest for one in sets.values())
-    plan = plan_to_score(blueprint, longest, ranks)
-    mount = partial(Mounted.to_infer, backend=build_backend(plan, ranks), plan=plan, ranks=ranks)
+    plan = plan_to_score(spec, longest, ranks)
+    prepare = partial(
+        PreparedModel.to_infer, backend=build_backend(plan, ranks), plan=plan, ranks=ranks
+    )
     everything, references = Joined([one.examples for one in sets.values()]), References()
 
     def score_references(score: Any) -> None:
         with ExampleCounter("Reference", len(everything)) as counter:
             references.complete(_counted(everything, plan.batch.global_size, counter), score)
 
-    is_own_reference = blueprint.options.task == "dpo"
-    if is_own_reference and (other := _reference_of(selection, blueprint)):
+    is_own_reference = spec.options.task == "dpo"
+    if is_own_reference and (other := _reference_of(selection, spec)):
         with loadable(other["model_name_or_path"], ranks) as name:
             where = other | {"model_name_or_path": name}
-            score_references(score_by_another(where, blueprint, mount, ranks, longest))
+            score_references(score_by_another(where, spec, prepare, ranks, longest))
         is_own_reference = False
         gc.collect()
 
-    mounted = mount(blueprint)
-    task = mounted.task(references)
-    announce_task(task, blueprint)
-    dealer = mounted.dealer(task, longest)
+    prepared = prepare(spec)
+    task = prepared.task(references)
+    announce_task(task, spec)
+    scheduler = prepared.scheduler(task, longest)
     if is_own_reference:
-        score_references(mounted.scorer(task, dealer))
-    make_step = StepMaker(task, dealer, ranks.rank)
+        score_references(prepared.scorer(task, scheduler))
+    collate_step = StepCollator(task, scheduler, ranks.rank)
     with ExampleCounter("Evaluating", len(everything)) as counter:
-        feeds = {
-            name: _CountedFeed(EvaluationFeed(one.examples, make_step), counter)
+        loaders = {
+            name: _CountedLoader(EvaluationLoader(one.examples, collate_step), counter)
             for name, one in sets.items()
         }
-        return Evaluation(task, mounted.engine, feeds, ranks)(Progress(total_steps=0))
+        return Evaluation(task, prepared.engine, loaders, ranks)(Progress(total_steps=0))
 
 
-def _open_to_evaluate(selection: Selection) -> tuple[Blueprint, dict[str, _Tokenised]]:
+def _open_to_evaluate(selection: Selection) -> tuple[ModelSpec, dict[str, _Tokenised]]:
     """Return the model, and each set of examples by the prefix that training gives its metrics."""
-    blueprint, encoder, held = _open(selection, is_predicting=False)
+    spec, encoder, held = _open(selection, is_predicting=False)
     options, split, sources = selection.options, selection.split, evaluation_sources(encoder)
     _announce_rows(selection, [], list(sources.values()), held)
     sets = {prefix: _tokenised(source, encoder) for prefix, source in sources.items()}
@@ -107,35 +109,37 @@ def _open_to_evaluate(selection: Selection) -> tuple[Blueprint, dict[str, _Token
         sets["eval_held_out" if sets else "eval"] = (
             _Tokenised(own, held.longest) if own else _tokenised(held.source_for(options), encoder)
         )
-    return blueprint, sets
+    return spec, sets
 
 
 def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
-    def open_all() -> tuple[Blueprint, list[Source], list[Source], list[_Tokenised]]:
-        blueprint, encoder, held = _open(selection, is_predicting=True)
+    def open_all() -> tuple[ModelSpec, list[Source], list[Source], list[_Tokenised]]:
+        spec, encoder, held = _open(selection, is_predicting=True)
         named, tests = training_sources(encoder), list(evaluation_sources(encoder).values())
         _announce_rows(selection, named, tests, held)
         sources = [*named, *tests, *([held.source_for(selection.options)] if held else [])]
         data = [*named, *tests, *(held.sources if held else [])]
-        return blueprint, sources, data, [_tokenised(source, encoder) for source in sources]
+        return spec, sources, data, [_tokenised(source, encoder) for source in sources]
 
-    blueprint, sources, data, parts = ranks.one_first(open_all)
+    spec, sources, data, parts = ranks.one_first(open_all)
     examples, longest = Joined([one.examples for one in parts]), max(one.longest for one in parts)
-    plan = plan_to_score(blueprint, longest, ranks)
+    plan = plan_to_score(spec, longest, ranks)
     with PredictionFile(file, sources, data, ranks) as lines:
-        mounted = Mounted.to_infer(blueprint, build_backend(plan, ranks), plan, ranks)
-        dealer, predictor, done = mounted.dealer(None, longest), Predictor(mounted), 0
+        prepared = PreparedModel.to_infer(spec, build_backend(plan, ranks), plan, ranks)
+        scheduler, predictor, done = prepared.scheduler(None, longest), Predictor(prepared), 0
         if predictor.generator:
             say(f"Decoding   {predictor.generator.describe()}")
         with ExampleCounter("Predicting", len(examples)) as counter:
-            for group in in_groups(examples, dealer.group_size):
+            for group in in_groups(examples, scheduler.group_size):
                 # Within a group, the other ranks are taken to be as far as this one.
-                lines.add(predictor(group, dealer, done, lambda n: counter.advance(n * ranks.size)))
+                lines.add(
+                    predictor(group, scheduler, done, lambda n: counter.advance(n * ranks.size))
+                )
                 counter.reach(done := done + len(group))
     return file
 
 
-def _open(selection: Selection, is_predicting: bool) -> tuple[Blueprint, Encoder, HeldOut | None]:
+def _open(selection: Selection, is_predicting: bool) -> tuple[ModelSpec, Encoder, HeldOut | None]:
     options, held = selection.options, selection.split.open() if selection.split else None
     if held and not options.task:  # there may be no other rows to infer it from
         options = options.with_options({"task": held.encoder.task})
@@ -163,27 +167,27 @@ def _counted(examples: Examples, size: int, counter: ExampleCounter) -> Iterator
 
 
 @dataclass(frozen=True)
-class _CountedFeed:
-    feed: EvaluationFeed
+class _CountedLoader:
+    loader: EvaluationLoader
     counter: ExampleCounter
 
     def __iter__(self) -> Iterator[Step]:
         counted = 0
-        for step in self.feed:
+        for step in self.loader:
             yield step
-            done = round(step.epoch * len(self.feed.examples))
+            done = round(step.epoch * len(self.loader.examples))
             self.counter.advance(done - counted)
             counted = done
 
 
-def _reference_of(selection: Selection, blueprint: Blueprint) -> dict[str, Any] | None:
+def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | None:
     """Return the options that name DPO's reference: by default, the one that training had."""
-    source = blueprint.source
+    source = spec.source
     runs = (trained_with(selection.model), selection.run.options if selection.run else {})
     trained = next((options for options in runs if options.get("task") == "dpo"), {})
     kept = ("added_tokens", "chat_template_path", "tokenizer_name_or_path", "seed")
     where = {name: trained.get(name) for name in kept} if trained else {}
-    names = (blueprint.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
+    names = (spec.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
     if name := next(filter(None, names), None):
         where |= {"model_name_or_path": name}
     elif trained:

@@ -17,7 +17,7 @@ from dstrain.config.options import RunConfig, options_where
 from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import DataShape, Machine, Position
 from dstrain.config.planning.footprint import RoughFootprint
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings, settle
 from dstrain.config.tasks import DEFAULTS, check_fit_task, task_implied_by
@@ -38,7 +38,7 @@ from dstrain.engines.optim.optimizers import try_optimizer
 from dstrain.engines.optim.schedules import make_schedule
 from dstrain.models.memory.meta_model import count_weights
 from dstrain.models.memory.traced_footprint import TracedFootprint
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 
 _ENCODERS: dict[str | None, Callable[..., Encoder]] = {
@@ -52,21 +52,21 @@ _ENCODERS: dict[str | None, Callable[..., Encoder]] = {
 class Inputs:
     settings: Settings
     machine: Machine
-    blueprint: Blueprint
+    spec: ModelSpec
     corpus: Corpus
 
-    def question(self, start: Position, kept_batch_size: int | None) -> Question:
+    def plan_inputs(self, start: Position, kept_batch_size: int | None) -> PlanInputs:
         data = replace(self.corpus.shape, longest_in_evaluation=self.corpus.longest_in_evaluation)
-        facts = (self.blueprint.shape(), data, self.machine, self._footprint)
-        return Question(self.settings, *facts, start, kept_batch_size)
+        facts = (self.spec.shape(), data, self.machine, self._footprint)
+        return PlanInputs(self.settings, *facts, start, kept_batch_size)
 
     @functools.cached_property
     def _footprint(self) -> TracedFootprint:
-        return TracedFootprint(self.blueprint, self.corpus, self.machine.device)
+        return TracedFootprint(self.spec, self.corpus, self.machine.device)
 
 
-def plan_for(question: Question) -> Plan:
-    plan = choose(question)
+def plan_for(plan_inputs: PlanInputs) -> Plan:
+    plan = choose(plan_inputs)
     make_schedule(plan)  # a bad argument shows now, not after the weights have loaded
     for text in plan.notices:
         notice(text)
@@ -75,7 +75,7 @@ def plan_for(question: Question) -> Plan:
 
 def machine_of(ranks: Ranks) -> Machine:
     """Every rank must come to the same plan, so each plans for the least that any of them has."""
-    own = asdict(this_machine(ranks.size, ranks.seat.local_size))
+    own = asdict(this_machine(ranks.size, ranks.local.local_size))
     everyones = ranks.gather(own)
     return Machine(
         **{key: min(one[key] for one in everyones) for key in own if own[key] is not None}
@@ -124,23 +124,21 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     if not settings.options.output_dir:
         folder = {"output_dir": default_output_dir(settings.options)}
         settings = replace(settings, options=settings.options.with_options(folder))
-    blueprint, encoder = open_model(settings.options)
-    task = str(blueprint.options.task)
+    spec, encoder = open_model(settings.options)
+    task = str(spec.options.task)
     settings = settings.with_defaults(
         {"task": task, **DEFAULTS.get(task, {})}, f"the default for {task}"
     )
     corpus = open_corpus(encoder)
-    blueprint = Blueprint(
-        blueprint.source, settings.options, getattr(corpus.encoder, "classes", None)
-    )
-    if blueprint.options.use_peft and task in ("causal_lm", "dpo"):
-        blueprint = replace(blueprint, token_ids=tokens_in(corpus))
-    if blueprint.replaces_head and blueprint.source.adapter:
+    spec = ModelSpec(spec.source, settings.options, getattr(corpus.encoder, "classes", None))
+    if spec.options.use_peft and task in ("causal_lm", "dpo"):
+        spec = replace(spec, token_ids=tokens_in(corpus))
+    if spec.replaces_head and spec.source.adapter:
         raise UserError(
-            f"the adapter in {blueprint.source.name} has other classes than the rows\n"
+            f"the adapter in {spec.source.name} has other classes than the rows\n"
             "Merge it with `dstrain export --merge`, and start from that model."
         )
-    return Inputs(settings, machine, blueprint, corpus)
+    return Inputs(settings, machine, spec, corpus)
 
 
 def output_dir_of(options: RunConfig) -> str:
@@ -155,14 +153,14 @@ def quiet_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
+def open_model(options: RunConfig) -> tuple[ModelSpec, Encoder]:
     """The model with its task settled, and the encoder of that task's rows."""
     quiet_transformers()
     source = ModelSource.open(options)
     options = options.with_options({"task": options.task or _infer_task(options, source)})
     check_fit_task(options)
-    blueprint = Blueprint(source, options)
-    blueprint.check()
+    spec = ModelSpec(source, options)
+    spec.check()
     common = (
         source.tokenizer,
         options,
@@ -170,10 +168,10 @@ def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
         source.vocabulary_size(options),
     )
     if options.task != "classification":
-        return blueprint, _ENCODERS[options.task](*common)
+        return spec, _ENCODERS[options.task](*common)
     asked = Classes(options.class_names) if options.class_names else None
     asked = REGRESSION if options.problem_type == "regression" else asked
-    return blueprint, LabelledEncoder(
+    return spec, LabelledEncoder(
         *common,
         classes=asked,
         models_own=source.classes,
@@ -181,13 +179,13 @@ def open_model(options: RunConfig) -> tuple[Blueprint, Encoder]:
     )
 
 
-def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[Blueprint, Encoder]:
+def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[ModelSpec, Encoder]:
     """The same for a model that is only run, and so must have its head already."""
-    blueprint, encoder = open_model(options)
-    source, encoder = blueprint.source, replace(encoder, is_predicting=is_predicting)
+    spec, encoder = open_model(options)
+    source, encoder = spec.source, replace(encoder, is_predicting=is_predicting)
     if not isinstance(encoder, LabelledEncoder):
         room = source.room_to_generate(options)[0] if is_predicting else encoder.max_length
-        return blueprint, replace(encoder, max_length=room)
+        return spec, replace(encoder, max_length=room)
     if not source.classes:
         raise UserError(
             f"{source.name} has no head to classify with\nTrain it first, or set --task."
@@ -196,10 +194,10 @@ def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[Blueprint, E
         raise UserError(f"{source.name} gives a row several labels\nName a single-label model.")
     if source.classes.is_regression and options.top_k is not None:
         raise UserError(f"{source.name} predicts a number, and has no classes\nLeave --top_k out.")
-    return replace(blueprint, classes=source.classes), replace(encoder, classes=source.classes)
+    return replace(spec, classes=source.classes), replace(encoder, classes=source.classes)
 
 
-def open_reference(where: Mapping[str, Any], policy: Blueprint) -> Blueprint:
+def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:
     """`where` has the options that name the reference. The rest are the policy's."""
     shared = (
         "task",
@@ -213,33 +211,33 @@ def open_reference(where: Mapping[str, Any], policy: Blueprint) -> Blueprint:
     options = RunConfig(**{key: getattr(policy.options, key) for key in shared} | dict(where))
     name = options.model_name_or_path
     try:
-        blueprint = Blueprint(ModelSource.open(options), options)
-        blueprint.check()
+        spec = ModelSpec(ModelSource.open(options), options)
+        spec.check()
     except UserError as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"the reference cannot be used: {cause}\nSet --ref_model.") from None
-    if blueprint.source.tokenizer.get_vocab() != policy.source.tokenizer.get_vocab():
+    if spec.source.tokenizer.get_vocab() != policy.source.tokenizer.get_vocab():
         raise UserError(
             f"the reference {name} has another vocabulary than {policy.source.name}\n"
             "Give --ref_model a model with the same tokenizer."
         )
-    return blueprint
+    return spec
 
 
-def plan_to_score(blueprint: Blueprint, longest: int, ranks: Ranks) -> Plan:
-    machine, options = machine_of(ranks), blueprint.options
+def plan_to_score(spec: ModelSpec, longest: int, ranks: Ranks) -> Plan:
+    machine, options = machine_of(ranks), spec.options
     read = ("ds_config", "backend", "precision", "deterministic", "tf32", "task")
     kept = {
         name: getattr(options, name)
         for name in options.model_fields_set & {*read, *options_where("group", "Preferences")}
     }
-    with ranks.together():
+    with ranks.sync_errors():
         settings = _settle(RunConfig(**kept, gradient_checkpointing=False), machine)
-        model, data = blueprint.shape(), DataShape(1, longest)
-        weights = count_weights(blueprint.twin().requires_grad_(False))
+        model, data = spec.shape(), DataShape(1, longest)
+        weights = count_weights(spec.meta_model().requires_grad_(False))
         # Without a backward pass, one layer's activations exist at a time.
         footprint = RoughFootprint(weights, replace(model, num_layers=1), data, "it is only run")
-        plan = choose(Question(settings, model, data, machine, footprint))
+        plan = choose(PlanInputs(settings, model, data, machine, footprint))
     for text in plan.notices:
         notice(text)
     size = options.per_device_eval_batch_size or plan.batch.micro_size

@@ -8,55 +8,55 @@ from typing import Any
 from dstrain.config.sampling_options import asks_to_sample
 from dstrain.core.run_files import SAMPLES
 from dstrain.data.corpus import Corpus
-from dstrain.data.examples import IGNORED, Preference, Tokens, Transduction, unpacked
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.examples import IGNORED, Preference, Seq2SeqExample, Tokens, unpacked
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.loop.callbacks.samples import Samples
 from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
 from dstrain.models.tasks.classification import Classification, Regression
 from dstrain.models.tasks.references import References
-from dstrain.workflows.finetune.prepared import Mounted
+from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.job import Job
 
 
 class Predictor:
     """Generates or classifies. Make it before the task, which may replace the model's attention."""
 
-    def __init__(self, mounted: Mounted) -> None:
-        self._mounted, options = mounted, mounted.blueprint.options
+    def __init__(self, prepared: PreparedModel) -> None:
+        self._prepared, options = prepared, prepared.spec.options
         self.generator: Generator | None = None
         self._predict: Callable[..., list[dict[str, Any]]]
         if options.task == "classification":
-            classifier = mounted.task(References())
+            classifier = prepared.task(References())
             assert isinstance(classifier, Classification | Regression)
             self._predict = partial(classifier.predict, top_k=options.top_k)
         else:
-            self._predict = self.generator = build_generator(mounted)
+            self._predict = self.generator = build_generator(prepared)
 
     def __call__(
         self,
         examples: Sequence[Any],
-        dealer: Dealer,
+        scheduler: MicroBatchScheduler,
         first_row: int = 0,
         on_micro_batch: Callable[[int], None] = lambda _: None,
     ) -> list[dict[str, Any]]:
         """Return each example's prediction, in order. Every rank must call this."""
 
         def predict(batch: list[Any]) -> list[dict[str, Any]]:
-            predictions = self._mounted.engine.infer(partial(self._predict, examples=batch))
+            predictions = self._prepared.engine.infer(partial(self._predict, examples=batch))
             on_micro_batch(len(batch))
             return predictions
 
         if self.generator:
             examples = [Request(one.prompt, row) for row, one in enumerate(examples, first_row)]
-            if not self.generator.can_batch(self._mounted.model, examples):
-                dealer = replace(dealer, micro_size=1)
-        return replace(dealer, packed=False).map(predict, examples, self._mounted.ranks)
+            if not self.generator.can_batch(self._prepared.model, examples):
+                scheduler = replace(scheduler, micro_size=1)
+        return replace(scheduler, packed=False).map(predict, examples, self._prepared.ranks)
 
 
-def build_generator(mounted: Mounted, follows_model: bool = False) -> Generator:
+def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Generator:
     """Where the options do not say, it is greedy, or with `follows_model` as the model asks."""
-    source, options, model = mounted.blueprint.source, mounted.blueprint.options, mounted.model
+    source, options, model = prepared.spec.source, prepared.spec.options, prepared.model
     samples = asks_to_sample(options)
     if samples is None and follows_model:
         samples = model.generation_config.do_sample
@@ -65,14 +65,16 @@ def build_generator(mounted: Mounted, follows_model: bool = False) -> Generator:
         source.tokenizer,
         new_tokens,
         longest_prompt,
-        mounted.ranks.device,
+        prepared.ranks.device,
         model.config._attn_implementation,
-        in_lockstep=mounted.plan.shards_weights and mounted.ranks.size > 1,
+        in_lockstep=prepared.plan.shards_weights and prepared.ranks.size > 1,
         sampling=Sampling.of(options, model.generation_config) if samples else None,
     )
 
 
-def build_samples(predictor: Predictor, dealer: Dealer, job: Job, corpus: Corpus) -> Samples:
+def build_samples(
+    predictor: Predictor, scheduler: MicroBatchScheduler, job: Job, corpus: Corpus
+) -> Samples:
     """Return the callback that generates for the first rows of the first evaluation set."""
     rows = next(iter(corpus.evaluation.values()))
     count = min(len(rows), job.plan.options.eval_samples)
@@ -83,14 +85,14 @@ def build_samples(predictor: Predictor, dealer: Dealer, job: Job, corpus: Corpus
         references=[
             decode(_reference(example).tolist(), skip_special_tokens=True) for example in examples
         ],
-        generate=lambda: [line["prediction"] for line in predictor(examples, dealer)],
+        generate=lambda: [line["prediction"] for line in predictor(examples, scheduler)],
         path=job.folder.path / SAMPLES if job.ranks.is_main else None,
     )
 
 
 def _reference(example: Any) -> Tokens:
     """Return the tokens that the example teaches after its prompt."""
-    if isinstance(example, Transduction):
+    if isinstance(example, Seq2SeqExample):
         return example.target
     answered = example.chosen if isinstance(example, Preference) else example
     labels: Tokens = answered.labels[len(answered.prompt) :]

@@ -17,13 +17,13 @@ from dstrain.core.logs import log_file
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.protocols import CollatingTask, Inference
 from dstrain.data.examples import Labelled, Preference
-from dstrain.data.micro_batches import Dealer
+from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.flops import ClassifierFlops, DecoderFlops, Seq2SeqFlops
-from dstrain.models.loading import Loader
-from dstrain.models.model_spec import Blueprint
+from dstrain.models.loading import ModelLoader
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.probe import Probe
-from dstrain.models.router_loss import has_balance_loss
-from dstrain.models.scheduling import dealer_for
+from dstrain.models.router_loss import has_router_loss
+from dstrain.models.scheduling import scheduler_for
 from dstrain.models.tasks import dpo
 from dstrain.models.tasks.causal_lm import CausalLM
 from dstrain.models.tasks.classification import Classification, Regression
@@ -33,17 +33,17 @@ from dstrain.workflows.backends import Backend
 from dstrain.workflows.finetune.inputs import is_installed, open_reference
 
 
-def metric_names(blueprint: Blueprint) -> tuple[str, ...]:
-    if blueprint.classes:
-        return "loss", *(Regression if blueprint.classes.is_regression else Classification).METRICS
-    return "loss", *(dpo.METRICS if blueprint.options.task == "dpo" else ())
+def metric_names(spec: ModelSpec) -> tuple[str, ...]:
+    if spec.classes:
+        return "loss", *(Regression if spec.classes.is_regression else Classification).METRICS
+    return "loss", *(dpo.METRICS if spec.options.task == "dpo" else ())
 
 
 @dataclass(frozen=True)
-class Mounted:
+class PreparedModel:
     """A model on its engine."""
 
-    blueprint: Blueprint
+    spec: ModelSpec
     model: Any
     engine: Inference
     plan: Plan
@@ -51,42 +51,42 @@ class Mounted:
 
     @classmethod
     def to_infer(
-        cls, blueprint: Blueprint, backend: Backend, plan: Plan, ranks: Ranks
-    ) -> "Mounted":
-        ranks.one_first(blueprint.source.fetch_weights)
-        model = backend.load(Loader(blueprint, backend.whole)).model
-        return cls(blueprint, model, backend.inference(model), plan, ranks)
+        cls, spec: ModelSpec, backend: Backend, plan: Plan, ranks: Ranks
+    ) -> "PreparedModel":
+        ranks.one_first(spec.source.fetch_weights)
+        model = backend.load(ModelLoader(spec, backend.whole)).model
+        return cls(spec, model, backend.inference(model), plan, ranks)
 
     def task(self, references: References) -> CollatingTask:
-        options, device = self.blueprint.options, self.ranks.device
+        options, device = self.spec.options, self.ranks.device
         if options.task == "classification":
             return self._classifier()
         if options.task == "seq2seq":
             return Seq2Seq(self.model.config.pad_token_id or 0, device)
-        limit = self.blueprint.source.max_length(None)
+        limit = self.spec.source.max_length(None)
         probe = Probe(self.model, self.engine, self.ranks, self.plan.precision, limit)
         path = probe.choose_path(options, has_liger=is_installed("liger_kernel"))
         if options.task == "dpo":
-            return dpo.DPO(path, device, options, references, self._balance_weight())
-        return CausalLM(path, device, self._balance_weight())
+            return dpo.DPO(path, device, options, references, self._router_loss_weight())
+        return CausalLM(path, device, self._router_loss_weight())
 
     def flop_counter(self) -> Callable[[Sequence[Any]], float]:
-        task = self.blueprint.options.task
+        task = self.spec.options.task
         try:
             if task == "classification":
-                return ClassifierFlops(self.model, is_causal=not self.blueprint.source.is_encoder)
+                return ClassifierFlops(self.model, is_causal=not self.spec.source.is_encoder)
             return Seq2SeqFlops(self.model) if task == "seq2seq" else DecoderFlops(self.model)
         except Exception:  # a config can name its sizes in any way
             log_file.write(traceback.format_exc())
             notice("this model's utilisation cannot be worked out from its config, and reads 0")
             return lambda _: 0.0
 
-    def dealer(self, task: CollatingTask | None, longest: int) -> Dealer:
+    def scheduler(self, task: CollatingTask | None, longest: int) -> MicroBatchScheduler:
         path = task.path if isinstance(task, CausalLM | dpo.DPO) else None
-        return dealer_for(self.blueprint, self.model, path, self.plan.batch, longest)
+        return scheduler_for(self.spec, self.model, path, self.plan.batch, longest)
 
     def scorer(
-        self, task: CollatingTask, dealer: Dealer
+        self, task: CollatingTask, scheduler: MicroBatchScheduler
     ) -> Callable[[Sequence[Preference]], list[Any]]:
         """Gives pairs their references, from this model as it is now."""
         assert isinstance(task, dpo.DPO)
@@ -94,59 +94,60 @@ class Mounted:
         def score(pairs: list[Preference]) -> list[list[float]]:
             return self.engine.infer(partial(task.log_probabilities, pairs=pairs))
 
-        return lambda pairs: dealer.map(score, pairs, self.ranks)
+        return lambda pairs: scheduler.map(score, pairs, self.ranks)
 
     def _classifier(self) -> Classification | Regression:
-        classes, tokenizer = self.blueprint.classes, self.blueprint.source.tokenizer
+        classes, tokenizer = self.spec.classes, self.spec.source.tokenizer
         assert classes is not None
         tokens = tokenizer("a")
         takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
         types = tokens.get("token_type_ids", ()) if takes_types else ()
-        filler = Labelled(np.array(tokens["input_ids"]), np.array(types), "")
+        dummy = Labelled(np.array(tokens["input_ids"]), np.array(types), "")
         kind = Regression if classes.is_regression else Classification
-        return kind(classes, self.model.config.pad_token_id, filler, self.ranks.device)
+        return kind(classes, self.model.config.pad_token_id, dummy, self.ranks.device)
 
-    def _balance_weight(self) -> float:
-        asked = self.blueprint.options.router_aux_loss_coef
-        if has_balance_loss(self.model):
+    def _router_loss_weight(self) -> float:
+        asked = self.spec.options.router_aux_loss_coef
+        if has_router_loss(self.model):
             own = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
             return float(own if asked is None else asked)
         if asked:
             raise UserError(
-                f"{self.blueprint.source.name} has no balance loss\n"
-                "Leave --router_aux_loss_coef out."
+                f"{self.spec.source.name} has no balance loss\nLeave --router_aux_loss_coef out."
             )
         return 0.0
 
 
-def announce_task(task: CollatingTask, blueprint: Blueprint) -> None:
-    classes = blueprint.classes
-    kind = "regression" if classes and classes.is_regression else blueprint.options.task
+def announce_task(task: CollatingTask, spec: ModelSpec) -> None:
+    classes = spec.classes
+    kind = "regression" if classes and classes.is_regression else spec.options.task
     detail = f", {len(classes.names)} classes" if classes and classes.names else ""
     say(f"Task       {kind}{detail}")
     say(f"Forward    {getattr(task, 'path', 'padded')}")
 
 
-def for_evaluation(dealer: Dealer, longest: int, size: int | None) -> Dealer:
+def for_evaluation(
+    scheduler: MicroBatchScheduler, longest: int, size: int | None
+) -> MicroBatchScheduler:
     """By default evaluation gets the tokens that training does, though its rows may be longer."""
-    fitting = max(1, dealer.micro_size * dealer.longest // longest)
-    return replace(dealer, micro_size=size or fitting, longest=longest)
+    fitting = max(1, scheduler.micro_size * scheduler.longest // longest)
+    return replace(scheduler, micro_size=size or fitting, longest=longest)
 
 
 def score_by_another(
     where: Mapping[str, Any],
-    policy: Blueprint,
-    mount: Callable[[Blueprint], Mounted],
+    policy: ModelSpec,
+    prepare: Callable[[ModelSpec], PreparedModel],
     ranks: Ranks,
     longest: int,
 ) -> Callable[[Sequence[Preference]], list[Any]]:
     """A scorer that loads its model when first called, and frees it when it is dropped."""
-    blueprint = ranks.one_first(lambda: open_reference(where, policy))
+    spec = ranks.one_first(lambda: open_reference(where, policy))
 
     @functools.cache
     def scorer() -> Callable[[Sequence[Preference]], list[Any]]:
-        mounted = mount(blueprint)
-        task = mounted.task(References())
-        return mounted.scorer(task, mounted.dealer(task, longest))
+        prepared = prepare(spec)
+        task = prepared.task(References())
+        return prepared.scorer(task, prepared.scheduler(task, longest))
 
     return lambda pairs: scorer()(pairs)

@@ -15,7 +15,7 @@ from dstrain.config.options import RunConfig
 from dstrain.config.planning.advice import refusal
 from dstrain.config.planning.settings import Settings
 from dstrain.core.distributed.environment import find_launcher
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import Ranks, join_as_asked
 from dstrain.core.errors import UserError
 from dstrain.core.logs import capture
@@ -38,7 +38,7 @@ from dstrain.workflows.run import TrainResult, check_may_run, claimed_folder, ru
 _LORA_TARGET_OPTIONS = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
 
 
-@capture.diverted()
+@capture.redirected()
 def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     """Fine-tune a Hugging Face model, or go on with the run that `output_dir` holds.
 
@@ -52,22 +52,22 @@ def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
     inputs = open_run(asked, ranks)
     settled = inputs.settings.options
     unclaimed = RunFolder(Path(str(settled.output_dir)))
-    with claimed_folder(unclaimed, settled, ranks) as folder, failing_as_one(ranks):
+    with claimed_folder(unclaimed, settled, ranks) as folder, propagate_errors(ranks):
         inputs, job = prepare(inputs, folder, ranks, began)
-        question = inputs.question(job.start.position, job.start.batch_size)
-        with memory_guard.within_memory(job.plan, question, ranks), failing_as_one(ranks):
+        plan_inputs = inputs.plan_inputs(job.start.position, job.start.batch_size)
+        with memory_guard.within_memory(job.plan, plan_inputs, ranks), propagate_errors(ranks):
             result = run(job, partial(_build, job, inputs))
         if result.step > job.start.position.step:
             memory_guard.record_peak(job.plan, folder, ranks)
         if asked.model_name_or_path is None and not result.interruption:
-            ranks.on_main(lambda: demo.show_replies(inputs.blueprint.source.name, folder.path))
+            ranks.on_main(lambda: demo.show_replies(inputs.spec.source.name, folder.path))
     return result
 
 
 def open_run(asked: RunConfig, ranks: Ranks) -> Inputs:
     """The model and the data, or the demo's, as far as they open without weights."""
     machine = machine_of(ranks)
-    with ranks.together():
+    with ranks.sync_errors():
         settings = settle_options(asked, machine)
     settings = with_seed(settings, ranks)
     if settings.options.model_name_or_path is None:
@@ -90,16 +90,16 @@ def prepare(
 ) -> tuple[Inputs, Job]:
     """Find where the run starts, and plan it. The inputs come back fitted to that start."""
     options = inputs.settings.options
-    start = find_start(folder.shelf, options.resume_from_checkpoint, ranks, folder.cwd)
+    start = find_start(folder.store, options.resume_from_checkpoint, ranks, folder.cwd)
     inputs = _with_earlier_lora_targets(inputs, start.checkpoint, ranks)
-    with ranks.together():
-        question = inputs.question(start.position, start.batch_size)
-        plan = plan_for(question)
+    with ranks.sync_errors():
+        plan_inputs = inputs.plan_inputs(start.position, start.batch_size)
+        plan = plan_for(plan_inputs)
         has_steps_left = start.position.step < plan.total_steps
-        if must_fit and has_steps_left and (error := refusal(plan, question)):
+        if must_fit and has_steps_left and (error := refusal(plan, plan_inputs)):
             raise error
     memory_guard.suit_allocator(plan, ranks)
-    source, classes, corpus = inputs.blueprint.source, inputs.blueprint.classes, inputs.corpus
+    source, classes, corpus = inputs.spec.source, inputs.spec.classes, inputs.corpus
     ranks.on_main(lambda: check_weights(Path(source.name)))
     weight_files = ranks.one_first(source.fetch_weights)
     model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))
@@ -113,7 +113,7 @@ def prepare(
             "the data differs from one machine to another\nGive them all the same files."
         )
     deadline = began + options.max_time if options.max_time else None
-    names = metric_names(inputs.blueprint)
+    names = metric_names(inputs.spec)
     metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
     job = Job(
         model_name=source.name,
@@ -136,7 +136,7 @@ def prepare(
 def _with_earlier_lora_targets(inputs: Inputs, resumed: Checkpoint | None, ranks: Ranks) -> Inputs:
     """A checkpoint's adapter keeps its parameters, whatever the defaults and the data are now."""
     options = inputs.settings.options
-    if not options.use_peft or inputs.blueprint.source.adapter:
+    if not options.use_peft or inputs.spec.source.adapter:
         return inputs
     borrowed = options.load_weights_from
     checkpoint = resumed or (open_named(borrowed, ranks) if borrowed else None)
@@ -145,6 +145,6 @@ def _with_earlier_lora_targets(inputs: Inputs, resumed: Checkpoint | None, ranks
     before, now = checkpoint.run["options"], options.as_json()
     if any(before.get(name, []) != now[name] for name in _LORA_TARGET_OPTIONS):
         return inputs  # and the run is refused later, by what differs
-    with ranks.together():
+    with ranks.sync_errors():
         targets = LoraTargets.of_checkpoint(checkpoint)
-    return replace(inputs, blueprint=replace(inputs.blueprint, lora_targets=targets))
+    return replace(inputs, spec=replace(inputs.spec, lora_targets=targets))

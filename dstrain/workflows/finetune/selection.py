@@ -86,7 +86,7 @@ def with_model(options: Mapping[str, Any], model: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def selected(command: str, asked: Asked, ranks: Ranks) -> Iterator[Selection]:
     """Settle the model and the rows, and say which model it is. Every rank must call this."""
-    with ranks.together():
+    with ranks.sync_errors():
         run, is_run = _find_run(command, asked)
     given = _given(asked.options)
     options = _given(overlay(_recorded(run, given), given)) if run and is_run else given

@@ -12,13 +12,13 @@ from dstrain.checkpoint.hub_weights import pin
 from dstrain.core.files import fingerprint
 from dstrain.core.protocols import MODEL, Entry
 from dstrain.core.run_files import REFERENCES
-from dstrain.data.loader import EvaluationFeed, StepMaker, TrainingFeed, in_groups
+from dstrain.data.loader import EvaluationLoader, StepCollator, TrainingLoader, in_groups
 from dstrain.data.order import Examples, Subset
 from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.schedules import make_schedule
 from dstrain.loop.evaluation import Evaluation
-from dstrain.models.layers import recompute
-from dstrain.models.loading import Loaded, Loader
+from dstrain.models.layers import checkpoint_activations
+from dstrain.models.loading import Loaded, ModelLoader
 from dstrain.models.tasks.references import References
 from dstrain.workflows.backends import (
     announce_optimizer,
@@ -31,7 +31,7 @@ from dstrain.workflows.finetune.export_files import ready_to_export
 from dstrain.workflows.finetune.inputs import Inputs
 from dstrain.workflows.finetune.predicting import Predictor, build_samples
 from dstrain.workflows.finetune.prepared import (
-    Mounted,
+    PreparedModel,
     announce_task,
     for_evaluation,
     score_by_another,
@@ -41,59 +41,60 @@ from dstrain.workflows.job import Job, Trainee, Workload
 
 def build_finetuning(job: Job, inputs: Inputs) -> Workload:
     plan, options, ranks = job.plan, job.plan.options, job.ranks
-    blueprint, corpus, checkpoint = inputs.blueprint, inputs.corpus, job.start.checkpoint
+    spec, corpus, checkpoint = inputs.spec, inputs.corpus, job.start.checkpoint
     backend = build_backend(plan, ranks)
     announce_optimizer(backend, plan)
     borrowed = None if checkpoint else borrowed_weights(job)
     references = References()
     if options.ref_model:  # first, so that the two models are never in memory together
-        mount = partial(Mounted.to_infer, backend=backend, plan=plan, ranks=ranks)
+        prepare = partial(PreparedModel.to_infer, backend=backend, plan=plan, ranks=ranks)
         longest = max(corpus.shape.longest, corpus.longest_in_evaluation)
         score = score_by_another(
-            {"model_name_or_path": options.ref_model}, blueprint, mount, ranks, longest
+            {"model_name_or_path": options.ref_model}, spec, prepare, ranks, longest
         )
         _complete(references, score, job, inputs)
         del score
         gc.collect()
 
-    loaded = backend.load(Loader(blueprint, backend.whole))
+    loaded = backend.load(ModelLoader(spec, backend.whole))
     engine = build_engine(
         backend, loaded.model, plan, backend.make_optimizer(backend.place(loaded.model))
     )
     if borrowed:
         engine.load_state(borrowed)
-    mounted = Mounted(blueprint, loaded.model, engine, plan, ranks)
-    predictor = Predictor(mounted) if options.eval_samples else None
-    task = mounted.task(references)
-    announce_task(task, blueprint)
-    recompute(loaded.model, plan.tradeoffs)
-    dealer = mounted.dealer(task, corpus.shape.longest)
-    longest = corpus.longest_in_evaluation or dealer.longest
-    eval_dealer = for_evaluation(dealer, longest, options.per_device_eval_batch_size)
+    prepared = PreparedModel(spec, loaded.model, engine, plan, ranks)
+    predictor = Predictor(prepared) if options.eval_samples else None
+    task = prepared.task(references)
+    announce_task(task, spec)
+    checkpoint_activations(loaded.model, plan.tradeoffs)
+    scheduler = prepared.scheduler(task, corpus.shape.longest)
+    longest = corpus.longest_in_evaluation or scheduler.longest
+    eval_scheduler = for_evaluation(scheduler, longest, options.per_device_eval_batch_size)
     if options.task == "dpo" and not options.ref_model:
         # Before a checkpoint is loaded, the engine has the weights that the run began with.
-        roomy = replace(dealer, longest=max(dealer.longest, longest))
+        roomy = replace(scheduler, longest=max(scheduler.longest, longest))
         _complete(
-            references, _from_the_start(mounted.scorer(task, roomy), engine, job), job, inputs
+            references, _from_the_start(prepared.scorer(task, roomy), engine, job), job, inputs
         )
     if checkpoint:
         engine.load_state(_with_plain_names(checkpoint.engine_state()))
 
     extras: dict[str, object] = {"references": references} if options.task == "dpo" else {}
     if predictor:
-        extras["samples"] = build_samples(predictor, eval_dealer, job, corpus)
-    make_step = StepMaker(task, dealer, ranks.rank, mounted.flop_counter())
-    make_eval_step = StepMaker(task, eval_dealer, ranks.rank)
-    feed = TrainingFeed(
-        corpus.training, make_step, plan.batch.global_size, plan.total_steps, job.start.position
+        extras["samples"] = build_samples(predictor, eval_scheduler, job, corpus)
+    collate_step = StepCollator(task, scheduler, ranks.rank, prepared.flop_counter())
+    collate_eval_step = StepCollator(task, eval_scheduler, ranks.rank)
+    loader = TrainingLoader(
+        corpus.training, collate_step, plan.batch.global_size, plan.total_steps, job.start.position
     )
-    eval_feeds = {
-        name: EvaluationFeed(rows, make_eval_step) for name, rows in _tests(job, inputs).items()
+    eval_loaders = {
+        name: EvaluationLoader(rows, collate_eval_step)
+        for name, rows in _tests(job, inputs).items()
     }
     frozen = partial(_frozen_weights, engine, loaded, inputs)
     trainee = Trainee(task, engine, frozen, make_schedule(plan, *watched_metric(job)))
-    evaluation = Evaluation(task, engine, eval_feeds, ranks, engine.averaged)
-    work = Workload({MODEL: trainee}, feed, evaluation, loaded.assets, extras)
+    evaluation = Evaluation(task, engine, eval_loaders, ranks, engine.averaged)
+    work = Workload({MODEL: trainee}, loader, evaluation, loaded.assets, extras)
     return ready_to_export(work, inputs, ranks)
 
 
@@ -146,14 +147,14 @@ def _complete(references: References, score: Callable[..., Any], job: Job, input
 
     def keep() -> None:
         if ranks.is_main:
-            job.folder.shelf.check_claim()
+            job.folder.store.check_claim()
             references.write(file, origin)
 
     references.complete(itertools.chain(steps, *tests), score, keep)
 
 
 def _frozen_weights(engine: BaseEngine, loaded: Loaded, inputs: Inputs) -> Iterator[Entry]:
-    source, pinned = inputs.blueprint.source, {}
+    source, pinned = inputs.spec.source, {}
     if engine.frozen and source.commit and not inputs.settings.options.load_weights_from:
         names, prefix = engine.frozen.keys() - loaded.new, loaded.model.base_model_prefix
         pinned = pin(source.base, source.commit, source.fetch_weights(), sorted(names), prefix)

@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from dstrain.core.distributed.hardware import peak_memory
-from dstrain.core.protocols import Callback, Engine, Feed, Metrics, Progress, Step
+from dstrain.core.protocols import BatchLoader, Callback, Engine, Metrics, Progress, Step
 from dstrain.loop.loop import Loop
 from dstrain.workflows.profile.timeline import MARK, Event
 
@@ -39,9 +39,11 @@ class Recorder(Callback):
         return WARM_UP_STEPS + 2 * self.steps
 
     def attach(self, loop: Loop) -> None:
-        feed: Any = loop.feed
-        feed.on_step = self._marked("data")(feed.on_step)  # it waits for the next step there too
-        loop.feed = _MarkedFeed(feed, self._marked)
+        loader: Any = loop.loader
+        loader.on_step = self._marked("data")(
+            loader.on_step
+        )  # it waits for the next step there too
+        loop.loader = _MarkedFeed(loader, self._marked)
         loop.phases = [
             replace(phase, engine=cast(Engine, _MarkedEngine(phase.engine, self._marked)))
             for phase in loop.phases
@@ -106,11 +108,11 @@ _Marker = Callable[[str], contextlib.AbstractContextManager[None]]
 
 @dataclass
 class _MarkedFeed:
-    feed: Feed
+    loader: BatchLoader
     marked: _Marker
 
     def __iter__(self) -> Iterator[Step]:
-        steps = iter(self.feed)
+        steps = iter(self.loader)
         while True:
             with self.marked("data"):
                 step = next(steps, None)

@@ -10,7 +10,7 @@ from dstrain.config.options import RunConfig
 from dstrain.core.distributed.ranks import Ranks, join_as_asked
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import say
-from dstrain.workflows.dry_run import rehearsing
+from dstrain.workflows.dry_run import open_dry_run
 from dstrain.workflows.profile.findings import Profile
 from dstrain.workflows.profile.operators import operators
 from dstrain.workflows.profile.recorder import WARM_UP_STEPS, Recorder
@@ -36,21 +36,21 @@ def profile(
     if steps < 1:
         raise UserError(f"steps is {steps}\nGive 1 or more.")
     join_as_asked(given).on_main(lambda: check_writable(file))
-    with rehearsing("profile", given) as rehearsal:
-        job, ranks = rehearsal.job, rehearsal.job.ranks
+    with open_dry_run("profile", given) as dry_run:
+        job, ranks = dry_run.job, dry_run.job.ranks
         recorder = Recorder(steps, ranks.device)
-        short = rehearsal.shortened(recorder.total_steps)
+        short = dry_run.shortened(recorder.total_steps)
         take = short.take(short.workload(), [recorder])
         say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
         recorder.attach(take.loop)
         take.run()
         found = _figures(recorder, job.plan.total_steps, file, ranks)
-    return replace(found, advice=advise(found, job.plan, rehearsal.inputs.machine))
+    return replace(found, advice=advise(found, job.plan, dry_run.inputs.machine))
 
 
 def _figures(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> Profile:
     steps, timed = recorder.steps, recorder.lines[WARM_UP_STEPS:]
-    with ranks.together():
+    with ranks.sync_errors():
         events = recorder.events()
         timeline = Timeline(events)
         costs = operators(events, ranks.device.type, steps) if ranks.is_main else []

@@ -19,17 +19,17 @@ from dstrain.core.logs.messages import say
 from dstrain.core.protocols import MODEL, Inference, Progress, Schedule
 from dstrain.core.run_files import EPOCHS
 from dstrain.core.seeding import seed_everything
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.schedules import make_schedule
 from dstrain.loop.callbacks.epochs import Epochs
 from dstrain.loop.evaluation import Evaluation
-from dstrain.models.layers import recompute
+from dstrain.models.layers import checkpoint_activations
 from dstrain.models.loading import freeze
 from dstrain.workflows.backends import build_backend, build_engine
 from dstrain.workflows.build import watched_metric
 from dstrain.workflows.job import Job, Trainee, Workload
-from dstrain.workflows.trainer.custom.batch_loaders import EvaluationFeed, Loading, TrainingFeed
+from dstrain.workflows.trainer.custom.batch_loaders import EvaluationLoader, Loading, TrainingLoader
 from dstrain.workflows.trainer.custom.losses import OwnLoss, Supervised
 from dstrain.workflows.trainer.custom.norms import BatchNorms
 from dstrain.workflows.trainer.custom.optimizing import (
@@ -41,7 +41,7 @@ from dstrain.workflows.trainer.custom.optimizing import (
 from dstrain.workflows.trainer.custom.recipe import Recipe
 from dstrain.workflows.trainer.custom.splits import Split
 from dstrain.workflows.trainer.custom.task import Task
-from dstrain.workflows.trainer.custom.task_wrapper import Adapted
+from dstrain.workflows.trainer.custom.task_wrapper import TaskWrapper
 
 
 def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
@@ -72,27 +72,27 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
     if plan.options.freeze:
         freeze(whole, plan.options.freeze)
     for model in models.values():
-        recompute(model, plan.tradeoffs)
+        checkpoint_activations(model, plan.tradeoffs)
     return whole
 
 
 def without_weights(model: nn.Module) -> nn.Module:
     """A copy to be filled later. Take it before an engine puts its hooks on the model."""
     blanks = {
-        id(p): nn.Parameter(torch.empty(whole_shape(p), device="meta"), p.requires_grad)
+        id(p): nn.Parameter(torch.empty(full_shape(p), device="meta"), p.requires_grad)
         for p in model.parameters()
     }
     return copy.deepcopy(model, blanks)
 
 
-class MountedModules:
+class PreparedModules:
     def __init__(
         self, recipe: Recipe, model: nn.Module, plan: Plan, ranks: Ranks, trains: bool
     ) -> None:
         self._recipe, self._model, self._plan, self._ranks = recipe, model, plan, ranks
         self.models = dict(model.named_children()) if recipe.has_phases else {MODEL: model}
         self.engines: dict[str, BaseEngine] = {}
-        self._twins: dict[str, Any] = {}
+        self._blank_optimizers: dict[str, Any] = {}
         is_cast = plan.backend == "deepspeed" and plan.precision != "fp32"
         self._norms = BatchNorms(model, plan.options.sync_batchnorm, is_cast)
         backend = build_backend(plan, ranks)
@@ -104,7 +104,7 @@ class MountedModules:
                 partial(make_optimizer, factory, plan=plan) if factory else backend.make_optimizer
             )
             optimizer = make(backend.place(one))
-            self._twins[name] = number_groups(optimizer)
+            self._blank_optimizers[name] = number_groups(optimizer)
             kernel = type(optimizer).__name__ if factory else backend.optimizer_kernel
             schedule = (
                 "your" if recipe.factory("scheduler", name) else plan.options.lr_scheduler_type
@@ -120,8 +120,8 @@ class MountedModules:
         self._task, self._dtype = self._users_task()
         self.loading = Loading(self._task, ranks, plan.options.seed)
 
-    def task(self, phase: str | None = None) -> Adapted:
-        return Adapted(
+    def task(self, phase: str | None = None) -> TaskWrapper:
+        return TaskWrapper(
             self._task, self._model, self._recipe.metrics, self._dtype, phase, self._norms
         )
 
@@ -129,12 +129,14 @@ class MountedModules:
         self, splits: Sequence[Split], progress: Progress, is_capped: bool
     ) -> Evaluation:
         cap = self._plan.evaluation_limit if is_capped else None
-        feeds = {metric_prefix(split): self.feed(split, progress, cap) for split in splits}
-        return Evaluation(self.task(), self.inference, feeds, self._ranks, self.as_exported)
+        loaders = {metric_prefix(split): self.loader(split, progress, cap) for split in splits}
+        return Evaluation(self.task(), self.inference, loaders, self._ranks, self.as_exported)
 
-    def feed(self, split: Split, progress: Progress, limit: int | None = None) -> EvaluationFeed:
+    def loader(
+        self, split: Split, progress: Progress, limit: int | None = None
+    ) -> EvaluationLoader:
         size = self._plan.options.per_device_eval_batch_size or self._plan.batch.micro_size
-        return EvaluationFeed(split, self.loading, size, limit, progress)
+        return EvaluationLoader(split, self.loading, size, limit, progress)
 
     @contextlib.contextmanager
     def as_exported(self) -> Iterator[None]:
@@ -155,7 +157,7 @@ class MountedModules:
         self, job: Job, training: Sequence[Split], tests: Sequence[Split], progress: Progress
     ) -> Workload:
         batch = job.plan.batch
-        feed = TrainingFeed(
+        loader = TrainingLoader(
             training,
             self.loading,
             batch.global_size,
@@ -173,7 +175,7 @@ class MountedModules:
         evaluation = self.evaluation(tests, progress, is_capped=True)
         return Workload(
             trainees,
-            feed,
+            loader,
             evaluation,
             _assets(self._model),
             extras,
@@ -198,7 +200,7 @@ class MountedModules:
             engine.close()
 
     def _schedule(self, name: str, job: Job) -> Schedule:
-        twin, (metric, is_up) = copy.deepcopy(self._twins[name]), watched_metric(job)
+        twin, (metric, is_up) = copy.deepcopy(self._blank_optimizers[name]), watched_metric(job)
         if factory := self._recipe.factory("scheduler", name):
             schedule = UsersSchedule.of(factory, twin, self._recipe.scheduler_interval, metric)
             if schedule.interval not in ("step", "epoch") and not job.evaluation_fingerprint:

@@ -32,7 +32,7 @@ from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.messages import muted, notice
 from dstrain.core.protocols import Progress, Stateful
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.data.counts import describe_sizes
 from dstrain.workflows import memory_guard
 from dstrain.workflows.finetune.inputs import machine_of, settle_common
@@ -44,7 +44,7 @@ from dstrain.workflows.trainer.custom.planner import ModulePlanner
 from dstrain.workflows.trainer.custom.recipe import Recipe
 from dstrain.workflows.trainer.custom.splits import Split
 from dstrain.workflows.trainer.modules import (
-    MountedModules,
+    PreparedModules,
     build_model,
     metric_prefix,
     without_weights,
@@ -59,14 +59,14 @@ class ModuleRun:
         cwd = Path.cwd()
         find_launcher()
         machine = machine_of(ranks)
-        with ranks.together():
+        with ranks.sync_errors():
             recipe.check(config)
             options = ModulePlanner.completed(config, has_evaluation=eval_data is not None)
             settings = settle_common(options, machine)
         settings = with_seed(settings, ranks)
         training = recipe.open_splits(train_data, "train", settings.options, ranks)
         self._tests = recipe.open_splits(eval_data, "eval", settings.options, ranks)
-        with ranks.together():
+        with ranks.sync_errors():
             recipe.check_names([*training, *self._tests])
             self._planner = ModulePlanner(settings, machine, training, recipe.optimizer is not None)
             self._data_fingerprint = data_fingerprint(training)
@@ -78,7 +78,7 @@ class ModuleRun:
 
         code = fingerprint(recipe.described())
         self.model = build_model(recipe, provisional, ranks)
-        shapes = {name: tuple(whole_shape(p)) for name, p in self.model.named_parameters()}
+        shapes = {name: tuple(full_shape(p)) for name, p in self.model.named_parameters()}
         self._model_fingerprint = fingerprint(shapes)
         self._planner.measure(self.model)
         own = ranks.on_main(lambda: [code, shapes, self._data_fingerprint])
@@ -91,7 +91,7 @@ class ModuleRun:
         fixed = self._options.with_options({"output_dir": self._folder.path})
         self._planner.settings = replace(self._planner.settings, options=fixed)
         self._blank = _attempt(partial(without_weights, self.model))
-        self._mounted: MountedModules | None = None
+        self._prepared: PreparedModules | None = None
         self._progress = Progress(total_steps=0)
         self._loaded: Path | None = None  # the checkpoint that the engines are known to match
         self._restored: Checkpoint | None = None
@@ -107,7 +107,7 @@ class ModuleRun:
                 "this Trainer is in the middle of a step, running or failed\n"
                 "Make another; it resumes from the last checkpoint."
             )
-        with self._ranks.together():
+        with self._ranks.sync_errors():
             self._planner.set_length(max_steps, epochs)
         with claimed_folder(self._folder, self._options, self._ranks) as folder:
             job = self._open_job(folder)
@@ -115,16 +115,16 @@ class ModuleRun:
             with self._busy(), self._within_memory(job):
                 result = run(job, partial(self._workload, job))
             self._is_torn = False
-            if self._mounted is None:  # the run was finished already
-                self._mount(job)
+            if self._prepared is None:  # the run was finished already
+                self._prepare(job)
             if result.step > job.start.position.step:
                 memory_guard.record_peak(job.plan, folder, self._ranks)
-                self._loaded = folder.shelf.path(result.step)
+                self._loaded = folder.store.path(result.step)
                 self._forget_restored()
             has_best = result.best_history and not result.interruption
             if self._options.load_best_model_at_end and has_best:
                 self._load_weights(
-                    open_named(folder.shelf.path(result.best_history[-1][0]), self._ranks)
+                    open_named(folder.store.path(result.best_history[-1][0]), self._ranks)
                 )
                 self._loaded = None  # so that further training goes on from the last step
         self._began = time.monotonic()
@@ -136,22 +136,22 @@ class ModuleRun:
             splits = self._recipe.open_splits(data, "eval", self._options, self._ranks)
         if not splits:
             raise UserError("there is nothing to evaluate on\nGive eval_data, or pass the data.")
-        mounted = self._ready()
-        evaluation = mounted.evaluation(splits, self._progress, is_capped=data is None)
+        prepared = self._ready()
+        evaluation = prepared.evaluation(splits, self._progress, is_capped=data is None)
         callbacks = () if self._is_busy else self._recipe.callbacks  # which may be the caller
         with self._busy():
             return evaluation(self._progress, callbacks)
 
     def predict(self, data: Any) -> Any:
         splits = self._recipe.open_splits(data, "predict", self._options, self._ranks)
-        mounted, outputs = self._ready(), {}
-        task = mounted.task()
-        with mounted.as_exported():
+        prepared, outputs = self._ready(), {}
+        task = prepared.task()
+        with prepared.as_exported():
             for split in splits:
                 own = []
-                for step in mounted.feed(split, self._progress):
+                for step in prepared.loader(split, self._progress):
                     for batch in step.micro_batches:
-                        output = mounted.inference.infer(partial(task.predict, batch=batch))
+                        output = prepared.inference.infer(partial(task.predict, batch=batch))
                         own.append(by_example(output, batch.size) if batch.size else [])
                 turns = zip(*self._ranks.gather_objects(own), strict=True)
                 outputs[split.name] = joined(
@@ -165,15 +165,15 @@ class ModuleRun:
                 f"the model cannot be copied: {first_line(self._blank)}\n"
                 "Load the exported model.safetensors into a new one."
             )
-        mounted = self._ready()
+        prepared = self._ready()
         if is_best:
-            if self._ranks.on_main(self._folder.shelf.best_step) is None:
+            if self._ranks.on_main(self._folder.store.best_step) is None:
                 raise UserError("there is no best model yet\nTrain with eval_data first.")
             stored = open_named(self._folder.path / BEST, self._ranks).all_models()
             weights = materialise(stored["parameters"] | stored["buffers"])
         else:
-            with mounted.as_exported():
-                weights = mounted.weights()
+            with prepared.as_exported():
+                weights = prepared.weights()
         filled = {
             id(blank): nn.Parameter(
                 cast(weights[plain_name(name)], torch.float32), blank.requires_grad
@@ -208,7 +208,7 @@ class ModuleRun:
         self._ranks.on_main(lambda: snapshot.write_checkpoint(state, folder))
         self._restored = open_named(str(folder), self._ranks)
         try:
-            if self._mounted and not self._mounted.engines:
+            if self._prepared and not self._prepared.engines:
                 raise UserError(
                     "this Trainer has been used without training\nLoad the state first."
                 )
@@ -218,11 +218,11 @@ class ModuleRun:
         except UserError:
             self._forget_restored()
             raise
-        self._mount(job)
+        self._prepare(job)
 
     def close(self) -> None:
-        if self._mounted:
-            self._mounted.close()
+        if self._prepared:
+            self._prepared.close()
         self._forget_restored()
 
     @property
@@ -239,26 +239,26 @@ class ModuleRun:
 
     @contextlib.contextmanager
     def _within_memory(self, job: Job) -> Iterator[None]:
-        question = self._planner.question(job.start.position, job.start.batch_size)
+        plan_inputs = self._planner.plan_inputs(job.start.position, job.start.batch_size)
         has_steps_left = job.start.position.step < job.plan.total_steps
-        if has_steps_left and (refused := refusal(job.plan, question)):
+        if has_steps_left and (refused := refusal(job.plan, plan_inputs)):
             raise refused
         memory_guard.suit_allocator(job.plan, self._ranks)
         try:
-            with memory_guard.bounding_gaps(job.plan, self._ranks):
+            with memory_guard.bounding_fragmentation(job.plan, self._ranks):
                 yield
         except Exception as error:
             if memory_guard.is_out_of_memory(
                 error
             ):  # a note, since the caller may catch it by its type
-                error.add_note(after_running_out(job.plan, question))
+                error.add_note(after_running_out(job.plan, plan_inputs))
             raise
 
     def _open_job(self, folder: RunFolder, is_training: bool = True) -> Job:
         ranks, options = self._ranks, self._options
         asked = str(self._restored.folder) if self._restored else options.resume_from_checkpoint
-        start = find_start(folder.shelf, asked, ranks, folder.cwd)
-        with ranks.together():
+        start = find_start(folder.store, asked, ranks, folder.cwd)
+        with ranks.sync_errors():
             plan = self._planner.plan(start.position, start.batch_size)
         identity = identify(plan, self._model_fingerprint, self._data_fingerprint)
         stored = start.checkpoint
@@ -282,47 +282,47 @@ class ModuleRun:
 
     def _workload(self, job: Job, progress: Progress) -> Workload:
         memory_guard.announce(job.plan, job.folder, self._ranks)
-        work = self._mount(job).workload(job, self._planner.splits, self._tests, progress)
+        work = self._prepare(job).workload(job, self._planner.splits, self._tests, progress)
         self._progress, self._statefuls, self._loaded = progress, work.statefuls, None
         self._is_torn = True  # until the run comes back
         return work
 
-    def _ready(self) -> MountedModules:
-        if self._mounted:
-            return self._mounted
+    def _ready(self) -> PreparedModules:
+        if self._prepared:
+            return self._prepared
         job = self._open_job(self._folder, is_training=False)
         if self._planner.splits:
             with muted():
                 check_may_run(job)
         if job.start.checkpoint:
             notice(f"the model has the weights of {job.start.checkpoint.folder}")
-        return self._mount(job)
+        return self._prepare(job)
 
-    def _mount(self, job: Job) -> MountedModules:
+    def _prepare(self, job: Job) -> PreparedModules:
         """The engines, holding the state that the job starts from."""
         checkpoint, source = job.start.checkpoint, self._options.load_weights_from
-        if self._mounted is None:
+        if self._prepared is None:
             has_state = bool(self._planner.splits or checkpoint or source)
-            self._mounted = MountedModules(
+            self._prepared = PreparedModules(
                 self._recipe, self.model, job.plan, self._ranks, has_state
             )
             if source and not checkpoint:
                 self._load_weights(open_named(self._folder.cwd / source, self._ranks))
         if checkpoint and checkpoint.folder != self._loaded:
-            for name, engine in self._mounted.engines.items():
+            for name, engine in self._prepared.engines.items():
                 goes_on = bool(self._planner.splits)
-                weights = {} if goes_on else {"model": checkpoint.whole_model(name)}
+                weights = {} if goes_on else {"model": checkpoint.full_model(name)}
                 engine.load_state(weights or checkpoint.engine_state(name))
             position = job.start.position
             self._progress = Progress(job.plan.total_steps, position.step, position.epoch)
             self._loaded, self._statefuls = checkpoint.folder, None
-        self._job, self._progress.engines = job, self._mounted.engines
-        return self._mounted
+        self._job, self._progress.engines = job, self._prepared.engines
+        return self._prepared
 
     def _load_weights(self, checkpoint: Checkpoint) -> None:
-        assert self._mounted is not None
-        for name, engine in self._mounted.engines.items():
-            engine.load_state({"model": checkpoint.whole_model(name)})
+        assert self._prepared is not None
+        for name, engine in self._prepared.engines.items():
+            engine.load_state({"model": checkpoint.full_model(name)})
 
     def _forget_restored(self) -> None:
         if self._restored and self._ranks.is_main:

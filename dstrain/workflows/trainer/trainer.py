@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from dstrain.checkpoint import snapshot
 from dstrain.config.options import RunConfig
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.hardware import release_cached_memory
 from dstrain.core.distributed.ranks import join_as_asked
 from dstrain.core.distributed.world import World
@@ -141,7 +141,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        with failing_as_one(self._ranks), keeping_generators():
+        with propagate_errors(self._ranks), keeping_generators():
             yield
 
     @property

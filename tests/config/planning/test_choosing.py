@@ -13,7 +13,7 @@ from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape
 from dstrain.config.planning.footprint import RoughFootprint, Weights
 from dstrain.config.planning.gpus import with_gpu
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.settings import settle
 from tests.rig.runs import shipped
 
@@ -23,15 +23,15 @@ SEVEN_B = Weights(7 * 10**9, 7 * 10**9, 131_072_000, 131_072_000, layers=32)
 SHAPE = ModelShape(hidden_size=4096, num_layers=32)
 
 
-def question(machine=EIGHT_H100S, weights=SEVEN_B, longest=2048, why=None, **options):
+def plan_inputs(machine=EIGHT_H100S, weights=SEVEN_B, longest=2048, why=None, **options):
     asked = RunConfig(**{"global_batch_size": 64} | options)
     settings = settle(asked, asked.ds_config and read_ds_config(asked.ds_config), machine)
     data = DataShape(10_000, longest, longest)
-    return Question(settings, SHAPE, data, machine, RoughFootprint(weights, SHAPE, data, why))
+    return PlanInputs(settings, SHAPE, data, machine, RoughFootprint(weights, SHAPE, data, why))
 
 
 def plan(**arguments):
-    return choose(question(**arguments))
+    return choose(plan_inputs(**arguments))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_spare_memory_goes_to_less_communication():
     assert not tight.reduces_once and tight.kept_parameters < SEVEN_B.total
     literal = plan(**options | {"ds_config": shipped("zero3")}, memory_limit="200GiB")
     assert literal.ds_config["zero_optimization"]["stage3_param_persistence_threshold"] == 0
-    users = choose(replace(question(**options, memory_limit="200GiB"), is_users_module=True))
+    users = choose(replace(plan_inputs(**options, memory_limit="200GiB"), is_users_module=True))
     assert not users.tradeoffs.reduces_once
 
 
@@ -153,19 +153,19 @@ def test_spare_memory_goes_to_less_communication():
     ],
 )
 def test_a_refusal_names_a_change_that_fits(options, advice):
-    asked = question(**options)
+    asked = plan_inputs(**options)
     message = str(refusal(choose(asked), asked))
     assert "does not fit in memory" in message and advice in message
     flags = message.rpartition("Run it with ")[2].partition(":")[0].replace(" and ", " ").split()
     changed, _ = _parser().parse_run(flags)
-    mended = question(
+    mended = plan_inputs(
         **options | {name: getattr(changed, name) for name in changed.model_fields_set}
     )
     assert refusal(choose(mended), mended) is None
 
 
 def advice_for(**options):
-    asked = question(**options)
+    asked = plan_inputs(**options)
     return str(refusal(choose(asked), asked))
 
 
@@ -188,11 +188,11 @@ def test_advice_names_an_evaluation_batch_that_is_too_large():
 
 
 def test_when_no_layout_fits_the_advice_is_more_ranks_or_less_to_train():
-    asked = question(machine=Machine(world_size=2), memory_limit="24GiB", ds_config="auto")
+    asked = plan_inputs(machine=Machine(world_size=2), memory_limit="24GiB", ds_config="auto")
     assert "Run it with 8 ranks that each have as much memory:" in str(
         refusal(choose(asked), asked)
     )
-    asked = question(memory_limit="1GiB", ds_config="auto")
+    asked = plan_inputs(memory_limit="1GiB", ds_config="auto")
     assert "try --use_peft" in str(refusal(choose(asked), asked))
 
 
@@ -238,21 +238,21 @@ def test_a_cpu_rank_is_allowed_more_gaps_only_where_memory_is_spare():
 
 
 def test_a_guess_at_an_optimizers_state_refuses_nothing():
-    asked = question(why="it is a module", memory_limit="100GiB")
+    asked = plan_inputs(why="it is a module", memory_limit="100GiB")
     assert refusal(choose(asked), asked)
     assert refusal(choose(asked), replace(asked, has_users_optimizer=True)) is None
 
 
 def test_a_guess_at_activations_refuses_nothing():
     options = {"ds_config": "zero3", "per_device_train_batch_size": 8, "why": "it is odd"}
-    asked = question(**options)
+    asked = plan_inputs(**options)
     assert not choose(asked).memory.fits() and refusal(choose(asked), asked) is None
-    asked = question(**options, memory_limit="8GiB")
+    asked = plan_inputs(**options, memory_limit="8GiB")
     assert refusal(choose(asked), asked)
 
 
 def test_after_running_out_the_next_layout_needs_less():
-    asked = question(ds_config="auto")
+    asked = plan_inputs(ds_config="auto")
     failed = choose(asked)
     limit = after_running_out(failed, asked).partition("--memory_limit ")[2].partition(":")[0]
     following = plan(ds_config="auto", memory_limit=limit)

@@ -78,10 +78,10 @@ def test_every_auto_is_filled_from_the_options():
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    assert resolved.document.origins["optimizer.params.lr"] == "--learning_rate"
+    assert resolved.ds.origins["optimizer.params.lr"] == "--learning_rate"
     assert {path for path, value in leaves(EVERYTHING_AUTO) if value == "auto"} - set(
         DEEPSPEEDS_OWN_AUTO
-    ) <= set(resolved.document.origins)
+    ) <= set(resolved.ds.origins)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_batch_arithmetic(config, options, expected):
 def test_a_batch_that_does_not_divide_keeps_its_size_and_the_rewrite_is_listed():
     resolved = plan({"train_batch_size": 10, "train_micro_batch_size_per_gpu": 2})
     assert (resolved.batch.global_size, resolved.ds_config["train_batch_size"]) == (10, 12)
-    assert resolved.document.origins["train_batch_size"].startswith("rewritten from 10")
+    assert resolved.ds.origins["train_batch_size"].startswith("rewritten from 10")
     assert plan(resolved.ds_config).batch == resolved.batch
 
 
@@ -283,13 +283,13 @@ def test_transformers_fills_the_same_values():
     }
     unused = dict.fromkeys(("fp16_full_eval", "bf16_full_eval", "save_on_each_node"), False)
     arguments = SimpleNamespace(**options, **unused, world_size=2, get_warmup_steps=lambda _: 0)
-    filler = theirs.HfTrainerDeepSpeedConfig(copy.deepcopy(config))
+    dummy = theirs.HfTrainerDeepSpeedConfig(copy.deepcopy(config))
     theirs.unset_hf_deepspeed_config()
-    filler.trainer_config_process(arguments)
-    filler.trainer_config_finalize(
+    dummy.trainer_config_process(arguments)
+    dummy.trainer_config_finalize(
         arguments, SimpleNamespace(config=SimpleNamespace(hidden_size=32)), 40
     )
-    filled = {path: value for path, value in leaves(filler.config) if value != "auto"}
+    filled = {path: value for path, value in leaves(dummy.config) if value != "auto"}
     # On one rank, or without memory to spare, no further weights are left gathered.
     ours = plan(config, **options, max_steps=40, memory_limit="1MiB").ds_config
     assert filled.items() <= dict(leaves(ours)).items()
@@ -369,7 +369,7 @@ def test_resolving_is_pure_complete_faithful_and_idempotent(config, options, wor
     resolved = dict(leaves(first.ds_config))
     for path, written in leaves(config):
         if written not in ("auto", resolved.get(path)):
-            assert first.document.origins[path].startswith("rewritten from"), path
+            assert first.ds.origins[path].startswith("rewritten from"), path
     if isinstance(config.get("train_batch_size"), int):
         assert first.batch.global_size == config["train_batch_size"]
     second = plan(first.ds_config, machine, **options)

@@ -8,7 +8,7 @@ import time
 import torch.distributed as dist
 
 from dstrain import RunConfig, UserError
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import join, join_as_asked
 
 TIMEOUT = 10
@@ -27,10 +27,10 @@ def main(mishap, victim, wait):
     ranks = join_as_asked(RunConfig(ddp_timeout=TIMEOUT))
     group = dist.new_group()  # as DeepSpeed makes one, with torch's default time-out
     happen = MISHAPS[mishap] if ranks.rank == int(victim) else lambda: None
-    with failing_as_one(ranks):
-        ranks.meet()  # a rank that is not in this block yet is not the watch's to end
+    with propagate_errors(ranks):
+        ranks.barrier()  # a rank that is not in this block yet is not the watch's to end
         if wait == "patient":
-            with ranks.together():
+            with ranks.sync_errors():
                 happen()
         else:
             happen()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from dstrain import RunConfig, UserError
 from dstrain.core.distributed.environment import EXIT_RANK_LOST
-from dstrain.core.distributed.failure import failing_as_one
+from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import join_as_asked
 from dstrain.core.distributed.watchdog import Peer, judge, name_ranks
 from tests.rig.launch import TIMEOUT_SECONDS, free_port, launcher, run
@@ -120,7 +120,7 @@ def time_outs_around_a_call():
     ranks = join_as_asked(RunConfig(ddp_timeout=60))
     group = dist.new_group(timeout=timedelta(hours=3))
     backend = group._get_backend(torch.device("cpu"))
-    with failing_as_one(ranks):
+    with propagate_errors(ranks):
         inside = backend.options._timeout
     dist.destroy_process_group(group)
     return inside, backend.options._timeout

@@ -25,7 +25,7 @@ def by_a_library(code, caller="dstrain.loop.loop"):
 
 @contextlib.contextmanager
 def logged_to(path):
-    with log_file.kept_in(path), capture.diverted():
+    with log_file.kept_in(path), capture.redirected():
         yield
 
 
@@ -56,7 +56,7 @@ def test_what_the_users_code_causes_stays_on_the_console(tmp_path, capsys, recwa
 def test_a_librarys_error_reaches_the_console_once(tmp_path, capsys):
     logger = logging.getLogger("DeepSpeed")
     before = (sys.stdout, warnings.showwarning, list(logger.handlers), logger.level)
-    with logged_to(tmp_path / "log"), capture.diverted():
+    with logged_to(tmp_path / "log"), capture.redirected():
         logger.error("out of memory")
     assert capsys.readouterr().err == "DeepSpeed: error: out of memory\n"
     assert (tmp_path / "log").read_text().count("out of memory") == 1
@@ -64,7 +64,7 @@ def test_a_librarys_error_reaches_the_console_once(tmp_path, capsys):
 
 
 def test_nothing_is_hidden_while_there_is_no_log(capsys, recwarn):
-    with capture.diverted():
+    with capture.redirected():
         by_a_library("print('building'); warnings.warn('cached')")
         logging.getLogger("huggingface_hub").warning("retrying")
     assert capsys.readouterr() == ("building\n", "huggingface_hub: warning: retrying\n")

@@ -61,7 +61,7 @@ def two_steps_of_eight():
 
 def test_one_bar_stays_below_all_other_text(monkeypatch):
     terminal = on_a_terminal(monkeypatch, 80)
-    with capture.diverted():
+    with capture.redirected():
         console, progress = two_steps_of_eight()
         print("the user's", "[bold]print")
         notice("x" * 200)

@@ -27,7 +27,7 @@ def opened(folder, rows, config=None, auto=transformers.AutoModelForCausalLM, **
         model_name_or_path=model, dataset=tiny.write_rows(folder / "rows.jsonl", rows), **options
     )
     inputs = open_inputs(settle_options(asked, Machine()), Machine())
-    return inputs, inputs.question(Position(), None).footprint
+    return inputs, inputs.plan_inputs(Position(), None).footprint
 
 
 def saved_for_backward(model, loss):
@@ -97,7 +97,7 @@ def test_attentions_dropout_keeps_no_scores_on_a_gpu(tmp_path):
     def kept(device, dropout):
         config = tiny.llama_config(attention_dropout=dropout)
         inputs, _ = opened(tmp_path, tiny.pairs(5), config)
-        found = traced_footprint.TracedFootprint(inputs.blueprint, inputs.corpus, device)
+        found = traced_footprint.TracedFootprint(inputs.spec, inputs.corpus, device)
         return found.activations("fp32", casts_weights=False).layers
 
     assert kept("cuda", 0.1) == kept("cuda", 0.0) < kept("cpu", 0.1)
@@ -121,7 +121,7 @@ def test_a_load_allows_for_a_short_last_step_that_is_one_full_micro_batch(tmp_pa
 def test_a_stream_is_not_refused_for_lengths_that_it_may_never_have(tmp_path):
     options = {"streaming": True, "max_steps": 2, "per_device_train_batch_size": 100_000}
     inputs, _ = opened(tmp_path, tiny.pairs(5), **options, global_batch_size=100_000)
-    question = inputs.question(Position(), None)
-    plan = choose(question)
+    plan_inputs = inputs.plan_inputs(Position(), None)
+    plan = choose(plan_inputs)
     assert not plan.memory.fits() and "rough, since every example" in str(plan.memory)
-    assert refusal(plan, question) is None
+    assert refusal(plan, plan_inputs) is None

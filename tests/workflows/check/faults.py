@@ -54,7 +54,7 @@ def only_the_last_micro_batch():
 @contextlib.contextmanager
 def leaking_attention(only_in_training=False):
     """A block's mask is only causal. It starts after the start-up probe, which would refuse it."""
-    from dstrain.models.packed_sequences import Documents
+    from dstrain.models.packed_sequences import PackedSequences
     from dstrain.models.probe import Probe
 
     def mask(own, documents, pieces, keys, rule, like):
@@ -65,7 +65,7 @@ def leaking_attention(only_in_training=False):
 
     def choose_path(own, *arguments, **more):
         path = own(*arguments, **more)
-        planted.enter_context(_wrapped(Documents, "_mask", mask))
+        planted.enter_context(_wrapped(PackedSequences, "_mask", mask))
         return path
 
     with contextlib.ExitStack() as planted, _wrapped(Probe, "choose_path", choose_path):

@@ -14,7 +14,7 @@ import torch
 
 from dstrain import RunConfig, UserError
 from dstrain.cli import main
-from dstrain.data.loader import StepMaker
+from dstrain.data.loader import StepCollator
 from dstrain.models.tasks.causal_lm import CausalLM
 from dstrain.workflows.profile import suggestions
 from dstrain.workflows.profile.run import profile
@@ -64,7 +64,7 @@ def test_a_slow_rank_makes_the_other_idle(layout, pools, options, tmp_path):
 
 def test_slow_data_is_data_wait(pools, options, tmp_path):
     options |= {"steps": 2, "streaming": True, "trace": tmp_path / "new/trace.json.gz"}
-    (found,) = pools[1].call(profile_with, partial(slowed, StepMaker, "__call__", 0), options)
+    (found,) = pools[1].call(profile_with, partial(slowed, StepCollator, "__call__", 0), options)
     assert found.seconds["data"] > 0.01
     assert found.seconds["communication"] == found.seconds["idle"] == 0
     assert any("Without --streaming" in text for text in found.advice)

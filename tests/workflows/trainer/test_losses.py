@@ -318,11 +318,11 @@ def test_a_masked_mean_over_nothing_adds_nothing(script, layout):
 
 
 def test_a_model_that_takes_the_batch_whole_gets_its_target(script):
-    class Whole(nn.Sequential):
+    class Gather(nn.Sequential):
         def forward(self, batch):
             return F.cross_entropy(super().forward(batch[0]), batch[1])
 
-    assert_same(script(DDP2, lambda o: outcome(trainer(o, Whole(*network()), None))), plain())
+    assert_same(script(DDP2, lambda o: outcome(trainer(o, Gather(*network()), None))), plain())
 
 
 @on(DDP1, ZERO3)

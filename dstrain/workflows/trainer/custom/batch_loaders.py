@@ -23,7 +23,7 @@ from dstrain.workflows.trainer.custom.splits import Split
 from dstrain.workflows.trainer.custom.task import Context, Task
 
 WEIGHT = "weight"
-_FILLER_EXAMPLES = 2  # BatchNorm refuses to train on one
+_DUMMY_EXAMPLES = 2  # BatchNorm refuses to train on one
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Loading:
         self, split: Split, steps: Iterable[list[Any]], epoch: int, micro_size: int
     ) -> Iterator[Iterator[tuple[Any, int]]]:
         """Yield each step's batches with their sizes. Take all of one before the next."""
-        deals = (self._hands(keys, micro_size) for keys in steps)
-        for_loader, for_us = itertools.tee(deals)
-        hands = (hand or filler for deal, filler in for_loader for hand in deal)
+        assignments = (self._hands(keys, micro_size) for keys in steps)
+        for_loader, for_us = itertools.tee(assignments)
+        hands = (hand or dummy for assignment, dummy in for_loader for hand in assignment)
         batches = self._load(split, hands, epoch)
-        for deal, _ in for_us:
-            yield ((next(batches), len(hand)) for hand in deal)
+        for assignment, _ in for_us:
+            yield ((next(batches), len(hand)) for hand in assignment)
 
     def weigh(
         self, loaded: Iterable[tuple[Any, int]], context: Context
@@ -69,7 +69,7 @@ class Loading:
             load, size, weight = part
             return MicroBatch(on_device(load(), device), size, weight, context, device)
 
-        total = 1 if is_summed else self.ranks.sum([sum(weight for *_, weight in parts)])[0]
+        total = 1 if is_summed else self.ranks.all_reduce([sum(weight for *_, weight in parts)])[0]
         return LazyBatches(make, parts), total
 
     def _hands(self, keys: list[Any], micro_size: int) -> tuple[list[list[Any]], list[Any]]:
@@ -80,7 +80,7 @@ class Loading:
         used = min(count, max(len(keys) // 2, math.ceil(len(keys) / micro_size)))
         ends = [math.ceil(len(keys) * hand / used) for hand in range(count + 1)]
         hands = [keys[start:end] for start, end in itertools.pairwise(ends)]
-        return hands[self.ranks.rank :: world], keys[:_FILLER_EXAMPLES]
+        return hands[self.ranks.rank :: world], keys[:_DUMMY_EXAMPLES]
 
     def _load(self, split: Split, hands: Iterable[list[Any]], epoch: int) -> Iterator[Any]:
         fetch, options = partial(split.fetch, seed=self.seed, epoch=epoch), split.loader_options
@@ -99,7 +99,7 @@ class Loading:
 
 
 @dataclass
-class TrainingFeed:
+class TrainingLoader:
     """An epoch goes through each split in turn. The position is its index and an offset in it."""
 
     splits: Sequence[Split]
@@ -145,7 +145,7 @@ class TrainingFeed:
 
 
 @dataclass(frozen=True)
-class EvaluationFeed:
+class EvaluationLoader:
     """Every example once and in order, each time that it is iterated."""
 
     split: Split

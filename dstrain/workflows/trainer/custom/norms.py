@@ -18,7 +18,7 @@ from dstrain.core.errors import UserError
 
 class BatchNorms:
     def __init__(self, model: nn.Module, is_synced: bool, is_cast: bool) -> None:
-        self.is_filler, self._is_synced = False, is_synced
+        self.is_dummy, self._is_synced = False, is_synced
         plain = [module for module in model.modules() if type(module).forward is _BatchNorm.forward]
         if is_synced and not plain:
             raise UserError("the model has no BatchNorm layer\nLeave --sync_batchnorm out.")
@@ -47,7 +47,7 @@ class BatchNorms:
 
     def _over_all_ranks(self, norm: Any, inputs: Tensor, rate: float) -> Tensor:
         values = inputs.float().transpose(1, -1)  # channels last
-        rows = values.flatten(0, -2)[: 0 if self.is_filler else None]
+        rows = values.flatten(0, -2)[: 0 if self.is_dummy else None]
         totals = _SumOverRanks.apply(torch.cat([rows.sum(0), rows.new_tensor([len(rows)])]))
         count = totals[-1].detach()
         mean = totals[:-1] / count

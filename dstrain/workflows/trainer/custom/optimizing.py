@@ -106,7 +106,7 @@ class UsersSchedule(Callback):
         if not hasattr(scheduler, "step") or getattr(scheduler, "optimizer", twin) is not twin:
             raise UserError(
                 "the scheduler's factory does not return a scheduler of the optimizer it is given\n"
-                "Mend it."
+                "Fix it."
             )
         follows_metric = isinstance(scheduler, ReduceLROnPlateau)
         interval = interval or (watched if follows_metric else "step")
@@ -161,8 +161,8 @@ def _check_shardable(name: str) -> None:
     kind = OPTIMIZERS.get(name.lower().removeprefix("fused").removeprefix("deepspeedcpu"))
     if kind is None:
         notice(f"ZeRO hands {name} flat shards, which is right only if it works element by element")
-    elif kind.needs_whole_tensors:
+    elif kind.needs_full_tensors:
         raise UserError(
-            f"{name} {kind.needs_whole_tensors}, so ZeRO's flat shards would change its "
+            f"{name} {kind.needs_full_tensors}, so ZeRO's flat shards would change its "
             "mathematics\nUse ds_config zero0 or backend ddp, or another optimizer."
         )

@@ -14,13 +14,13 @@ from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape, Position
 from dstrain.config.planning.footprint import RoughFootprint, Weights
 from dstrain.config.planning.layouts import layouts
-from dstrain.config.planning.plan_inputs import Question
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.resolver import resolve
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.settings import Settings
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice
-from dstrain.core.tensors import whole_shape
+from dstrain.core.tensors import full_shape
 from dstrain.models.memory.meta_model import count_weights
 from dstrain.workflows.trainer.custom.splits import Split
 
@@ -74,26 +74,26 @@ class ModulePlanner:
 
     def provisional_plan(self) -> Plan:
         """To build the model by, before its size is known: with the least sharding allowed."""
-        options, question = self.settings.options, self.question(Position(), None)
+        options, plan_inputs = self.settings.options, self.plan_inputs(Position(), None)
         every = sys.maxsize if options.gradient_checkpointing else 0
         tradeoffs = Tradeoffs(checkpointed_layers=options.gradient_checkpointing_layers or every)
-        least = replace(question, settings=layouts(self.settings, self.machine)[0])
+        least = replace(plan_inputs, settings=layouts(self.settings, self.machine)[0])
         (micro_size, *_) = micro_sizes(least.global_batch[0], least.settings, 1, self.machine)
         return resolve(least, micro_size, tradeoffs)
 
     def measure(self, model: nn.Module) -> None:
-        self.shape = ModelShape.from_parameters(map(whole_shape, model.parameters()))
+        self.shape = ModelShape.from_parameters(map(full_shape, model.parameters()))
         self.weights = count_weights(model)
 
     def plan(self, start: Position, kept_batch_size: int | None) -> Plan:
         if not self.settings.options.max_steps:
             self.splits = [split.with_count() for split in self.splits]
-        plan = choose(self.question(start, kept_batch_size))
+        plan = choose(self.plan_inputs(start, kept_batch_size))
         for text in plan.notices:
             notice(text)
         return plan
 
-    def question(self, start: Position, kept_batch_size: int | None) -> Question:
+    def plan_inputs(self, start: Position, kept_batch_size: int | None) -> PlanInputs:
         size, _ = global_batch_size(self.settings, self.machine.world_size, kept_batch_size)
         steps = [split.count_steps(size) or 1 for split in self.splits] or [1]
         # To the resolver, an epoch of several splits is one of as many full steps.
@@ -102,7 +102,7 @@ class ModulePlanner:
         data, start = DataShape(sum(steps) * size, longest=1), replace(start, offset=behind)
         footprint = RoughFootprint(self.weights, self.shape, data, _UNTRACED)
         facts = (self.shape, data, self.machine, footprint)
-        return Question(
+        return PlanInputs(
             self.settings,
             *facts,
             start,

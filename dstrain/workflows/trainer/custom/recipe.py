@@ -61,7 +61,7 @@ class Recipe:
         )
         common |= {"shuffle": False} if is_training and not options.shuffle else {}
         own = self.loader_options
-        with ranks.together():
+        with ranks.sync_errors():
             return [
                 Split.of(
                     name,

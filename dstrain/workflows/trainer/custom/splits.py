@@ -57,7 +57,7 @@ class Split:
             {"shuffle": "shuffle"} if is_training else {"batch_size": "batch_size"}
         )
         for key in options.keys() - {*_LOADER_OPTIONS, *own}:
-            fix = "Set global_batch_size." if key == "batch_size" else "Mend loader_options."
+            fix = "Set global_batch_size." if key == "batch_size" else "Fix loader_options."
             known = suggest(key, [*_LOADER_OPTIONS, *own])
             raise UserError(f"{self.name} takes no loader option {key}; {known}\n{fix}")
         passed_on = {key: options[key] for key in options.keys() - own.keys()}

@@ -22,7 +22,7 @@ _RESERVED = ("step", "epoch", "grad_norm", "learning_rate", "num_examples", "exa
 
 
 @dataclass(frozen=True)
-class Adapted(Task):
+class TaskWrapper(Task):
     task: UsersTask
     model: nn.Module  # as the user sees it: the one, or a ModuleDict of several
     metrics: Mapping[str, Any]
@@ -33,7 +33,7 @@ class Adapted(Task):
 
     def sums(self, model: nn.Module, batch: MicroBatch) -> Sums:
         step = self.task.train_step if self.phase else self.task.evaluate_step
-        self.norms.is_filler = not batch.size
+        self.norms.is_dummy = not batch.size
         context = Context(batch.context.step, batch.context.epoch, batch.context.split, self.phase)
         with self._training_only(model), self._flops.watching(batch.size if self.phase else 0):
             returned = step(self.model, self._data(batch), context)
@@ -55,8 +55,8 @@ class Adapted(Task):
         with self._training_only(model):
             return self.task.predict_step(self.model, self._data(batch), batch.context)
 
-    def figures(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
-        figures = super().figures(metrics)
+    def compute_metrics(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
+        figures = super().compute_metrics(metrics)
         for name, metric in self.metrics.items() if self.phase is None else ():
             if _is_stateful(metric):
                 figures |= _flattened(name, metric.compute())  # which gathers every rank's state
