@@ -48,7 +48,7 @@ def train_with_dstrain(precision: str, **options: Any) -> Steps:
     import dstrain
     from dstrain.loop.loop import Loop
 
-    steps, tell, pulses = Steps(), Loop._tell, []
+    steps, tell, pulses = Steps(), Loop._call_hook, []
     pulse, training = Pulse(precision), contextlib.ExitStack()
 
     def measuring(loop: Loop, hook: str, *arguments: Any) -> None:
@@ -58,7 +58,7 @@ def train_with_dstrain(precision: str, **options: Any) -> Steps:
         elif hook == "on_log":  # where the loop's clock stands still
             pulses.append(pulse.take())
 
-    with mock.patch.object(Loop, "_tell", measuring), training:
+    with mock.patch.object(Loop, "_call_hook", measuring), training:
         folder = Path(dstrain.train(precision=precision, **options).output_dir)
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     for line, taken in zip(lines, pulses, strict=True):

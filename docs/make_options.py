@@ -5,6 +5,7 @@ import itertools
 from dstrain.config.flags import describe
 from dstrain.config.options import RunConfig, declared
 from dstrain.config.spellings import ALIASES
+from dstrain.config.traits import Trait
 
 INTRODUCTION = """\
 # Options
@@ -31,7 +32,8 @@ def page() -> str:
             spellings = [name, *(alias for alias, meant in ALIASES.items() if meant == name)]
             meaning = describe(name).replace("<", "&lt;").replace("*", r"\*")
             option = ", ".join(f"`{spelling}`" for spelling in spellings)
-            lines.append(f"| {option} | {declared(name, 'decides')} | {meaning} |")
+            decides = str(Trait(declared(name, "traits") & Trait.DECIDES).name).lower()
+            lines.append(f"| {option} | {decides} | {meaning} |")
     return "\n".join(lines)
 
 

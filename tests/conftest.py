@@ -11,7 +11,7 @@ import transformers
 
 import dstrain
 from dstrain.core.files import cache_folder
-from dstrain.workflows.finetune.inputs import is_installed
+from dstrain.workflows.preflight import is_installed
 from tests.rig import oracle, tiny
 from tests.rig.pool import Pool
 from tests.rig.runs import SGD, SHARED, train_with

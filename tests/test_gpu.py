@@ -10,7 +10,7 @@ import torch
 from dstrain.models import attention, kernels
 from dstrain.models.fusing import fuse
 from dstrain.models.packed_sequences import PackedSequences
-from dstrain.workflows.finetune.inputs import is_installed
+from dstrain.workflows.preflight import is_installed
 from tests.models import test_attention, test_kernels
 from tests.rig import oracle
 from tests.rig.launch import launcher, run

@@ -25,12 +25,6 @@ _PLACES = (
     *("tokenizer_name_or_path", "chat_template_path"),
 )
 _ALWAYS_SHOWN = ("global_batch_size", "optim", "learning_rate", "lr_scheduler_type", "seed")
-_LOADERS = {
-    "causal_lm": ("CausalLM", "text-generation"),
-    "dpo": ("CausalLM", "text-generation"),
-    "classification": ("SequenceClassification", "text-classification"),
-    "seq2seq": ("Seq2SeqLM", "text-generation"),
-}
 
 
 def model_card(
@@ -40,6 +34,7 @@ def model_card(
     options, total = redacted(run["options"]), run["total_steps"]
     base, data = options.get("model_name_or_path"), _sources(options.get("dataset"))
     start = "the config of " if options.get("from_scratch") else ""
+    kind = _auto_class(config or {})
     what = "A LoRA adapter" if is_adapter else "A model" if base else "A PyTorch module"
     facts = {
         "Base": base and f"{start}{_code(_public(base))}",
@@ -49,11 +44,11 @@ def model_card(
         "Precision": run["precision"],
     }
     parts = [
-        f"---\n{yaml.safe_dump(_metadata(options, is_adapter), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(_metadata(run, kind, is_adapter), sort_keys=False)}---",
         f"# {what} trained with dstrain",
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items() if fact),
         "## Use",
-        f"```python\n{_usage(options, is_adapter, config or {})}\n```",
+        f"```python\n{_usage(options, kind, is_adapter, config or {})}\n```",
         "## Options",
         "Those that decide what was learnt and are not listed had their defaults.",
         "\n".join(["| Option | Value |", "|---|---|", *_option_rows(options)]),
@@ -71,31 +66,42 @@ def is_written_by_hand(file: Path) -> bool:
     return content != text + _SEAL.format(fingerprint(text))
 
 
-def _metadata(options: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
-    base, task = options.get("model_name_or_path"), options.get("task")
+def _auto_class(config: Mapping[str, Any]) -> str:
+    """Return the ending of the `AutoModelFor...` class that loads the model."""
+    architecture = "".join(config.get("architectures") or ())
+    if architecture.endswith("ForSequenceClassification"):
+        return "SequenceClassification"
+    if config.get("is_encoder_decoder"):
+        return "Seq2SeqLM"
+    is_multimodal = "vision_config" in config and not architecture.endswith("ForCausalLM")
+    return "ImageTextToText" if is_multimodal else "CausalLM"
+
+
+def _metadata(run: Mapping[str, Any], kind: str, is_adapter: bool) -> dict[str, Any]:
+    options = redacted(run["options"])
+    base = options.get("model_name_or_path")
+    pipeline = "text-classification" if kind == "SequenceClassification" else "text-generation"
     is_derived = base and _is_on_hub(base) and not options.get("from_scratch")
     fields = {
         "library_name": ("peft" if is_adapter else "transformers") if base else None,
-        "pipeline_tag": _LOADERS[task][1] if task in _LOADERS else None,
+        "pipeline_tag": pipeline if base else None,
         "base_model": base if is_derived else None,
         "datasets": [
             name for name in _sources(options.get("dataset")) if "/" in name and _is_on_hub(name)
         ],
-        "tags": ["dstrain", *(["lora"] if is_adapter else []), *(["dpo"] if task == "dpo" else [])],
+        "tags": ["dstrain", *(["lora"] if is_adapter else []), *run.get("tags", ())],
     }
     return {name: value for name, value in fields.items() if value}
 
 
-def _usage(options: Mapping[str, Any], is_adapter: bool, config: Mapping[str, Any]) -> str:
+def _usage(
+    options: Mapping[str, Any], kind: str, is_adapter: bool, config: Mapping[str, Any]
+) -> str:
     if not options.get("model_name_or_path"):
         return (
             "from safetensors.torch import load_file\n\n"
             'model.load_state_dict(load_file("model.safetensors"))'
         )
-    kind = _LOADERS[options.get("task") or "causal_lm"][0]
-    is_class_of_text = "".join(config.get("architectures") or ()).endswith("ForCausalLM")
-    if kind == "CausalLM" and "vision_config" in config and not is_class_of_text:
-        kind = "ImageTextToText"
     if is_adapter:
         lines = ["import peft", "import transformers", "", *_adapter_usage(kind, config)]
     else:

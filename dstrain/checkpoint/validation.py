@@ -6,7 +6,7 @@ from pydantic import InstanceOf, TypeAdapter
 from typing_extensions import TypedDict
 
 from dstrain.checkpoint.stored import StoredTensor
-from dstrain.config.options import Precision, TaskName
+from dstrain.config.options import Precision
 
 _Tensors = dict[str, InstanceOf[StoredTensor]]
 
@@ -48,7 +48,7 @@ class _Model(TypedDict):
 class _Options(TypedDict, total=False):
     global_batch_size: int
     model_name_or_path: str | None
-    task: TaskName | None
+    task: str | None
     dataset: str | list[Any] | dict[str, Any] | None
     ref_model: str | None
     load_weights_from: str | None
@@ -60,6 +60,7 @@ class _Run(TypedDict):
     options: _Options
     model_fingerprint: str
     data_fingerprint: str
+    tags: NotRequired[list[str]]
     total_steps: int
     precision: Precision
 

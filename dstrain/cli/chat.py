@@ -10,8 +10,9 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from dstrain.config.commands import READ
 from dstrain.config.flags import Parser
+from dstrain.config.options import options_with
+from dstrain.config.traits import Trait
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.logs.redaction import printable
@@ -38,7 +39,7 @@ def run(arguments: Sequence[str]) -> int:
         help="A model or an adapter, on the hub or on disk; a checkpoint; a run's folder or file.",
     )
     parser.add_argument("--system", metavar="TEXT", help="The system prompt.")
-    parser.add_options(READ["chat"], _HELP)
+    parser.add_options(options_with(Trait.CHAT), _HELP)
     options, own = parser.parse_options(arguments)
     from dstrain.workflows.finetune.chatting import open_chat
 

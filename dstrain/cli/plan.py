@@ -16,7 +16,7 @@ from dstrain.config.options import RunConfig
 from dstrain.config.planning.advice import describe_tradeoffs, refusal, with_layout_open
 from dstrain.config.planning.breakdown import PARTS, Pool, size
 from dstrain.config.planning.choosing import Candidate, best_of, best_of_each_layout
-from dstrain.config.planning.facts import Machine, Position
+from dstrain.config.planning.facts import Machine
 from dstrain.config.planning.gpus import GPUS, with_gpu
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
@@ -71,14 +71,16 @@ def _parser() -> Parser:
 def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, PlanInputs]:
     machine = _machine(own)
 
+    from dstrain.checkpoint.runs.resume import Start
     from dstrain.workflows.finetune import demo
-    from dstrain.workflows.finetune.inputs import open_inputs, plan_for, settle_options
+    from dstrain.workflows.finetune.inputs import open_inputs, settle_options
     from dstrain.workflows.memory_guard import disk_warning
+    from dstrain.workflows.preflight import plan_for
 
     settings = settle_options(config, machine)
     if config.model_name_or_path is None:
         settings = demo.fill_in(settings, demo.is_model_at_hand())
-    plan_inputs = open_inputs(settings, machine).plan_inputs(Position(), kept_batch_size=None)
+    plan_inputs = open_inputs(settings, machine).plan_inputs(Start())
     plan = plan_for(plan_inputs)
     is_for_here = not own.gpu and machine.nodes == 1
     if is_for_here and (warning := disk_warning(plan, Path(str(plan.options.output_dir)))):
@@ -102,7 +104,7 @@ def _machine(own: argparse.Namespace) -> Machine:
             f"--host_memory is {own.host_memory}\nGive a size such as 512GiB."
         ) from None
 
-    from dstrain.workflows.finetune.inputs import this_machine
+    from dstrain.workflows.preflight import this_machine
 
     machine = replace(this_machine(own.world_size, local_size), has_deepspeed=True, nodes=nodes)
     machine = with_gpu(machine, own.gpu) if own.gpu else machine
@@ -120,9 +122,10 @@ def _origins(plan: Plan) -> dict[str, str]:
 
 def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
     batch, best = asdict(plan.batch), best_of(candidates)
+    del batch["data_size"]
     return {
         "backend": plan.backend,
-        "world_size": batch.pop("world_size"),
+        "world_size": plan.mesh.world_size,
         "precision": plan.precision,
         "batch": batch,
         "total_steps": plan.total_steps,
@@ -136,7 +139,7 @@ def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
         "memory": plan.memory and plan.memory.as_json(),
         "layouts": [
             {
-                "layout": one.plan.layout,
+                "layout": str(one.plan.sharding),
                 "micro_size": one.plan.batch.micro_size,
                 "tradeoffs": asdict(one.plan.tradeoffs),
                 "peak_bytes": one.memory.device.peak,
@@ -154,7 +157,7 @@ def _as_text(plan: Plan, candidates: Sequence[Candidate], longest: int) -> str:
     assert memory is not None
     source = "the most that a stream may give" if options.streaming else "the longest in the data"
     summary = {
-        "Layout": ", ".join([plan.layout, plan.precision, *describe_tradeoffs(plan)]),
+        "Layout": ", ".join([str(plan.sharding), plan.precision, *describe_tradeoffs(plan)]),
         "Why": plan.reason,
         "Memory": memory,
         "Examples": f"planned for up to {longest:,} tokens, {source}",
@@ -194,7 +197,7 @@ def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
         plan, memory = one.plan, one.memory
         time = f"{one.seconds / best.seconds:.2f}x{' (fastest)' * (one is best)}"
         yield (
-            plan.layout,
+            str(plan.sharding),
             str(plan.batch.micro_size),
             str(plan.tradeoffs.checkpointed_layers),
             *(size(pool.peak) for pool in (memory.device, memory.host) if pool),

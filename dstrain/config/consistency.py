@@ -15,10 +15,11 @@ _ABOUT_EVALUATION = (
 )
 
 
-def check_consistency(options: RunConfig) -> None:
+def check_consistency(options: RunConfig, evaluates: bool) -> None:
     problems = [*_optimizer_problems(options), *_schedule_problems(options)]
     problems += [*_model_problems(options), *_task_problems(options)]
-    problems += [*_data_problems(options), *_layout_problems(options), *_output_problems(options)]
+    problems += [*_data_problems(options), *_layout_problems(options)]
+    problems += _output_problems(options, evaluates)
     if problems:
         raise UserError.listing("some options do not fit together", problems)
 
@@ -113,8 +114,8 @@ def _data_problems(options: RunConfig) -> Iterator[str]:
                 yield f"a weighted mix of streams has no epochs; use --{action}_steps"
 
 
-def _output_problems(options: RunConfig) -> Iterator[str]:
-    if options.eval_dataset is None and not options.validation_split:
+def _output_problems(options: RunConfig, evaluates: bool) -> Iterator[str]:
+    if not evaluates:
         for name in (*_ABOUT_EVALUATION, *_ABOUT_THE_BEST):
             if getattr(options, name):
                 yield f"--{name} needs --eval_dataset or --validation_split (a Trainer: eval_data)"

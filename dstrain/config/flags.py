@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from dstrain.config.options import RunConfig, declared
+from dstrain.config.options import TASK_NAMES, RunConfig, declared
 from dstrain.config.run_file import overlay, read_run_file
 from dstrain.config.spellings import ALIASES, MASK_SWITCHES, PRECISION_SWITCHES, usual_name
 from dstrain.core.errors import UserError
@@ -46,7 +46,8 @@ class Parser(argparse.ArgumentParser):
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
             names = [name, *(alias for alias, meant in ALIASES.items() if meant == name)]
-            style = _SWITCH if _is_switch(kind) else {"metavar": _hint(kind)}
+            choices = TASK_NAMES if name == "task" else _choices(kind)
+            style = _SWITCH if _is_switch(kind) else {"metavar": "|".join(choices) or "VALUE"}
             text = (helps or {}).get(name, describe(name)).replace("%", "%%")
             groups[title].add_argument(*(f"--{name}" for name in names), help=text, **style)
         for name in PRECISION_SWITCHES:
@@ -102,10 +103,6 @@ def _choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in _choices(part)]
-
-
-def _hint(annotation: Any) -> str:
-    return "|".join(_choices(annotation)) or "VALUE"
 
 
 def count_up_to(most: int) -> Callable[[str], int]:

@@ -1,8 +1,7 @@
 """RunConfig: every option of a run, declared once. Flags and reference docs are made from it."""
 
 import json
-from collections.abc import Mapping
-from enum import StrEnum
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -11,52 +10,51 @@ from dstrain.config import values as v
 from dstrain.config.optimizer_kinds import optimizer_named
 from dstrain.config.schedule_kinds import schedule_named
 from dstrain.config.spellings import describe_invalid, usual_spelling
+from dstrain.config.traits import Trait as T
 from dstrain.core import limits
 from dstrain.core.errors import UserError
 
-
-class Decides(StrEnum):
-    """What an option has a say in. A resume refuses only a changed result."""
-
-    RESULT = "result"
-    LAYOUT = "layout"
-    OUTPUT = "output"
-
-
-RESULT, LAYOUT, OUTPUT = Decides
+# Each has a module of its name in models/tasks/, and the first is the default.
+TASK_NAMES = ["causal_lm", "dpo", "classification", "seq2seq"]
 Precision = Literal["fp32", "bf16", "fp16"]
-TaskName = Annotated[Literal["causal_lm", "dpo", "classification", "seq2seq"], v.FoldCase]
 PreferenceLoss = Annotated[Literal["sigmoid", "ipo", "hinge", "sft"], v.FoldCase]
 Tracker = Annotated[Literal["none", "wandb", "tensorboard"], v.FoldCase]
 ProblemType = Annotated[Literal["single_label_classification", "regression"], v.FoldCase]
 
 
-def _group(title: str, usually: Decides) -> Any:
-    def option(default: Any, description: str, decides: Decides = usually) -> Any:
-        extra: dict[str, Any] = {"group": title, "decides": decides}
+def _task_named(name: str) -> str:
+    if name not in TASK_NAMES:
+        raise ValueError(f"should be {', '.join(map(repr, TASK_NAMES[:-1]))} or {TASK_NAMES[-1]!r}")
+    return name
+
+
+def _group(title: str, shared: T) -> Any:
+    def option(default: Any, description: str, own: int = 0) -> Any:
+        traits = own | (shared & ~T.DECIDES if own & T.DECIDES else shared)
+        extra: dict[str, Any] = {"group": title, "traits": traits}
         return Field(default, description=description, json_schema_extra=extra)
 
     return option
 
 
-_model = _group("Model", RESULT)
-_lora = _group("LoRA", RESULT)
-_preferences = _group("Preferences", RESULT)
-_classification = _group("Classification", RESULT)
-_generation = _group("Generation", OUTPUT)
-_data = _group("Data", RESULT)
-_examples = _group("Examples", RESULT)
-_batch = _group("Batch", LAYOUT)
-_length = _group("Length", RESULT)
-_optimizer = _group("Optimizer", RESULT)
-_layout = _group("Layout", LAYOUT)
-_speed = _group("Speed", LAYOUT)
-_output = _group("Output", OUTPUT)
-_tracking = _group("Tracking", OUTPUT)
-_hub = _group("Hub", OUTPUT)
-_trainer = _group("Python API", LAYOUT)
-_diagnostics = _group("Diagnostics", OUTPUT)
-_checkpoints = _group("Checkpoints", OUTPUT)
+_model = _group("Model", T.RESULT | T.FINETUNE)
+_lora = _group("LoRA", T.RESULT | T.FINETUNE)
+_preferences = _group("Preferences", T.RESULT | T.EVAL | T.FINETUNE)
+_classification = _group("Classification", T.RESULT | T.FINETUNE | T.FIXED)
+_generation = _group("Generation", T.OUTPUT | T.NO_DRY_RUN | T.FINETUNE)
+_data = _group("Data", T.RESULT | T.FINETUNE)
+_examples = _group("Examples", T.RESULT | T.SCORING | T.FINETUNE)
+_batch = _group("Batch", T.LAYOUT)
+_length = _group("Length", T.RESULT)
+_optimizer = _group("Optimizer", T.RESULT)
+_layout = _group("Layout", T.LAYOUT)
+_speed = _group("Speed", T.LAYOUT)
+_output = _group("Output", T.OUTPUT)
+_tracking = _group("Tracking", T.OUTPUT | T.NO_DRY_RUN)
+_hub = _group("Hub", T.OUTPUT | T.NO_DRY_RUN)
+_trainer = _group("Python API", T.LAYOUT)
+_diagnostics = _group("Diagnostics", T.OUTPUT)
+_checkpoints = _group("Checkpoints", T.OUTPUT)
 
 
 class RunConfig(BaseModel):
@@ -65,41 +63,57 @@ class RunConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     model_name_or_path: v.Location | None = _model(
-        None, "A model or LoRA adapter: a Hugging Face hub name or a folder."
+        None,
+        "A model or LoRA adapter: a Hugging Face hub name or a folder.",
+        T.INFERENCE | T.PATH | T.FIXED,
     )
-    model_revision: str | None = _model(None, "A branch, tag or commit on the hub.")
-    task: TaskName | None = _model(
-        None, "What is learnt. Default: what the model and rows suggest."
+    model_revision: str | None = _model(
+        None, "A branch, tag or commit on the hub.", T.INFERENCE | T.PATH | T.EXPORTED
+    )
+    task: Annotated[str, v.FoldCase, AfterValidator(_task_named)] | None = _model(
+        None, "What is learnt. Default: what the model and rows suggest.", T.SCORING | T.FIXED
     )
     from_scratch: bool = _model(
-        False, "Take only the model's config, and draw weights from the seed."
+        False, "Take only the model's config, and draw weights from the seed.", T.FIXED
     )
-    tokenizer_name_or_path: v.Location | None = _model(None, "Default: the model's.")
+    tokenizer_name_or_path: v.Location | None = _model(
+        None, "Default: the model's.", T.INFERENCE | T.PATH | T.EXPORTED
+    )
     disable_dropout: bool | None = _model(None, "Turn the model's own off. Default: only for DPO.")
     router_aux_loss_coef: v.Amount | None = _model(
         None, "The weight of a mixture of experts' balance loss. Default: the model's."
     )
-    freeze: v.Words = _model((), "Patterns of parameters to leave untrained, such as *embed*.")
-    load_weights_from: v.Location | None = _model(
-        None, "A checkpoint to take the weights from, with a fresh optimizer at step 0."
+    freeze: v.Words = _model(
+        (), "Patterns of parameters to leave untrained, such as *embed*.", T.FIXED | T.TRAINER
     )
-    trust_remote_code: bool = _model(False, "Run the Python code that comes with a model.", LAYOUT)
+    load_weights_from: v.Location | None = _model(
+        None, "A checkpoint to take the weights from, with a fresh optimizer at step 0.", T.TRAINER
+    )
+    trust_remote_code: bool = _model(
+        False, "Run the Python code that comes with a model.", T.LAYOUT | T.INFERENCE
+    )
 
     use_peft: bool = _lora(
-        False, "Train a LoRA adapter, and leave the model's weights as they are."
+        False, "Train a LoRA adapter, and leave the model's weights as they are.", T.FIXED
     )
-    lora_r: Annotated[v.Count, Field(le=limits.LORA_RANK)] = _lora(16, "The adapter's rank.")
-    lora_alpha: v.Count = _lora(32, "Its output is scaled by this over the rank.")
+    lora_r: Annotated[v.Count, Field(le=limits.LORA_RANK)] = _lora(
+        16, "The adapter's rank.", T.FIXED
+    )
+    lora_alpha: v.Count = _lora(32, "Its output is scaled by this over the rank.", T.FIXED)
     lora_dropout: v.Beta = _lora(0.0, "Dropout on its input.")
     lora_target_modules: v.Words = _lora(
-        (), "The modules to adapt, such as q_proj,v_proj. Default: every linear layer but the head."
+        (),
+        "The modules to adapt, such as q_proj,v_proj. Default: every linear layer but the head.",
+        T.FIXED,
     )
     lora_target_parameters: v.Words = _lora(
-        (), "Fused weights of experts to adapt, such as experts.gate_up_proj,experts.down_proj."
+        (),
+        "Fused weights of experts to adapt, such as experts.gate_up_proj,experts.down_proj.",
+        T.FIXED,
     )
-    lora_modules_to_save: v.Words = _lora((), "Modules to train in full, such as lm_head.")
-    use_rslora: bool = _lora(False, "Scale by the root of the rank instead.")
-    use_dora: bool = _lora(False, "Learn each row's length apart from its direction.")
+    lora_modules_to_save: v.Words = _lora((), "Modules to train in full, such as lm_head.", T.FIXED)
+    use_rslora: bool = _lora(False, "Scale by the root of the rank instead.", T.FIXED)
+    use_dora: bool = _lora(False, "Learn each row's length apart from its direction.", T.FIXED)
 
     beta: v.Positive = _preferences(0.1, "The higher, the closer DPO stays to the reference.")
     loss_type: Annotated[tuple[PreferenceLoss, ...], Field(min_length=1), v.Commas] = _preferences(
@@ -112,7 +126,9 @@ class RunConfig(BaseModel):
         0.0, "The share of preferences taken to be wrong, for the sigmoid loss."
     )
     ref_model: v.Location | None = _preferences(
-        None, "The reference. Default: the starting weights; for eval, those that training had."
+        None,
+        "The reference. Default: the starting weights; for eval, those that training had.",
+        T.FIXED,
     )
 
     class_names: v.Words = _classification(
@@ -123,49 +139,75 @@ class RunConfig(BaseModel):
     )
 
     max_new_tokens: v.Length | None = _generation(
-        None, "Most tokens to generate. Default: 256, or half the model's limit if that is less."
+        None,
+        "Most tokens to generate. Default: 256, or half the model's limit if that is less.",
+        T.PREDICT | T.CHAT,
     )
     do_sample: bool | None = _generation(
-        None, "Sample, not take the likeliest token. Default: if one of the next three is given."
+        None,
+        "Sample, not take the likeliest token. Default: if one of the next three is given.",
+        T.PREDICT | T.CHAT,
     )
-    temperature: v.Amount | None = _generation(None, "Divide the logits by this; 0 is greedy.")
+    temperature: v.Amount | None = _generation(
+        None, "Divide the logits by this; 0 is greedy.", T.PREDICT | T.CHAT
+    )
     top_p: Annotated[v.Positive, Field(le=1)] | None = _generation(
-        None, "Sample from the likeliest tokens whose probabilities add up to this."
+        None,
+        "Sample from the likeliest tokens whose probabilities add up to this.",
+        T.PREDICT | T.CHAT,
     )
     top_k: v.Gather | None = _generation(
-        None, "Sample from this many of the likeliest tokens, or list this many classes; 0 is all."
+        None,
+        "Sample from this many of the likeliest tokens, or list this many classes; 0 is all.",
+        T.PREDICT | T.CHAT,
     )
     eval_samples: v.Gather = _generation(0, "Generate for this many rows at each evaluation.")
 
     dataset: v.Sources = _data(
-        None, "The training rows: a file, folder, glob or hub name; several with commas between."
+        None,
+        "The training rows: a file, folder, glob or hub name; several with commas between.",
+        T.PATH | T.STREAM,
     )
     dataset_weights: Annotated[tuple[v.Positive, ...], v.Commas] = _data(
-        (), "Each source's share of the examples, such as 3,1. Default: its size."
+        (), "Each source's share of the examples, such as 3,1. Default: its size.", T.STREAM
     )
     max_samples: v.Count | None = _data(
-        None, "Use only the first this many rows of each training and evaluation source."
+        None,
+        "Use only the first this many rows of each training and evaluation source.",
+        T.SCORING | T.STREAM,
     )
-    ignore_columns: v.Words = _data((), "Columns to leave out of every row, such as label,images.")
+    ignore_columns: v.Words = _data(
+        (), "Columns to leave out of every row, such as label,images.", T.SCORING | T.STREAM
+    )
     eval_dataset: v.Sources = _data(
-        None, "The evaluation rows; several sets as name=path,name=path.", OUTPUT
+        None, "The evaluation rows; several sets as name=path,name=path.", T.OUTPUT
     )
     validation_split: Annotated[v.Positive, Field(lt=1)] | None = _data(
         None, "Hold this share of the training examples out, and evaluate on it."
     )
     dataset_config: str | None = _data(
-        None, "The configuration of a hub data set, or of a downloaded copy."
+        None, "The configuration of a hub data set, or of a downloaded copy.", T.SCORING | T.PATH
     )
     dataset_train_split: str = _data(
-        "train", "The split to train on, or slices such as train[:1%] and train+test."
+        "train",
+        "The split to train on, or slices such as train[:1%] and train+test.",
+        T.PREDICT | T.PATH,
     )
-    dataset_test_split: str = _data("test", "The split to evaluate on, or slices of it.", OUTPUT)
-    streaming: bool = _data(False, "Read and tokenise as training goes, keeping nothing on disk.")
-    shuffle: bool = _data(True, "Give every epoch its own order, drawn from the seed.")
-    shuffle_window: v.Count = _data(10_000, "Rows that a stream shuffles at a time.")
-    skip_bad_rows: bool = _data(False, "Count a bad row and go on, instead of stopping.", OUTPUT)
+    dataset_test_split: str = _data(
+        "test", "The split to evaluate on, or slices of it.", T.OUTPUT | T.SCORING
+    )
+    streaming: bool = _data(
+        False, "Read and tokenise as training goes, keeping nothing on disk.", T.FIXED
+    )
+    shuffle: bool = _data(
+        True, "Give every epoch its own order, drawn from the seed.", T.STREAM | T.TRAINER
+    )
+    shuffle_window: v.Count = _data(10_000, "Rows that a stream shuffles at a time.", T.STREAM)
+    skip_bad_rows: bool = _data(
+        False, "Count a bad row and go on, instead of stopping.", T.OUTPUT | T.EVAL
+    )
     dataset_num_proc: Annotated[v.Count, Field(le=limits.PROCESSES)] | None = _data(
-        None, "Processes that tokenise. Default: one for each core, up to 16.", LAYOUT
+        None, "Processes that tokenise. Default: one for each core, up to 16.", T.LAYOUT | T.SCORING
     )
 
     text_column: str | None = _examples(None, "The column of plain text.")
@@ -187,10 +229,12 @@ class RunConfig(BaseModel):
         )
     )
     chat_template_path: v.Location | None = _examples(
-        None, "Another chat template: a Jinja file, a model to take it from, or chatml."
+        None,
+        "Another chat template: a Jinja file, a model to take it from, or chatml.",
+        T.CHAT | T.PATH | T.EXPORTED,
     )
     added_tokens: v.Words = _examples(
-        (), "Tokens to add to the vocabulary, such as <think>,</think>."
+        (), "Tokens to add to the vocabulary, such as <think>,</think>.", T.FIXED | T.EXPORTED
     )
     max_length: Annotated[v.Length, Field(ge=2)] | None = _examples(
         None, "Most tokens in an example. Default: the model's limit, at most 4096."
@@ -198,10 +242,10 @@ class RunConfig(BaseModel):
     truncation_mode: Annotated[Literal["keep_start", "keep_end", "drop"], v.FoldCase] = _examples(
         "keep_start", "What becomes of a longer row. Plain text is cut into blocks instead."
     )
-    packing: bool = _examples(True, "Lay examples end to end instead of padding them.", LAYOUT)
+    packing: bool = _examples(True, "Lay examples end to end instead of padding them.", T.LAYOUT)
 
     global_batch_size: v.BatchSize | None = _batch(
-        None, "Examples in a step. Default: the next two times the ranks, else 32.", RESULT
+        None, "Examples in a step. Default: the next two times the ranks, else 32.", T.RESULT
     )
     per_device_train_batch_size: v.BatchSize | None = _batch(
         None, "A micro-batch holds at most this many of the longest example. Default: what fits."
@@ -210,7 +254,7 @@ class RunConfig(BaseModel):
         None, "Most micro-batches a rank runs in a step. Default: as many as needed."
     )
     per_device_eval_batch_size: v.BatchSize | None = _batch(
-        None, "The micro-batch size in evaluation. Default: as in training."
+        None, "The micro-batch size in evaluation. Default: as in training.", T.SCORING
     )
 
     num_train_epochs: Annotated[v.Positive, Field(le=limits.COUNT)] = _length(
@@ -219,9 +263,9 @@ class RunConfig(BaseModel):
     max_steps: v.Count | None = _length(None, "Steps to take, instead of a number of epochs.")
 
     optim: Annotated[str, AfterValidator(optimizer_named)] = _optimizer(
-        "adamw", "The optimizer, such as adamw, sgd, lion or muon."
+        "adamw", "The optimizer, such as adamw, sgd, lion or muon.", T.FIXED
     )
-    optim_args: v.Keywords = _optimizer({}, "Its further arguments, such as momentum=0.9.")
+    optim_args: v.Keywords = _optimizer({}, "Its further arguments, such as momentum=0.9.", T.FIXED)
     learning_rate: v.Amount = _optimizer(2e-5, "The peak learning rate; DPO's default is 1e-6.")
     weight_decay: v.Amount = _optimizer(0.0, "Never applied to biases and norms.")
     adam_beta1: v.Beta | None = _optimizer(None, "Default: 0.9.")
@@ -236,11 +280,13 @@ class RunConfig(BaseModel):
     warmup_steps: v.Gather = _optimizer(0, "Steps over which the learning rate rises.")
     warmup_ratio: v.Fraction = _optimizer(0.0, "The same, as a share of all steps.")
     seed: v.Seed = _optimizer(
-        42, "Decides the order of the data, dropout, new weights and sampling."
+        42,
+        "Decides the order of the data, dropout, new weights and sampling.",
+        T.PREDICT | T.CHAT | T.STREAM,
     )
 
     random_seed: bool = _optimizer(
-        False, "Draw a seed for all ranks; a rerun in the same output_dir keeps it.", OUTPUT
+        False, "Draw a seed for all ranks; a rerun in the same output_dir keeps it.", T.OUTPUT
     )
     lr_reference_batch_size: v.Count | None = _optimizer(
         None, "Scale the learning rate by the global batch over this."
@@ -249,17 +295,21 @@ class RunConfig(BaseModel):
         "linear", "How it is scaled."
     )
     ema_decay: Annotated[v.Positive, Field(lt=1)] | None = _optimizer(
-        None, "Keep a moving average of the weights, and evaluate and export that."
+        None, "Keep a moving average of the weights, and evaluate and export that.", T.FIXED
     )
 
     ds_config: v.Location | dict[str, Any] | None = _layout(
-        None, "A DeepSpeed config: a path, a shipped name such as zero3, inline JSON, or auto."
+        None,
+        "A DeepSpeed config: a path, a shipped name such as zero3, inline JSON, or auto.",
+        T.SCORING,
     )
     backend: Annotated[Literal["auto", "deepspeed", "ddp"], v.FoldCase] = _layout(
-        "auto", "auto is DeepSpeed if there is a ds_config and DeepSpeed is installed."
+        "auto", "auto is DeepSpeed if there is a ds_config and DeepSpeed is installed.", T.SCORING
     )
     precision: Annotated[Literal["auto", Precision], v.FoldCase] = _layout(
-        "auto", "auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU."
+        "auto",
+        "auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU.",
+        T.INFERENCE,
     )
     memory_limit: v.Bytes | None = _layout(
         None, "The most memory a rank may use, such as 6GiB. Default: what its device has."
@@ -272,32 +322,40 @@ class RunConfig(BaseModel):
     )
     torch_optimizer: bool = _layout(False, "Use torch's optimizer, not a DeepSpeed kernel.")
     deterministic: bool = _layout(
-        False, "Use only deterministic kernels, for exact reruns on GPUs."
+        False, "Use only deterministic kernels, for exact reruns on GPUs.", T.SCORING
     )
 
     ddp_backend: Annotated[Literal["gloo", "nccl"], v.FoldCase] | None = _layout(
-        None, "The process group's backend. Default: nccl on GPUs, else gloo."
+        None, "The process group's backend. Default: nccl on GPUs, else gloo.", T.SCORING
     )
     ddp_init_method: str | None = _layout(
-        None, "Where ranks meet, such as file:///shared/x. Default: the launcher's address."
+        None,
+        "Where ranks meet, such as file:///shared/x. Default: the launcher's address.",
+        T.SCORING,
     )
     ddp_timeout: v.Seconds = _layout(
-        1800.0, "End the job when a rank keeps the others waiting this long, such as 10m."
+        1800.0,
+        "End the job when a rank keeps the others waiting this long, such as 10m.",
+        T.SCORING,
     )
     torch_empty_cache_steps: v.Count | None = _layout(
         None, "Return cached memory every this many steps."
     )
 
-    fused_kernels: bool = _speed(True, "Fuse a decoder's norms, rotary embedding and activation.")
-    torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.")
-    tf32: bool = _speed(False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.")
+    fused_kernels: bool = _speed(
+        True, "Fuse a decoder's norms, rotary embedding and activation.", T.EVAL | T.FINETUNE
+    )
+    torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.", T.FINETUNE)
+    tf32: bool = _speed(
+        False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.", T.SCORING
+    )
 
     dataloader_num_workers: Annotated[v.Gather, Field(le=limits.PROCESSES)] = _trainer(
         0, "Processes on each rank that load examples."
     )
-    sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", RESULT)
+    sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", T.RESULT)
     ddp_find_unused_parameters: bool = _trainer(
-        False, "Give a weight that a batch leaves unused a gradient of zero.", RESULT
+        False, "Give a weight that a batch leaves unused a gradient of zero.", T.RESULT
     )
 
     output_dir: v.Location | None = _output(
@@ -328,13 +386,13 @@ class RunConfig(BaseModel):
     hub_private_repo: bool = _hub(False, "Create it as a private repository.")
 
     fast_dev_run: bool = _diagnostics(
-        False, "Try one step, one evaluation batch and a save; keep nothing."
+        False, "Try one step, one evaluation batch and a save; keep nothing.", T.NO_DRY_RUN
     )
     model_summary: bool = _diagnostics(
         False, "Print the parameters of each of the model's children."
     )
     histogram_steps: v.Count | None = _diagnostics(
-        None, "Write histograms of weights and gradients every this many steps."
+        None, "Write histograms of weights and gradients every this many steps.", T.NO_DRY_RUN
     )
     phase_timers: bool = _diagnostics(False, "Log the seconds spent on each part of a step.")
 
@@ -346,11 +404,17 @@ class RunConfig(BaseModel):
         None, "Save this often, such as 30m. Default: 15m, if neither option above is given."
     )
     save_total_limit: v.Count = _checkpoints(2, "Checkpoints to keep, besides the best.")
-    max_time: v.Seconds | None = _checkpoints(None, "Save and exit after this long, such as 3h50m.")
-    resume_from_checkpoint: v.Location | None = _checkpoints(
-        None, "The checkpoint to go on from. Default: the newest whole one in output_dir."
+    max_time: v.Seconds | None = _checkpoints(
+        None, "Save and exit after this long, such as 3h50m.", T.NO_DRY_RUN
     )
-    allow_changed: v.Words = _checkpoints((), "Result options that may differ from the checkpoint.")
+    resume_from_checkpoint: v.Location | None = _checkpoints(
+        None,
+        "The checkpoint to go on from. Default: the newest whole one in output_dir.",
+        T.NO_DRY_RUN,
+    )
+    allow_changed: v.Words = _checkpoints(
+        (), "Result options that may differ from the checkpoint.", T.NO_DRY_RUN
+    )
     metric_for_best_model: str | None = _checkpoints(
         None, "Keep the checkpoint that is best by this metric. Default: eval_loss, if needed."
     )
@@ -379,8 +443,7 @@ class RunConfig(BaseModel):
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """A copy in which these options are given too."""
-        given = {name: getattr(self, name) for name in self.model_fields_set}
-        return type(self)(**given | usual_spelling(options))
+        return type(self)(**given_options(self) | usual_spelling(options))
 
     def as_json(self) -> dict[str, Any]:
         """Every option, with a `datasets` object reduced to the name of its class."""
@@ -388,11 +451,23 @@ class RunConfig(BaseModel):
         return dict(json.loads(options))
 
 
-def declared(option: str, attribute: Literal["group", "decides"]) -> Any:
+def given_options(options: RunConfig, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """Return the options that were set, even if to their defaults; of `names`, if that is given."""
+    kept = options.model_fields_set.intersection(
+        options.model_fields_set if names is None else names
+    )
+    return {name: getattr(options, name) for name in kept}
+
+
+def declared(option: str, attribute: Literal["group", "traits"]) -> Any:
     extra = RunConfig.model_fields[option].json_schema_extra
     assert isinstance(extra, dict)
     return extra[attribute]
 
 
-def options_where(attribute: Literal["group", "decides"], value: str) -> list[str]:
-    return [name for name in RunConfig.model_fields if declared(name, attribute) == value]
+def options_with(trait: T) -> list[str]:
+    return [name for name in RunConfig.model_fields if trait in declared(name, "traits")]
+
+
+def options_in(*titles: str) -> list[str]:
+    return [name for name in RunConfig.model_fields if declared(name, "group") in titles]

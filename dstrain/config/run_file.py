@@ -1,6 +1,7 @@
 """Reading options from a YAML or JSON run file."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from dstrain.config.sampling_options import SAMPLING, asks_to_sample
 from dstrain.config.spellings import MASK_SWITCHES, PRECISION_SWITCHES, usual_spelling
 from dstrain.core.errors import UserError
 from dstrain.core.files import read_config_text
+
+Described = RunConfig | str | os.PathLike[str] | None
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -34,6 +37,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_run_file(path: Path) -> dict[str, Any]:
+    """Return the options in a YAML or JSON run file, as RunConfig takes them."""
     text = read_config_text(path)
     if _is_json(text):
         text = text.replace("\t", " ")  # tab indents are all that keeps JSON from being YAML
@@ -51,6 +55,17 @@ def read_run_file(path: Path) -> dict[str, Any]:
     if "zero_optimization" in options:
         raise UserError(f"{path} is a DeepSpeed config, not a run file\nPass it as --ds_config.")
     return usual_spelling(options)
+
+
+def as_config(config: Described, options: Mapping[str, Any]) -> RunConfig:
+    """Return a RunConfig, or the run file at a path, with these options on top."""
+    if isinstance(config, str | os.PathLike):
+        return overlay(read_run_file(Path(config).expanduser()), options)
+    if not isinstance(config, RunConfig | None):
+        raise UserError(
+            f"the config is a {type(config).__name__}\nGive a RunConfig or the path of a run file."
+        )
+    return (config or RunConfig()).with_options(options)
 
 
 def overlay(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> RunConfig:

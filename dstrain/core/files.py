@@ -1,6 +1,5 @@
 """Reading text as editors save it, and writing files that a crash cannot tear."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -17,17 +16,6 @@ from dstrain.core.errors import UserError
 _CHECKSUM = "checksum"
 
 
-def encoding_of(head: bytes) -> str:
-    """The encoding of a text file that starts with these bytes."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(head) >= 2 and head[:2].count(0) == 1:
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def read_config_text(path: Path) -> str:
     """The text of a small hand-edited file, whatever its encoding and line ends."""
     try:
@@ -38,7 +26,7 @@ def read_config_text(path: Path) -> str:
     if len(content) > limits.CONFIG_BYTES:
         raise UserError(f"{path} is over 1 MB, too large for a config\nCheck the path.")
     try:
-        text = content.decode(encoding_of(content))
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text\nSave the file as UTF-8.") from None

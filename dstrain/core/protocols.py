@@ -1,9 +1,9 @@
 """The five parts that the loop drives, and the values that pass between them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -195,6 +195,30 @@ class Engine(Inference, Protocol):
         """Take this rank's share from a stored tree; with no "optimizer" in it, weights alone."""
 
 
+_E = TypeVar("_E", bound=Engine, covariant=True)
+
+
+@dataclass(frozen=True)
+class TrainModule(Generic[_E]):
+    """One model that a run updates, with its task and schedule. A GAN has two."""
+
+    task: Task
+    engine: _E
+    schedule: Schedule
+    frozen: Callable[[], Iterable[Entry]]  # It yields the state that is stored only once.
+
+
+class Checkpointer(Protocol):
+    def __call__(self, progress: Progress) -> None:
+        """Take the state for a checkpoint, which may then be written in the background."""
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is published. If it failed, raise on every rank."""
+
+    def wait_for_pending(self) -> None:
+        """Give the last checkpoint a bounded time to finish, and never raise."""
+
+
 @runtime_checkable
 class Callback(Protocol):
     """Observes the run on every rank, and steers it through `Progress`. Override some hooks.
@@ -261,3 +285,15 @@ class Callback(Protocol):
     def on_end(self, progress: Progress) -> None:
         """However training ends, an exception included."""
         return
+
+
+def callback_problems(callbacks: Iterable[Any]) -> Iterator[str]:
+    """Yield a line for each of these that is no callback, and for each hook that is misspelt."""
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    for callback in callbacks:
+        if isinstance(callback, type) or not isinstance(callback, Callback):
+            yield f"{callback!r} is not an instance of dstrain.Callback"
+            continue
+        for name in dir(callback):
+            if name.startswith("on_") and name not in hooks and callable(getattr(callback, name)):
+                yield f"{type(callback).__name__}.{name} is never called; {suggest(name, hooks)}"

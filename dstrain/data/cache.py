@@ -33,7 +33,7 @@ from dstrain.core.files import (
 from dstrain.core.logs import messages
 from dstrain.data.classes import MOST_CLASSES
 from dstrain.data.encoders.base import Encoded, Encoder
-from dstrain.data.examples import Item, Labelled, unpacked
+from dstrain.data.examples import Item, unpacked
 from dstrain.data.parallel import encode_in_parallel
 from dstrain.data.pruning import mark_in_use, prune_cache
 from dstrain.data.sources import Source
@@ -147,7 +147,7 @@ def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
     libraries = [version(name) for name in ("transformers", "tokenizers")]
     # A skipped row is reported by its file's name.
     skipping = encoder.options.skip_bad_rows and source.name
-    reading = [encoder.task, encoder.is_predicting, encoder.fingerprint(), skipping]
+    reading = [type(encoder).__qualname__, encoder.is_predicting, encoder.fingerprint(), skipping]
     return fingerprint([content, reading, code, libraries]), all(content)
 
 
@@ -171,7 +171,7 @@ def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
                 tokens = sum(map(len, unpacked([example])))
                 counts.update(examples=1, tokens=tokens, targets=example.num_targets)
                 summary.longest = max(summary.longest, len(example))
-                if isinstance(example, Labelled) and len(labels) <= MOST_CLASSES:
+                if example.label and len(labels) <= MOST_CLASSES:
                     labels.add(example.label)
                 for array in example.to_arrays():
                     files["values"].write(content := np.asarray(array, np.int32).tobytes())

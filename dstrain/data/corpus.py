@@ -99,7 +99,7 @@ def evaluation_sources(encoder: Encoder) -> dict[str, Source]:
 
 def _opener(encoder: Encoder) -> SourceOpener:
     options = encoder.options
-    classifies_lines = encoder.is_predicting and encoder.task == "classification"
+    classifies_lines = encoder.is_predicting and encoder.predicts_for_lines
     return SourceOpener(
         options.dataset_config,
         streaming=False,

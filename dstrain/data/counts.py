@@ -85,7 +85,7 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
 
 def template_remarks(counts: Counter[str], encoder: Encoder) -> dict[str, str]:
     """What the chat template drops, by the name of its count."""
-    hint = _EACH_TURN if encoder.task == "causal_lm" else ""
+    hint = _EACH_TURN if "train_on" in encoder.row_options else ""
     return {
         kind: text.format(count=counts[kind], hint=hint)
         for kind, text in _DROPPED_BY_TEMPLATE.items()

@@ -1,8 +1,9 @@
 """An example as each task trains it. To the cache, every kind is a few arrays."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +12,52 @@ IGNORED = -100
 Tokens = NDArray[np.int32]
 
 
-class Item(Protocol):
-    """An example of any kind. Its length is the tokens that a model must run."""
+class Item(ABC):
+    """An example of any kind. Its length is the number of tokens that a model must run."""
 
+    label = ""  # Only a classifier's example has one.
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
     @property
+    @abstractmethod
     def num_targets(self) -> int: ...
 
-    def to_arrays(self) -> Sequence[Tokens]: ...
+    @abstractmethod
+    def to_arrays(self) -> Sequence[Tokens]:
+        """Return what the cache stores. The first array is the model's input."""
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self: ...
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        return cls(*arrays)
 
+    @abstractmethod
     def as_json(self) -> dict[str, Any]: ...
+
+    @property
+    def sequences(self) -> Sequence["Example"]:
+        """Return the sequences that a causal language model runs for it, if it is for one."""
+        return ()
+
+    @property
+    def replies(self) -> Sequence["Example"]:
+        """Return the sequences that teach a model to write text, the preferred one first."""
+        return self.sequences
+
+    def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
+        """Return what `dstrain data` shows, and whether each part is trained; None is a heading."""
+        return (segment for sequence in self.sequences for segment in sequence.segments())
+
+    @staticmethod
+    def padded_size(batch: Sequence[Any]) -> tuple[int, int]:
+        """Return the tokens and the targets of a padded micro-batch of this kind of example."""
+        rows = [row for one in batch for row in one.sequences or [one]]
+        return len(rows) * max(map(len, rows)), sum(one.num_targets for one in batch)
 
 
 @dataclass(frozen=True)
-class Example:
+class Example(Item):
     """For a language model."""
 
     input_ids: Tokens
@@ -61,19 +90,26 @@ class Example:
             return self.input_ids[: starts[-1]]
         return self.input_ids[: len(self) // 2] if is_target.any() else self.input_ids
 
+    @property
+    def sequences(self) -> Sequence["Example"]:
+        return [self]
+
+    def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
+        is_trained = np.append(False, self.labels[1:] != IGNORED)
+        # A label can be a stop token where the history goes on with something else.
+        tokens = np.where(is_trained, self.labels, self.input_ids)
+        starts = np.flatnonzero(np.diff(is_trained)) + 1
+        return zip(is_trained[[0, *starts]].tolist(), np.split(tokens, starts), strict=True)
+
     def to_arrays(self) -> Sequence[Tokens]:
         return self.input_ids, self.labels
-
-    @classmethod
-    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
-        return cls(*arrays)
 
     def as_json(self) -> dict[str, Any]:
         return {"input_ids": self.input_ids.tolist(), "labels": self.labels.tolist()}
 
 
 @dataclass(frozen=True)
-class Turns:
+class Turns(Item):
     """The examples of one conversation, each with turns in the context that they are served in.
 
     They are shuffled, held out and counted in a batch as one. `unpacked` parts them within the
@@ -89,6 +125,10 @@ class Turns:
     @property
     def num_targets(self) -> int:
         return sum(example.num_targets for example in self.examples)
+
+    @property
+    def sequences(self) -> Sequence[Example]:
+        return self.examples
 
     def to_arrays(self) -> Sequence[Tokens]:
         input_ids, labels = zip(*(example.to_arrays() for example in self.examples), strict=True)
@@ -111,7 +151,7 @@ def unpacked(items: Iterable[Any]) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Preference:
+class Preference(Item):
     """Two answers, each behind its copy of the prompt."""
 
     chosen: Example
@@ -128,6 +168,14 @@ class Preference:
     def prompt(self) -> Tokens:
         return self.chosen.prompt
 
+    @property
+    def sequences(self) -> Sequence[Example]:
+        return self.chosen, self.rejected
+
+    def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
+        chosen, rejected = self.chosen.segments(), self.rejected.segments()
+        return (None, "Chosen:\n"), *chosen, (None, "\nRejected:\n"), *rejected
+
     def to_arrays(self) -> Sequence[Tokens]:
         return *self.chosen.to_arrays(), *self.rejected.to_arrays()
 
@@ -140,12 +188,12 @@ class Preference:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Labelled(Item):
     """For a classifier. The label stays text, since its number depends on all the other rows."""
 
     input_ids: Tokens
     token_type_ids: Tokens  # empty if the tokenizer gives none
-    label: str  # empty in a row to predict
+    label: str = ""  # empty in a row to predict
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -153,6 +201,9 @@ class Labelled:
     @property
     def num_targets(self) -> int:
         return int(bool(self.label))
+
+    def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
+        return (False, self.input_ids), (None, "\n"), (True, self.label)
 
     def to_arrays(self) -> Sequence[Tokens]:
         return self.input_ids, self.token_type_ids, np.fromiter(map(ord, self.label), np.int32)
@@ -166,7 +217,7 @@ class Labelled:
 
 
 @dataclass(frozen=True)
-class Seq2SeqExample:
+class Seq2SeqExample(Item):
     """For an encoder and a decoder."""
 
     prompt: Tokens
@@ -179,12 +230,20 @@ class Seq2SeqExample:
     def num_targets(self) -> int:
         return len(self.target)
 
+    @property
+    def replies(self) -> Sequence[Example]:
+        return [Example(self.target, self.target)]
+
+    def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
+        return (False, self.prompt), (None, "\n"), (True, self.target)
+
+    @staticmethod
+    def padded_size(batch: Sequence[Any]) -> tuple[int, int]:
+        targets = len(batch) * max(len(one.target) for one in batch)
+        return len(batch) * max(len(one.prompt) for one in batch) + targets, targets
+
     def to_arrays(self) -> Sequence[Tokens]:
         return self.prompt, self.target
-
-    @classmethod
-    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
-        return cls(*arrays)
 
     def as_json(self) -> dict[str, Any]:
         return {"input_ids": self.prompt.tolist(), "labels": self.target.tolist()}

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dstrain.config.planning.facts import Position
@@ -19,11 +19,15 @@ class StepCollator:
     scheduler: MicroBatchScheduler
     rank: int
     count_flops: Callable[[Sequence[Any]], float] = lambda _: 0.0
+    unpacked_step: int | None = None  # For `check`, this step has one example in each micro-batch.
 
     def __call__(
         self, examples: Sequence[Any], number: int, epoch: float, ends_epoch: bool
     ) -> Step:
-        assignment = self.scheduler.assign(examples)
+        scheduler = self.scheduler
+        if number == self.unpacked_step:
+            scheduler = replace(scheduler, micro_size=1, packed=False)
+        assignment = scheduler.assign(examples)
         hands = [[examples[index] for index in one[self.rank]] for one in assignment]
         batches = LazyBatches(self.task.collate, hands)
         flops = sum(map(self.count_flops, filter(None, hands)))

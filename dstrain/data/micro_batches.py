@@ -9,7 +9,7 @@ from typing import Any
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.data.balancing import Hands, even_out, pack
 from dstrain.data.costs import CostModel, Costs
-from dstrain.data.examples import Item, Preference
+from dstrain.data.examples import Item
 from dstrain.data.grouping import group_by_length
 
 # deal[micro_batch][rank] lists positions in the step; an empty hand means a filler.
@@ -19,7 +19,7 @@ _SPARE_ROUNDS = 1 / 64  # the share by which a large step may have more micro-ba
 
 @dataclass(frozen=True)
 class MicroBatchScheduler:
-    world_size: int
+    data_size: int
     micro_size: int
     longest: int
     cost_model: CostModel
@@ -30,7 +30,7 @@ class MicroBatchScheduler:
     @property
     def group_size(self) -> int:
         """Where there is no step, enough examples at a time to pack well."""
-        return 8 * self.micro_size * self.world_size
+        return 8 * self.micro_size * self.data_size
 
     def assign(self, examples: Sequence[Item]) -> Assignment:
         lengths = list(map(len, examples))
@@ -50,7 +50,7 @@ class MicroBatchScheduler:
         done: list[Any] = []
         # Generation takes as long for one row as for several, so it gets full micro-batches.
         for hands in replace(self, limits_padding=False).assign(examples):
-            hand = hands[ranks.rank]
+            hand = hands[ranks.mesh.data.rank]
             done += zip(hand, work([examples[position] for position in hand]), strict=True)
         ranks.barrier()  # a gather alone would wait for a stuck rank for ever
         results = dict(pair for theirs in ranks.gather(done) for pair in theirs)
@@ -62,7 +62,7 @@ class MicroBatchScheduler:
     def _assign_packed(self, costs: Costs) -> Assignment:
         room = self._room(costs)
         hands = self._in_fewest_rounds(costs, room)
-        if self.world_size > 1:
+        if self.data_size > 1:
             even_out(hands, costs, room)
         # Ranks wait for each other at every micro-batch under ZeRO, so like goes with like.
         hands.sort(key=lambda hand: -sum(map(costs.times.__getitem__, hand)))
@@ -70,16 +70,16 @@ class MicroBatchScheduler:
 
     def _in_fewest_rounds(self, costs: Costs, room: int) -> Hands:
         """Try ever larger steps up from the fewest that could do, and then bisect."""
-        rounds = max(1, math.ceil(sum(costs.rooms) / (room * self.world_size)))
+        rounds = max(1, math.ceil(sum(costs.rooms) / (room * self.data_size)))
         # With a hand for every micro_size examples, one always has room, unless they are groups.
-        plenty = math.ceil(len(costs.rooms) / (self.micro_size * self.world_size))
+        plenty = math.ceil(len(costs.rooms) / (self.micro_size * self.data_size))
         too_few, stride = rounds - 1, max(1, int(rounds * _SPARE_ROUNDS))
-        while not (hands := pack(costs, rounds * self.world_size, room)):
+        while not (hands := pack(costs, rounds * self.data_size, room)):
             too_few, rounds, stride = rounds, rounds + stride, 2 * stride
             rounds = min(rounds, plenty) if too_few < plenty else rounds
         while rounds - too_few > max(1, rounds * _SPARE_ROUNDS):
             middle = (too_few + rounds) // 2
-            if fewer := pack(costs, middle * self.world_size, room):
+            if fewer := pack(costs, middle * self.data_size, room):
                 rounds, hands = middle, fewer
             else:
                 too_few = middle
@@ -92,7 +92,7 @@ class MicroBatchScheduler:
         """
         best = self._assign_packed(costs)
         least_time, most_rounds = _time_of(best, costs), len(best)
-        per_rank = (sum(costs.times) - sum(link.time for link in costs.links)) / self.world_size
+        per_rank = (sum(costs.times) - sum(link.time for link in costs.links)) / self.data_size
         for most_time in (per_rank, per_rank / 2, per_rank / 4):
             groups, grouped = costs.grouped(self._room(costs), most_time)
             assignment = self._assign_packed(grouped)
@@ -107,14 +107,14 @@ class MicroBatchScheduler:
         return best
 
     def _assign_by_length(self, examples: Sequence[Item]) -> Assignment:
-        widths = list(map(_padded_width, examples))
+        widths = [max(map(len, one.sequences), default=len(one)) for one in examples]
 
         def groups(most_tokens: float) -> list[list[int]]:
             return group_by_length(widths, self.micro_size, most_tokens)
 
         hands = groups(math.inf)
-        count = math.ceil(len(hands) / self.world_size) * self.world_size
-        if self.world_size > 1:  # split the largest, so that no rank is left without work
+        count = math.ceil(len(hands) / self.data_size) * self.data_size
+        if self.data_size > 1:  # split the largest, so that no rank is left without work
             budgets = range(self.micro_size * max(widths, default=0))
             hands = groups(bisect.bisect_left(budgets, True, key=lambda n: len(groups(n)) <= count))
         hands.sort(key=lambda hand: -len(hand) * widths[hand[0]])
@@ -123,22 +123,17 @@ class MicroBatchScheduler:
         return [hands[:: (-1) ** number] for number, hands in enumerate(rounds)]
 
     def _in_rounds(self, hands: list[list[int]]) -> Assignment:
-        size = self.world_size
+        size = self.data_size
         return [hands[start : start + size] for start in range(0, len(hands), size)]
 
     def _assign_padded(self, lengths: list[int]) -> Assignment:
         """Examples of like length go together, which leaves the least padding."""
         longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
-        size = self.micro_size * self.world_size
+        size = self.micro_size * self.data_size
         rounds = [
             longest_first[start : start + size] for start in range(0, len(longest_first), size)
         ]
-        return [[one[rank :: self.world_size] for rank in range(self.world_size)] for one in rounds]
-
-
-def _padded_width(example: Item) -> int:
-    is_pair = isinstance(example, Preference)
-    return max(map(len, example.to_arrays())) if is_pair else len(example)
+        return [[one[rank :: self.data_size] for rank in range(self.data_size)] for one in rounds]
 
 
 def _time_of(assignment: Assignment, costs: Costs) -> int:

@@ -1,6 +1,5 @@
 """Examples with their trained tokens marked, and a histogram of lengths."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,7 @@ from rich.text import Text
 
 from dstrain.core.logs.redaction import printable
 from dstrain.data.examples import (
-    IGNORED,
-    Example,
     Item,
-    Labelled,
-    Preference,
-    Seq2SeqExample,
     unpacked,
 )
 
@@ -36,30 +30,14 @@ def show(examples: Sequence[Item], lengths: ArrayLike, tokenizer: Any) -> None:
 
 
 def _shown(example: Item, tokenizer: Any) -> Text:
-    def decoded(tokens: Any) -> str:
-        return str(tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False))
-
-    match example:
-        case Preference(chosen, rejected):
-            answers = _shown(chosen, tokenizer), _shown(rejected, tokenizer)
-            return Text.assemble("Chosen:\n", answers[0], "\nRejected:\n", answers[1])
-        case Labelled(input_ids, _, label):
-            runs = [(False, decoded(input_ids) + "\n"), (True, label)]
-        case Seq2SeqExample(prompt, target):
-            runs = [(False, decoded(prompt) + "\n"), (True, decoded(target))]
-        case Example(input_ids, labels):
-            is_trained = np.append(False, labels[1:] != IGNORED)
-            # A label can be a stop token where the history goes on with something else.
-            tokens = np.where(is_trained, labels, input_ids)
-            groups = itertools.groupby(zip(is_trained, tokens, strict=True), lambda pair: pair[0])
-            runs = [(trained, decoded(token for _, token in run)) for trained, run in groups]
-    return Text.assemble(*itertools.starmap(_marked, runs))
-
-
-def _marked(is_trained: bool, text: str) -> Text:
-    """Built from Text, and with control characters spelt out, so that data stays data."""
-    shown = printable(text)
-    return Text(f"⟦{shown}⟧", style="green") if is_trained else Text(shown, style="dim")
+    """Build it as Text, with control characters spelt out, so that data is never markup."""
+    shown = Text()
+    for is_trained, part in example.segments():
+        if not isinstance(part, str):
+            part = tokenizer.decode(part.tolist(), clean_up_tokenization_spaces=False)
+        text = f"⟦{printable(str(part))}⟧" if is_trained else printable(str(part))
+        shown.append(text, {True: "green", False: "dim", None: ""}[is_trained])
+    return shown
 
 
 def _histogram(lengths: Any) -> str:

@@ -24,7 +24,6 @@ from dstrain.engines.runner import Runner, RunnerInOneBlock, set_training
 from dstrain.engines.unused import give_every_weight_a_gradient, uneven_blocks
 
 T = TypeVar("T")
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MAX_SKIPS_IN_A_ROW = 3
 # The numbers in an optimizer's state that torch keeps as tensors.
 COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -259,8 +258,8 @@ class BaseEngine(Engine, ABC):
 
 def even_share(tensor: Tensor, ranks: Ranks) -> Slice:
     """This rank's part of a tensor that every rank holds."""
-    size = math.ceil(tensor.numel() / ranks.size)
-    start = min(size * ranks.rank, tensor.numel())
+    size = math.ceil(tensor.numel() / ranks.mesh.data.size)
+    start = min(size * ranks.mesh.data.rank, tensor.numel())
     return Slice(tuple(tensor.shape), start, tensor.detach().flatten()[start : start + size])
 
 

@@ -16,14 +16,8 @@ from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Entry, Slice
-from dstrain.engines.base import (
-    COUNTERS,
-    DTYPES,
-    BaseEngine,
-    even_share,
-    plain_scalar,
-    torch_scalar,
-)
+from dstrain.core.tensors import DTYPES
+from dstrain.engines.base import COUNTERS, BaseEngine, even_share, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.optim.optimizers import describe_torch_optimizer, torch_optimizer
 from dstrain.engines.runner import Runner, set_training
@@ -95,8 +89,11 @@ class DDPEngine(BaseEngine):
         self._inference = PlainInference(model, plan, ranks)
         self._max_norm = plan.options.max_grad_norm
         self._max_value = plan.options.max_grad_value
-        if ranks.size > 1:
-            self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
+        self._data = ranks.mesh.data
+        if self._data.size > 1:
+            self._runner = DistributedDataParallel(
+                self._runner, process_group=self._data.group, gradient_as_bucket_view=True
+            )
         self._loss: Tensor | None = None  # this rank's share of the step's
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
@@ -112,7 +109,7 @@ class DDPEngine(BaseEngine):
     def backward(self, loss: Tensor) -> None:
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
         # DDP averages over ranks, where shares must add up.
-        loss.backward(torch.full_like(loss, self.ranks.size * self.loss_scale.value))
+        loss.backward(torch.full_like(loss, self._data.size * self.loss_scale.value))
 
     def close(self) -> None:
         super().close()
@@ -127,7 +124,7 @@ class DDPEngine(BaseEngine):
 
     def _check_all_reduced(self) -> None:
         """DDP says so only at the next step, by when the ranks' weights differ."""
-        for name, parameter in self.trained.items() if self.ranks.size > 1 else ():
+        for name, parameter in self.trained.items() if self._data.size > 1 else ():
             if parameter.grad is None:
                 raise UserError(
                     f"{name} got no gradient on rank {self.ranks.rank}\n"
@@ -164,7 +161,7 @@ class DDPEngine(BaseEngine):
                 self._clear()
                 again()
                 self._unscale_and_clip()
-            (loss,) = self.ranks.all_reduce([self._loss])
+            (loss,) = self.ranks.all_reduce([self._loss], self._data)
             self._loss = None
             return loss
 

@@ -21,3 +21,12 @@ class Cadence:
         if is_due := is_time or is_counted or (self.each_epoch and step.ends_epoch):
             self._last = time.monotonic()
         return is_due
+
+
+@dataclass(frozen=True)
+class Cadences:
+    log: Cadence
+    evaluate: Cadence
+    save: Cadence
+    evaluates_on_start: bool = False
+    saves_on_exit: bool = True

@@ -51,6 +51,7 @@ class Evaluation:
                 tell("on_evaluate_batch", batch)
                 add_into(losses, sums.losses)
                 add_into(metrics, sums.metrics)
-        (loss,) = self.ranks.all_reduce([sum(losses[name] / totals[name] for name in losses)])
+        share = sum(losses[name] / totals[name] for name in losses)
+        (loss,) = self.ranks.all_reduce([share], self.ranks.mesh.data)
         figures = self.task.compute_metrics(MetricReducer(self.ranks)(metrics))
         return {"loss": loss, **figures} if losses else figures

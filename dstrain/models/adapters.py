@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, plain_name
 from dstrain.checkpoint.reader import Checkpoint
-from dstrain.config.options import RunConfig, options_where
+from dstrain.config.options import RunConfig, options_in
 from dstrain.core.errors import UserError
 from dstrain.data.classes import Classes
 from dstrain.models.hub import check_absent
@@ -169,7 +169,7 @@ class Adapter:
     def check_agrees(self, options: RunConfig) -> None:
         """Its own settings hold, so an option may only repeat them."""
         problems = []
-        for option in set(options_where("group", "LoRA")) - {"use_peft"}:
+        for option in set(options_in("LoRA")) - {"use_peft"}:
             own, asked = self.config.get(_KEYS.get(option, option)), getattr(options, option)
             if not options.is_given(option) or not (own or asked):
                 continue

@@ -14,7 +14,7 @@ import numpy as np
 from torch import nn
 
 from dstrain.core.tensors import full_shape
-from dstrain.data.examples import Example, Labelled, Preference, Seq2SeqExample
+from dstrain.data.examples import Item, Labelled, Seq2SeqExample
 from dstrain.models.layers import last_mlp
 from dstrain.models.paths import lay_out
 
@@ -35,11 +35,8 @@ class DecoderFlops:
         self._for_a_token -= self._for_a_target - _of_head(model)
         self._attention = _attention_layers(config)
 
-    def __call__(self, items: Sequence[Example | Preference]) -> float:
-        pairs = (
-            (one.chosen, one.rejected) if isinstance(one, Preference) else [one] for one in items
-        )
-        examples = [example for pair in pairs for example in pair]
+    def __call__(self, items: Sequence[Item]) -> float:
+        examples = [example for item in items for example in item.sequences]
         positions = lay_out(examples)[1].positions
         in_attention = sum(
             for_a_pair * int(_keys_seen(positions, *reach).sum())

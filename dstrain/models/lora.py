@@ -29,7 +29,6 @@ from dstrain.models.lora_targets import choose_targets, fused_experts, is_within
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 
-_TASK_TYPES = {"classification": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}
 _HEADS = ("classifier", "score")  # which peft trains in full of its own accord
 _ADAPTER = "default"
 # Every other named initialisation, such as PiSSA, subtracts the adapter from the base weight.
@@ -115,7 +114,7 @@ def _saved_config(adapter: Adapter, model: Any) -> Any:
 
 def _config(model: Any, spec: ModelSpec, new: Collection[str]) -> Any:
     options = spec.options
-    task_type = _TASK_TYPES.get(str(options.task), "CAUSAL_LM")
+    task_type = spec.task.peft_task_type
     modules = dict(model.named_modules())
     heads = [name for name in modules if name.endswith(_HEADS) and task_type == "SEQ_CLS"]
     saved = modules_named(model, options.lora_modules_to_save, "--lora_modules_to_save")

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import transformers
 
-from dstrain.config.options import RunConfig, options_where
+from dstrain.config.options import RunConfig, options_in
 from dstrain.config.planning.facts import ModelShape
 from dstrain.core.errors import UserError
 from dstrain.data.classes import Classes
 from dstrain.models.adapters import LoraTargets
 from dstrain.models.source import ModelSource
+from dstrain.models.tasks.task_spec import TaskSpec, task_named
 
 
 @dataclass(frozen=True)
@@ -24,52 +25,39 @@ class ModelSpec:
     token_ids: frozenset[int] = frozenset()  # in the data; LoRA trains their untrained rows
     lora_targets: LoraTargets | None = None  # of the checkpoint that the run goes on from
 
+    @property
+    def task(self) -> TaskSpec:
+        return task_named(str(self.options.task))
+
     def check(self) -> None:
         source, options = self.source, self.options
         self.auto_class  # noqa: B018 - raises if the model cannot do the task
         if source.adapter:
             source.adapter.check_agrees(options)
-            if source.adapter.is_classifier != (options.task == "classification"):
+            if source.adapter.is_classifier != (self.task.peft_task_type == "SEQ_CLS"):
                 raise UserError(
                     f"the adapter in {source.name} was not made for {options.task}\n"
                     "Merge it with `dstrain export --merge` or peft, and name that model."
                 )
         elif not options.use_peft:
-            for name in filter(options.is_changed, options_where("group", "LoRA")):
+            for name in filter(options.is_changed, options_in("LoRA")):
                 raise UserError(f"--{name} is for LoRA\nPass --use_peft, or leave it out.")
-        if (
-            options.task == "classification"
-            and getattr(source.config, "summary_type", "") == "last"
-        ):
-            raise UserError(
-                f"{source.name} would classify a row by its padding\nName another model."
-            )
+        self.task.check_model(self, is_trained=False)
         if options.eval_samples:
             source.room_to_generate(options)
 
     @functools.cached_property
     def auto_class(self) -> Any:
-        config, task = self.source.config, self.options.task
-        if task == "classification":
-            names, kind = ["SequenceClassification"], "a model that transformers can classify with"
-        elif task == "seq2seq":
-            names, kind = ["Seq2SeqLM"], "an encoder-decoder model for text"
-        else:
-            # For some multimodal models the causal class is the text model alone.
-            is_multimodal = hasattr(config, "vision_config")
-            names = ["ImageTextToText"] * is_multimodal + ["CausalLM"] * (
-                not config.is_encoder_decoder
-            )
-            kind = "a causal language model"
-        for name in names:
+        config, task = self.source.config, self.task
+        for name in task.model_classes(config):
             auto = getattr(transformers, f"AutoModelFor{name}")
             if type(config) in auto._model_mapping or auto.__name__ in getattr(
                 config, "auto_map", {}
             ):
                 return auto
         raise UserError(
-            f"{self.source.name} is a {config.model_type} model, not {kind}, as {task} needs\n"
-            "Name another model, or set --task."
+            f"{self.source.name} is a {config.model_type} model, not {task.model_kind}, as "
+            f"{task.name} needs\nName another model, or set --task."
         )
 
     @property

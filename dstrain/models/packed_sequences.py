@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dstrain.core.transfer import to_device
+from dstrain.core.tensors import to_device
 from dstrain.data.grouping import group_by_length
 
 # torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each

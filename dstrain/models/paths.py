@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
-from dstrain.core.transfer import to_device
+from dstrain.core.tensors import to_device
 from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dstrain.core.errors import UserError
+from dstrain.models.model_spec import ModelSpec
+
 
 def has_router_loss(model: Any) -> bool:
     """A dense model may have the class and config of a mixture of experts, so look for experts."""
@@ -14,6 +17,19 @@ def has_router_loss(model: Any) -> bool:
     names = (name for name, _ in model.named_parameters())
     has_experts = any("experts." in name or "router" in name for name in names)
     return has_function and has_experts and all(_sizes(model))
+
+
+def router_loss_weight(model: Any, spec: ModelSpec) -> float:
+    """Return --router_aux_loss_coef, or else the model's own coefficient."""
+    asked = spec.options.router_aux_loss_coef
+    if has_router_loss(model):
+        own = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        return float(own if asked is None else asked)
+    if asked:
+        raise UserError(
+            f"{spec.source.name} has no router auxiliary loss\nLeave --router_aux_loss_coef out."
+        )
+    return 0.0
 
 
 def router_losses(model: Any, router_logits: Sequence[Tensor], places: Sequence[Tensor]) -> Tensor:

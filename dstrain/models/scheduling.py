@@ -17,7 +17,7 @@ def scheduler_for(
     """There is no `path` for a classifier, an encoder-decoder model or generation."""
     config = model.config.get_text_config()
     return MicroBatchScheduler(
-        batch.world_size,
+        batch.data_size,
         batch.micro_size,
         longest,
         CostModel.of(config, spec.shape(), chunk_of_mixers(model)),

@@ -24,10 +24,13 @@ def announce(job: Job) -> None:
     hosts, devices = zip(*ranks.gather([host, _describe(ranks.device)]), strict=True)
     kinds = ", ".join(f"{count} x {device}" for device, count in Counter(devices).items())
     machines = len(set(hosts))
-    row("Run", f"{one_line(plan.options.run_name or str(job.folder.shown))}: {job.model_name}")
+    row(
+        "Run",
+        f"{one_line(plan.options.run_name or str(job.folder.shown))}: {job.subject.model_name}",
+    )
     row("Devices", f"{kinds} on {host if machines == 1 else f'{machines} machines'}")
-    row("Layout", f"{plan.layout}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
-    row("Data", job.data_summary)
+    row("Layout", f"{plan.sharding}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
+    row("Data", job.subject.data_summary)
     row("Batch", f"{plan.batch}; {plan.total_steps} steps")
     if checkpoint := job.start.checkpoint:
         row("Resuming", f"from {checkpoint.folder}, at step {checkpoint.step}")
@@ -35,7 +38,7 @@ def announce(job: Job) -> None:
 
 def announce_models(job: Job, work: Workload) -> None:
     """Say what only the loaded models show."""
-    models = [trainee.engine.model for trainee in work.trainees.values()]
+    models = [module.engine.model for module in work.modules.values()]
     row("Weights", *map(describe_weights, models))
     row("Exception", *layout_dependence(models, job.plan.options.sync_batchnorm))
 

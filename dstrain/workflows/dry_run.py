@@ -1,4 +1,4 @@
-"""A few steps of the real run, in a scratch folder that is removed afterwards."""
+"""A dry run: a few steps of the real run, in a scratch folder that is removed afterwards."""
 
 import contextlib
 import os
@@ -12,37 +12,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from dstrain.checkpoint.runs.folder import RunFolder
-from dstrain.checkpoint.saver import Saver
 from dstrain.config.commands import options_for_dry_run
 from dstrain.config.options import RunConfig
-from dstrain.core.distributed.environment import find_launcher
 from dstrain.core.distributed.failure import propagate_errors
-from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.logs import capture
-from dstrain.core.protocols import Callback, Progress
-from dstrain.loop.loop import Loop
+from dstrain.core.protocols import Callback, Checkpointer, Progress
+from dstrain.loop.cadence import Cadence, Cadences
+from dstrain.loop.loop import Span
 from dstrain.workflows import memory_guard
 from dstrain.workflows.banner import announce
 from dstrain.workflows.build import build_loop
 from dstrain.workflows.finetune.inputs import Inputs
-from dstrain.workflows.finetune.run import open_run, prepare
-from dstrain.workflows.finetune.workload import build_finetuning
+from dstrain.workflows.finetune.run import build_workload, open_job, open_run
 from dstrain.workflows.job import Job, Workload
-
-
-@dataclass(frozen=True)
-class Take:
-    """The loop that `train` would run, but that it neither evaluates nor saves unasked."""
-
-    loop: Loop
-    progress: Progress
-    saver: Saver
-
-    def run(self) -> None:
-        with capture.redirected():  # again, for the libraries that building has imported
-            self.loop.run(self.progress)
-        if self.progress.interruption:
-            raise KeyboardInterrupt
 
 
 @dataclass(frozen=True)
@@ -50,54 +33,62 @@ class DryRun:
     inputs: Inputs
     job: Job
 
-    def shortened(self, steps: int) -> Self:
-        """Without a warm-up, in which so few steps would hardly move a weight."""
-        return self.with_plan(total_steps=steps, warmup_steps=0)
+    def shortened(self, steps: int, **changes: Any) -> Self:
+        """Return it with no warm-up, in which so few steps would hardly move a weight."""
+        plan = replace(self.job.plan, total_steps=steps, warmup_steps=0, **changes)
+        return replace(self, job=replace(self.job, plan=plan))
 
-    def with_plan(self, **changes: Any) -> Self:
-        return replace(self, job=replace(self.job, plan=replace(self.job.plan, **changes)))
+    def with_options(self, **changes: Any) -> Self:
+        inputs = self.inputs.with_options(changes)
+        plan = replace(self.job.plan, options=inputs.options)
+        return replace(self, inputs=inputs, job=replace(self.job, plan=plan))
 
-    def workload(self) -> Workload:
-        corpus = replace(self.inputs.corpus, evaluation={})
-        return build_finetuning(self.job, replace(self.inputs, corpus=corpus))
+    def workload(self, unpacked_step: int | None = None) -> Workload:
+        inputs = replace(self.inputs, corpus=replace(self.inputs.corpus, evaluation={}))
+        return build_workload(self.job, inputs, unpacked_step=unpacked_step)
 
-    def take(self, work: Workload, callbacks: Sequence[Callback]) -> Take:
+    def run(
+        self,
+        work: Workload,
+        callbacks: Sequence[Callback],
+        save_steps: int | None = None,
+        span: Span = contextlib.nullcontext,
+    ) -> Checkpointer:
+        """Run the loop that `train` would, but log every step and save only every `save_steps`."""
         job, position = self.job, self.job.start.position
         progress = Progress(job.plan.total_steps, position.step, float(position.epoch))
-        extras = {f"rehearsal/{number}": one for number, one in enumerate(callbacks)}
-        loop = build_loop(job, replace(work, extras={**work.extras, **extras}), None, progress)
-        saver = loop.save
-        assert isinstance(saver, Saver)
-
-        def save_unless_leaving(progress: Progress) -> None:
-            if not (progress.stop_requested or progress.interruption):
-                saver(progress)
-
-        loop.log_due, loop.eval_due, loop.save_due = (lambda _: True), _never, _never
-        loop.eval_on_start, loop.save = False, save_unless_leaving
-        job.ranks.on_main(lambda: job.folder.describe(job.plan, job.identity, job.max_length))
-        return Take(loop, progress, saver)
+        extras = {f"dry_run/{number}": one for number, one in enumerate(callbacks)}
+        cadences = Cadences(Cadence(1), Cadence(), Cadence(save_steps), saves_on_exit=False)
+        work = replace(work, extras={**work.extras, **extras})
+        loop = build_loop(job, work, progress, cadences, span=span)
+        job.ranks.on_main(
+            lambda: job.folder.describe(job.plan, job.identity, job.subject.max_length)
+        )
+        with capture.redirected():  # Building has imported more libraries, with more loggers.
+            loop.run(progress)
+        if progress.interruption:
+            raise KeyboardInterrupt
+        return loop.saver
 
 
 @contextlib.contextmanager
-def open_dry_run(command: str, given: RunConfig, must_fit: bool = True) -> Iterator[DryRun]:
-    find_launcher()
-    ranks = join_as_asked(given)
+def open_dry_run(
+    command: str, given: RunConfig, ranks: Ranks, must_fit: bool = True
+) -> Iterator[DryRun]:
     asked = options_for_dry_run(command, given)
     with capture.redirected(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
         inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)
         with propagate_errors(ranks):
-            inputs, job = prepare(inputs, RunFolder(path), ranks, time.monotonic(), must_fit)
+            inputs, job = open_job(inputs, RunFolder(path), ranks, time.monotonic(), must_fit)
             announce(job)
-            memory_guard.announce(job.plan, job.folder, ranks)
-            plan_inputs = inputs.plan_inputs(job.start.position, None)
-            with memory_guard.within_memory(job.plan, plan_inputs, ranks), propagate_errors(ranks):
+            memory_guard.announce(job)
+            with memory_guard.explaining_oom(job), propagate_errors(ranks):
                 yield DryRun(inputs, job)
 
 
 @contextlib.contextmanager
 def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
-    """On the disk that the run will use: beside the output folder, unless that is a mount."""
+    """Make it on the run's disk: beside the output folder, or inside it if that is a mount."""
 
     def choose() -> str:
         folder = output_dir.resolve()
@@ -114,7 +105,3 @@ def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
     finally:
         if ranks.local.local_rank == 0:
             shutil.rmtree(path, ignore_errors=True)
-
-
-def _never(_: object) -> bool:
-    return False

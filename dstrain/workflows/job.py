@@ -1,51 +1,96 @@
-"""A run that is ready to be built, and the parts that depend on what it trains."""
+"""A run that has been planned and checked, and the parts that depend on what it trains."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from dstrain.checkpoint.runs.folder import RunFolder
+from dstrain.checkpoint.runs.identity import check_resumable, identify
 from dstrain.checkpoint.runs.resume import Start
+from dstrain.config.planning.advice import refusal
+from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.protocols import BatchLoader, Callback, Entry, Schedule, Stateful, Task
+from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice
+from dstrain.core.protocols import BatchLoader, Callback, Stateful, TrainModule
 from dstrain.engines.base import BaseEngine
 from dstrain.loop.evaluation import Evaluation
+from dstrain.workflows.preflight import is_installed, plan_for
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model and the data of a run, as far as they are known without loading weights."""
+
+    model_name: str
+    fingerprints: dict[str, Any]  # A resume compares them with its checkpoint's.
+    evaluation_fingerprint: str
+    data_summary: str
+    watched_by_default: str  # The metric that picks the best checkpoint.
+    metrics: Sequence[str] = ()  # All that an evaluation gives, if that is known beforehand.
+    max_length: int | None = None
+    always_keeps_best: bool = False
 
 
 @dataclass(frozen=True)
 class Job:
-    """A run that has been checked in every way that needs no weights in memory."""
-
-    model_name: str
+    subject: Subject
+    plan_inputs: PlanInputs
     plan: Plan
     identity: dict[str, Any]
     folder: RunFolder
     start: Start
     ranks: Ranks
     deadline: float | None
-    metrics: Sequence[str] | None  # that an evaluation gives, if that is known beforehand
-    evaluation_fingerprint: str
-    data_summary: str
-    max_length: int | None = None
-    watched_by_default: str = "eval_loss"
 
+    @classmethod
+    def open(
+        cls,
+        plan_inputs: Callable[[Start], PlanInputs],
+        describe: Callable[[], Subject],
+        folder: RunFolder,
+        start: Start,
+        ranks: Ranks,
+        began: float,
+        must_fit: bool,
+    ) -> Self:
+        """Plan a run from `start`. One that cannot fit is refused before `describe` downloads."""
+        with ranks.sync_errors():
+            plan = plan_for(facts := plan_inputs(start))
+            has_steps_left = start.position.step < plan.total_steps
+            if must_fit and has_steps_left and (error := refusal(plan, facts)):
+                raise error
+        subject, max_time = describe(), plan.options.max_time
+        identity, deadline = identify(plan) | subject.fingerprints, max_time and began + max_time
+        return cls(subject, facts, plan, identity, folder, start, ranks, deadline)
 
-@dataclass(frozen=True)
-class Trainee:
-    task: Task
-    engine: BaseEngine
-    frozen: Callable[[], Iterable[Entry]]
-    schedule: Schedule
+    def check_may_run(self) -> None:
+        """Refuse a checkpoint or an output folder that belongs to another run."""
+        options, checkpoint = self.plan.options, self.start.checkpoint
+        wants_tensorboard = "tensorboard" in options.report_to
+        if wants_tensorboard and not self.ranks.on_main(lambda: is_installed("tensorboard")):
+            raise UserError(
+                "--report_to tensorboard needs TensorBoard, which is not installed\n"
+                "Install it with `pip install tensorboard`, or as dstrain's tensorboard extra."
+            )
+        if checkpoint:
+            for text in check_resumable(checkpoint.run, self.identity, options, checkpoint.folder):
+                notice(text)
+        self.ranks.on_main(lambda: self.folder.check_not_anothers(self.identity, self.start))
 
 
 @dataclass(frozen=True)
 class Workload:
-    trainees: Mapping[str, Trainee]
+    """The loaded models with their tasks and data: all that the loop is built around."""
+
+    modules: Mapping[str, TrainModule[BaseEngine]]
     loader: BatchLoader
     evaluation: Evaluation
     assets: Mapping[str, bytes]
-    extras: Mapping[str, object]  # further callbacks and state, by name
-    user_callbacks: Mapping[str, Callback] = field(default_factory=dict)
-    unit: str = "tokens"  # what the feed counts
-    statefuls: dict[str, Stateful] = field(default_factory=dict)  # filled in with the loop's
+    extras: Mapping[str, object]  # Further callbacks and state, by the name they are stored under.
+    user_callbacks: Sequence[Callback] = ()
+    unit: str = "tokens"  # What the size of a step counts.
+    logs_each_epoch: bool = False
+    seconds_between_lines: float = 0  # On the console.
+    statefuls: dict[str, Stateful] = field(default_factory=dict)  # `build_loop` fills it in.

@@ -7,18 +7,15 @@ from pathlib import Path
 
 import torch
 
-from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.config.consistency import tracks_best
 from dstrain.config.planning.advice import after_running_out, describe_tradeoffs
 from dstrain.config.planning.breakdown import size
 from dstrain.config.planning.estimate import saves_on_the_way
-from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
-from dstrain.core.distributed import hardware
-from dstrain.core.distributed.malloc import trimming_heap
-from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.distributed import hardware, malloc
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice, say
+from dstrain.workflows.job import Job
 
 _MEASURED = "measured_peak_bytes"
 _SLACK = 48 * 2**20
@@ -26,31 +23,49 @@ _SHARE_OF_LIMIT = 0.9
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc")
 
 
-def announce(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
+def announce(job: Job) -> None:
+    plan = job.plan
     say(f"Memory     {', '.join([str(plan.memory), *describe_tradeoffs(plan)])}")
     if plan.reason:
-        say(f"Chosen     {plan.layout}: {plan.reason}")
-    if ranks.is_main and (warning := disk_warning(plan, folder.path)):
+        say(f"Chosen     {plan.sharding}: {plan.reason}")
+    if job.ranks.is_main and (warning := disk_warning(plan, job.folder.path)):
         notice(warning)
 
 
-def suit_allocator(plan: Plan, ranks: Ranks) -> None:
-    if ranks.device.type == "cpu":
-        hardware.keep_freed_memory(plan.tradeoffs.reuses_memory)
-    else:
-        torch.cuda.reset_peak_memory_stats()
+@contextmanager
+def explaining_oom(job: Job, keeps_type: bool = False) -> Iterator[None]:
+    """Tune the allocator for the plan, and say what to change after an out-of-memory error.
+
+    Put it outside `propagate_errors`, so that every rank has the same error to explain. With
+    `keeps_type` the advice is a note on the error, for a caller that catches it by its type.
+    """
+    try:
+        with _tuned_allocator(job.plan) if job.ranks.device.type == "cpu" else nullcontext():
+            yield
+    except Exception as error:
+        is_said = isinstance(error, RuntimeError) and any(
+            map(str(error).__contains__, _OUT_OF_MEMORY)
+        )
+        if not (is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        advice = after_running_out(job.plan, job.plan_inputs)
+        if keeps_type:
+            error.add_note(advice)
+            raise
+        raise UserError(f"a rank ran out of memory: {first_line(error)}\n{advice}") from None
 
 
-def bounding_fragmentation(plan: Plan, ranks: Ranks) -> AbstractContextManager[None]:
-    """Hold a CPU rank's allocator to what the estimate allows it."""
+def _tuned_allocator(plan: Plan) -> AbstractContextManager[None]:
+    """Hold a CPU rank's heap fragmentation to what the estimate allows it."""
     assert plan.memory is not None
+    malloc.keep_freed_memory(plan.tradeoffs.reuses_memory)
     pool, limit = plan.memory.device, plan.options.memory_limit
-    if plan.memory.rough_because:  # where only a limit says how much is too much
+    if plan.memory.rough_because:  # Then only a limit says how much is too much.
         ceiling = limit and round(limit * _SHARE_OF_LIMIT)
     else:
         ceiling = pool.peak if pool.peak_without(["runtime", "allocator"]) > _SLACK else None
-    is_needed = ranks.device.type == "cpu" and plan.tradeoffs.reuses_memory
-    return trimming_heap(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
+    is_needed = plan.tradeoffs.reuses_memory
+    return malloc.trimming_heap(ceiling, _SLACK) if ceiling and is_needed else nullcontext()
 
 
 def disk_warning(plan: Plan, folder: Path) -> str | None:
@@ -78,27 +93,9 @@ def disk_warning(plan: Plan, folder: Path) -> str | None:
     )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    is_said = isinstance(error, RuntimeError) and any(map(str(error).__contains__, _OUT_OF_MEMORY))
-    return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-@contextmanager
-def within_memory(plan: Plan, plan_inputs: PlanInputs, ranks: Ranks) -> Iterator[None]:
-    """Put it outside `propagate_errors`, so that every rank has the same error to explain."""
-    try:
-        with bounding_fragmentation(plan, ranks):
-            yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"a rank ran out of memory: {first_line(error)}\n{after_running_out(plan, plan_inputs)}"
-        ) from None
-
-
-def record_peak(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
+def record_peak(job: Job) -> None:
     """Put the most that any rank has held beside the estimate, in run.json."""
+    plan, folder, ranks = job.plan, job.folder, job.ranks
     assert plan.memory is not None
     if ranks.on_main(lambda: _MEASURED in (folder.record().get("memory") or {})):
         return  # the run was finished already, so run.json is an earlier start's

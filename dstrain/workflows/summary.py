@@ -12,6 +12,7 @@ from dstrain.core.run_files import METRICS
 from dstrain.core.run_logs import read_log
 from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.divergence import Divergence
+from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.banner import log_path, row
 from dstrain.workflows.build import watched_metric
 from dstrain.workflows.job import Job
@@ -88,9 +89,9 @@ def _next_commands(job: Job, progress: Progress, best: Best | None) -> Iterator[
         yield f"tensorboard --logdir {shlex.quote(str(path / 'tensorboard'))}"
     if progress.interruption or not options.model_name_or_path:
         return
-    rows = "" if job.metrics else " --dataset ROWS"  # by default, the run's evaluation rows
+    rows = "" if job.plan_inputs.settings.evaluates else " --dataset ROWS"
     yield f"dstrain predict {folder}{rows} --output predictions.jsonl"
-    if options.task in ("causal_lm", "dpo") and (path / "chat_template.jinja").exists():
+    if task_named(str(options.task)).is_decoder and (path / "chat_template.jinja").exists():
         yield f"dstrain chat {folder}"
     if (path / "adapter_config.json").exists():
         source = path / BEST if options.load_best_model_at_end and best and best.step else path

@@ -11,8 +11,8 @@ from dstrain.data.encoders.labelled import LabelledEncoder
 from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.encoders.preference import PreferenceEncoder
 from dstrain.data.encoders.source_target import Seq2SeqEncoder
-from dstrain.data.guessing import task_suggested_by_rows
 from dstrain.data.shapes import Recogniser
+from dstrain.models.tasks.guessing import task_suggested_by_rows
 from tests.rig import tiny
 from tests.rig.data import BYTES, first_epoch, shown
 

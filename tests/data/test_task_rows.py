@@ -12,7 +12,7 @@ from dstrain.data.corpus import open_corpus
 from dstrain.data.encoders.labelled import LabelledEncoder
 from dstrain.data.encoders.preference import PreferenceEncoder
 from dstrain.data.encoders.source_target import Seq2SeqEncoder
-from dstrain.data.guessing import task_suggested_by_rows
+from dstrain.models.tasks.guessing import task_suggested_by_rows
 from tests.rig import tiny
 from tests.rig.data import BYTES, shown
 

@@ -38,14 +38,14 @@ AT_FAULT = "model.layers.1.mlp.up_proj.weight"
 
 @contextlib.contextmanager
 def with_engine(action):
-    from dstrain.workflows.finetune import workload
+    from dstrain.workflows.finetune import run
 
-    def build_engine(*arguments, original=workload.build_engine):
+    def build_engine(*arguments, original=run.build_engine):
         engine = original(*arguments)
         action(engine)
         return engine
 
-    with mock.patch.object(workload, "build_engine", build_engine):
+    with mock.patch.object(run, "build_engine", build_engine):
         yield
 
 

@@ -38,13 +38,13 @@ KEEPING = Layout(2, "zero3", {"stage3_param_persistence_threshold": "auto"})
 
 @contextlib.contextmanager
 def trading(**tradeoffs):
-    build = run.build_finetuning
+    build = run.build_workload
 
-    def with_these(job, inputs):
+    def with_these(job, *rest):
         plan = dataclasses.replace(job.plan, tradeoffs=Tradeoffs(**tradeoffs))
-        return build(dataclasses.replace(job, plan=plan), inputs)
+        return build(dataclasses.replace(job, plan=plan), *rest)
 
-    with mock.patch.object(run, "build_finetuning", with_these):
+    with mock.patch.object(run, "build_workload", with_these):
         yield
 
 

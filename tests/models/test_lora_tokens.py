@@ -8,7 +8,8 @@ import transformers
 from safetensors.torch import load_file
 
 import dstrain
-from dstrain.config.planning.facts import Machine, Position
+from dstrain.checkpoint.runs.resume import Start
+from dstrain.config.planning.facts import Machine
 from dstrain.data import cache
 from dstrain.models.source import ModelSource
 from dstrain.models.untrained import untrained_tokens
@@ -60,7 +61,7 @@ def opened(job, **options):
 
 
 def planned(job, **options):
-    return opened(job, **options).question(Position(), None).footprint.weights
+    return opened(job, **options).plan_inputs(Start()).footprint.weights
 
 
 @pytest.fixture

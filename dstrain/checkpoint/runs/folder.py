@@ -119,7 +119,7 @@ class RunFolder:
             "dstrain_run_version": RUN_FORMAT_VERSION,
             "status": "unfinished",
             "backend": plan.backend,
-            "world_size": batch.world_size,
+            "world_size": plan.mesh.world_size,
             "total_steps": plan.total_steps,
             "data_fingerprint": identity["data_fingerprint"],
             "options": options,

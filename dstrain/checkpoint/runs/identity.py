@@ -1,34 +1,24 @@
 """What makes a run this run and no other: all that decides its result."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dstrain.config.options import RESULT, RunConfig, options_where
+from dstrain.config.options import RunConfig, options_in, options_with
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.spellings import usual_name
+from dstrain.config.traits import Trait
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.redaction import may_be_same, redacted
 
 _LENGTH = ("max_steps", "num_train_epochs")
-# Compared by what they lead to, since the same model and data have other paths on other machines.
-_PLACES = (
-    *("model_name_or_path", "model_revision", "dataset", "dataset_config"),
-    *("dataset_train_split", "chat_template_path", "tokenizer_name_or_path"),
-)
-# With any of these changed, the stored tensors or the place in the data would mean something else.
-_NEVER_CHANGED = (
-    *("model_name_or_path", "task", "from_scratch", "freeze", "added_tokens", "ref_model"),
-    *("optim", "optim_args", "streaming", "ema_decay", *options_where("group", "Classification")),
-    *(name for name in options_where("group", "LoRA") if name != "lora_dropout"),
-)
 
 
 def result_options(options: RunConfig) -> dict[str, Any]:
     everything = options.as_json()
-    return {name: everything[name] for name in options_where("decides", RESULT)}
+    return {name: everything[name] for name in options_with(Trait.RESULT)}
 
 
 def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
@@ -49,15 +39,12 @@ def default_output_dir(options: RunConfig, module: str | None = None, more: Any 
     return f"runs/{model}-{fingerprint(deciding)[:8]}"
 
 
-def identify(
-    plan: Plan, model_fingerprint: str, data_fingerprint: str, classes: Sequence[str] = ()
-) -> dict[str, Any]:
+def identify(plan: Plan) -> dict[str, Any]:
+    """Return what a checkpoint records of the plan. The job adds the fingerprints."""
     options = redacted(result_options(plan.options))
     return {
         "options": options | {"global_batch_size": plan.batch.global_size},
-        "model_fingerprint": model_fingerprint,
-        "data_fingerprint": data_fingerprint,
-        "classes": list(classes),
+        "classes": [],
         "total_steps": plan.total_steps,
         "precision": plan.precision,
         "resume_from_checkpoint": redacted(plan.options.resume_from_checkpoint),
@@ -72,7 +59,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
         for name in new
         if not may_be_same(old[name], new[name])
     }
-    found = {name: text for name, text in changed.items() if name not in (*_PLACES, *_LENGTH)}
+    compared_below = (*options_with(Trait.PATH), *_LENGTH)
+    found = {name: text for name, text in changed.items() if name not in compared_below}
     if before["model_fingerprint"] != now["model_fingerprint"]:
         altered = (
             f"--model_name_or_path {new['model_name_or_path']} holds another model than it did"
@@ -80,7 +68,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
         if not new["model_name_or_path"]:
             altered = "the model has other parameters than it had"
         found["model_name_or_path"] = changed.get("model_name_or_path", altered)
-    explained = found.keys() & {*options_where("group", "Examples"), "model_name_or_path"}
+    explained = found.keys() & {*options_in("Examples"), "model_name_or_path"}
     if _has_other_data(before, now) and ("dataset" in changed or not explained):
         altered = f"--dataset {new['dataset'] or '(train_data)'} gives other examples than it did"
         found["dataset"] = changed.get("dataset", altered)
@@ -124,7 +112,7 @@ def check_resumable(
 
 def allowed_changes(options: RunConfig) -> set[str]:
     allowed = set(map(usual_name, options.allow_changed))
-    known = options_where("decides", RESULT)
+    known = options_with(Trait.RESULT)
     for name in allowed:
         if name not in known:
             raise UserError(
@@ -138,9 +126,5 @@ def allowed_changes(options: RunConfig) -> set[str]:
     return allowed
 
 
-def _unchangeable(options: RunConfig) -> tuple[str, ...]:
-    place_in_stream = (
-        *("dataset", "dataset_weights", "max_samples", "ignore_columns"),
-        *("seed", "shuffle", "shuffle_window"),
-    )
-    return _NEVER_CHANGED + (place_in_stream if options.streaming else ())
+def _unchangeable(options: RunConfig) -> list[str]:
+    return options_with(Trait.FIXED) + options_with(Trait.STREAM) * options.streaming

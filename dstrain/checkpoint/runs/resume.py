@@ -1,6 +1,6 @@
 """Choosing the checkpoint to go on from. Nothing is changed on disk here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dstrain.checkpoint.manifest import Damaged
@@ -14,8 +14,10 @@ from dstrain.core.logs.redaction import redact
 
 @dataclass(frozen=True)
 class Start:
-    checkpoint: Checkpoint | None
-    displaced: dict[int, str]  # steps on the shelf that are in the way, and why
+    checkpoint: Checkpoint | None = None
+    displaced: dict[int, str] = field(
+        default_factory=dict
+    )  # steps on the shelf that are in the way, and why
 
     @property
     def position(self) -> Position:

@@ -11,6 +11,7 @@ from dstrain.config.planning.choosing import best_of, best_of_each_layout
 from dstrain.config.planning.layouts import layouts, with_any_layout
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
+from dstrain.config.planning.sharding import Sharding
 from dstrain.core.errors import UserError
 
 _BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -77,18 +78,18 @@ def with_layout_open(plan_inputs: PlanInputs) -> PlanInputs:
 
 
 def _named(plan: Plan) -> str:
-    return f"{plan.layout} at micro-batch size {plan.batch.micro_size}"
+    return f"{plan.sharding} at micro-batch size {plan.batch.micro_size}"
 
 
 def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) -> str:
     least = math.inf
     for changed, is_any_layout in _ever_more_open(plan_inputs):
         best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
-        if ranks == plan.batch.world_size:
+        if ranks == plan.mesh.world_size:
             least = min(least, best.memory.device.peak)
         if best.has_room:
             changes = [f"{ranks} ranks that each have as much memory"] * (
-                ranks != plan.batch.world_size
+                ranks != plan.mesh.world_size
             )
             changes += _layout_changes(best.plan, plan_inputs) if is_any_layout else []
             changes += [*_changes(plan, best.plan, plan_inputs), *further]
@@ -144,12 +145,12 @@ def _changes(old: Plan, new: Plan, plan_inputs: PlanInputs) -> Iterator[str]:
 
 def _layout_changes(new: Plan, plan_inputs: PlanInputs) -> list[str]:
     settings, written = plan_inputs.settings, plan_inputs.settings.ds
-    offloaded = [what for what in ("optimizer", "param") if new.offload_device(what)]
+    offloaded = list(new.sharding.offloads)
     is_allowed = any(
-        replace(new, ds=one.ds, backend=one.backend).layout == new.layout
+        str(Sharding.of(one.ds, one.backend)) == str(new.sharding)
         for one in layouts(settings, plan_inputs.machine)
     )
-    sizes = _SIZES_BY_STAGE[new.stage]
+    sizes = _SIZES_BY_STAGE[new.sharding.stage]
     fixed = [key for key in sizes if not written or written.get(f"{ZERO}.{key}") != AUTO]
     if is_allowed and not fixed:
         return []
@@ -158,12 +159,15 @@ def _layout_changes(new: Plan, plan_inputs: PlanInputs) -> list[str]:
     if written and any(
         origin.endswith(f" in {written.name}") for origin in settings.origins.values()
     ):
-        keys = [f'"stage": {new.stage}', *(f'offload_{what} to "cpu"' for what in offloaded)]
+        keys = [
+            f'"stage": {new.sharding.stage}',
+            *(f'offload_{what} to "cpu"' for what in offloaded),
+        ]
         keys = keys * (not is_allowed) + [f'"{key}": "auto"' for key in fixed]
         return [f"{', '.join(keys)} in {written.name}", *backend]
-    if new.stage == 3 and len(offloaded) == 1:  # which no shipped config does
+    if new.sharding.stage == 3 and len(offloaded) == 1:  # which no shipped config does
         return ["--ds_config auto", *backend]
-    return [f"--ds_config zero{new.stage}{'_offload' * bool(offloaded)}", *backend]
+    return [f"--ds_config zero{new.sharding.stage}{'_offload' * bool(offloaded)}", *backend]
 
 
 def _with_micro_size_open(plan_inputs: PlanInputs) -> PlanInputs:

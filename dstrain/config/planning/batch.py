@@ -18,29 +18,29 @@ class Batch:
     global_size: int
     micro_size: int
     accumulation: int  # at most; packing often needs fewer micro-batches
-    world_size: int
+    data_size: int
 
     @property
     def capacity(self) -> int:
-        return self.micro_size * self.accumulation * self.world_size
+        return self.micro_size * self.accumulation * self.data_size
 
     def __str__(self) -> str:
         split = (
-            f"{self.world_size} rank(s) x {self.accumulation} micro-batch(es) x {self.micro_size}"
+            f"{self.data_size} rank(s) x {self.accumulation} micro-batch(es) x {self.micro_size}"
         )
         if self.capacity == self.global_size:
             return f"{self.global_size} examples a step = {split}"
         return f"{self.global_size} examples a step, dealt unevenly into {split}"
 
 
-def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> tuple[int, str]:
+def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> tuple[int, str]:
     """The examples in a step, and why. `kept` is the size in the checkpoint being resumed."""
     options = settings.options
     stated = options.global_batch_size
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if kept and stated in (None, kept):
         return kept, "kept from the checkpoint"
-    implied = micro * accumulation * world_size if micro and accumulation else None
+    implied = micro * accumulation * data_size if micro and accumulation else None
     if (
         stated
         and implied
@@ -48,7 +48,7 @@ def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> 
     ):
         names = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
         raise UserError.listing(
-            f"the batch sizes contradict each other: {micro} x {accumulation} x {world_size} "
+            f"the batch sizes contradict each other: {micro} x {accumulation} x {data_size} "
             f"rank(s) is {implied}, not {stated}",
             [f"{settings.origin(name)} is {getattr(options, name)}" for name in names],
             'Leave out the accumulation steps, or make them "auto": they follow from the others.',
@@ -57,7 +57,7 @@ def global_batch_size(settings: Settings, world_size: int, kept: int | None) -> 
         return stated, settings.origin("global_batch_size")
     if implied and implied > limits.BATCH_SIZE:
         raise UserError(
-            f"{micro} x {accumulation} x {world_size} rank(s) is {implied:,} examples a step, and "
+            f"{micro} x {accumulation} x {data_size} rank(s) is {implied:,} examples a step, and "
             f"the limit is {limits.BATCH_SIZE:,}\nLower --gradient_accumulation_steps."
         )
     if implied:
@@ -69,7 +69,7 @@ def micro_sizes(global_size: int, settings: Settings, longest: int, machine: Mac
     """The micro-batch sizes to choose from, the fastest first."""
     options = settings.options
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    per_rank = math.ceil(global_size / machine.world_size)
+    per_rank = math.ceil(global_size / machine.mesh.data.size)
     if micro or accumulation:
         return [micro or math.ceil(per_rank / (accumulation or 1))]
     sizes = [min(per_rank, max(1, _SATURATING_TOKENS[machine.device] // longest))]
@@ -78,11 +78,11 @@ def micro_sizes(global_size: int, settings: Settings, longest: int, machine: Mac
     return sizes
 
 
-def split_batch(global_size: int, micro_size: int, settings: Settings, world_size: int) -> Batch:
-    needed = math.ceil(global_size / (world_size * micro_size))
+def split_batch(global_size: int, micro_size: int, settings: Settings, data_size: int) -> Batch:
+    needed = math.ceil(global_size / (data_size * micro_size))
     # A resume on fewer ranks needs more accumulation than was asked for.
     accumulation = max(needed, settings.options.gradient_accumulation_steps or 0)
-    return Batch(global_size, micro_size, accumulation, world_size)
+    return Batch(global_size, micro_size, accumulation, data_size)
 
 
 def steps_for(epochs: float, examples: int, global_size: int, start: Position) -> int:

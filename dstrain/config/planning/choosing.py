@@ -131,11 +131,11 @@ def _wishes(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[dict
     plan, weights = candidate.plan, plan_inputs.footprint.weights
     is_guess = candidate.memory.rough_because
     is_affordable = not is_guess or 4 * weights.total < plan_inputs.limit * _SHARE_FOR_COPIES
-    if plan.batch.world_size > 1 and is_affordable:
-        if plan.shards_weights and leaves_persistence_open(plan_inputs.settings):
+    if plan.mesh.data.size > 1 and is_affordable:
+        if plan.sharding.shards_weights and leaves_persistence_open(plan_inputs.settings):
             yield [{"kept_parameters": weights.total // parts} for parts in (1, 2, 4, 8)]
         # A user's loss may give some weight no gradient in a step's last micro-batch.
-        may_wait = plan.stage >= 2 and not plan_inputs.is_users_module
+        may_wait = plan.sharding.stage >= 2 and not plan_inputs.is_users_module
         if may_wait and plan_inputs.load(plan).micro_batches > 1:
             yield [{"reduces_once": True}]
     # On a CPU the copy competes with training, which a save every quarter hour is not worth.
@@ -161,5 +161,5 @@ def _why(best: Candidate, candidates: Sequence[Candidate]) -> str | None:
     reason = f"it should be the fastest of {sum(one.has_room for one in candidates)} that fit"
     if too_large := [one for one in others if not one.has_room]:
         first = too_large[0]
-        reason += f"; {first.plan.layout} needs {size(first.memory.device.peak)} and a margin"
+        reason += f"; {first.plan.sharding} needs {size(first.memory.device.peak)} and a margin"
     return reason

@@ -30,7 +30,7 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
     load = plan_inputs.load(plan)
     on_device, offloaded = states_of(plan, weights, machine.device)
     device = _training(plan, on_device, activations, load, weights)
-    if plan.options.eval_dataset is not None or plan.options.validation_split:
+    if plan_inputs.settings.evaluates:
         evaluating = _evaluating(plan, on_device, activations, load, plan_inputs.data)
         device["evaluation"] = _added(_resting(on_device), evaluating)
     host = {phase: _resting(offloaded) for phase in device}
@@ -41,7 +41,7 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
         for usage in device.values():
             freed = sum(usage.values()) - sum(_resting(on_device).values())
             usage["allocator"] = _GAPS[machine.device] * max(0, freed)
-    runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.stage)
+    runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.sharding.stage)
     if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
         device_pool, host_pool = _pool(merged, runtime, plan_inputs.limit), None
@@ -101,7 +101,7 @@ def _training(
         }
 
     # The first update is what makes the optimizer's moments.
-    owners = plan.batch.world_size if plan.stage else 1
+    owners = plan.mesh.data.size if plan.sharding.stage else 1
     unmade = min(states.optimizer, 4 * moments(plan.options) * weights.trained / owners)
     first = forward(*load.first_step) | {"optimizer": -unmade}
     most_tokens = max(load.tokens, load.first_step[0])
@@ -155,18 +155,20 @@ def _activation_bytes(
 
 def _unreduced(plan: Plan, weights: Weights) -> int:
     """Whole gradients that wait for the step's last micro-batch, beside a layout's own."""
-    is_beside_buckets = not plan.stage and plan.batch.world_size > 1
+    is_beside_buckets = not plan.sharding.stage and plan.mesh.data.size > 1
     return 4 * weights.trained if plan.tradeoffs.reduces_once or is_beside_buckets else 0
 
 
 def _moving_files(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
     """What reading the model and writing checkpoints take on the host."""
     width = 2 if plan.casts_weights else 4
-    staged = width * weights.total if machine.device != "cpu" and not plan.shards_weights else 0
+    staged = (
+        width * weights.total if machine.device != "cpu" and not plan.sharding.shards_weights else 0
+    )
     # A machine holds a mapped file once, though it counts in full in each rank's resident size.
     is_by_process = machine.device == "cpu" and plan.options.memory_limit
     mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
-    share = _checkpoint_bytes(plan, weights) / plan.batch.world_size
+    share = _checkpoint_bytes(plan, weights) / plan.mesh.data.size
     exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
     phases: _Phases = {
         "loading": {"weights": staged, "files": mapped},

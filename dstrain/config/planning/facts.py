@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dstrain.core.distributed.mesh import Axis, Mesh
+
 _WIDTH_KEYS = ("hidden_size", "hidden_sizes", "d_model", "n_embd", "n_embed", "dim", "embed_dim")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
@@ -17,6 +19,10 @@ class Machine:
     has_deepspeed: bool = True
     nodes: int = 1
     host_memory_per_rank: int | None = None  # beside a GPU, if it is known
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(data=Axis(self.world_size))
 
 
 @dataclass(frozen=True)

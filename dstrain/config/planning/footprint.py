@@ -81,7 +81,7 @@ class Load:
     @classmethod
     def at_most(cls, batch: Batch, longest: int) -> "Load":
         """As if every example were the longest."""
-        per_rank = math.ceil(batch.global_size / batch.world_size)
+        per_rank = math.ceil(batch.global_size / batch.data_size)
         tokens = min(batch.micro_size, per_rank) * longest
         return cls(tokens, tokens, math.ceil(per_rank / batch.micro_size), per_rank * longest)
 

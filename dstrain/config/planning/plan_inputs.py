@@ -24,7 +24,7 @@ class PlanInputs:
     @property
     def global_batch(self) -> tuple[int, str]:
         """The examples in a step, and why."""
-        return global_batch_size(self.settings, self.machine.world_size, self.kept_batch_size)
+        return global_batch_size(self.settings, self.machine.mesh.data.size, self.kept_batch_size)
 
     @property
     def total_steps(self) -> int:

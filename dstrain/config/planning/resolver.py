@@ -11,6 +11,7 @@ from dstrain.config.planning.batch import split_batch
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.settings import Settings
+from dstrain.config.planning.sharding import Sharding
 from dstrain.config.planning.zero_sizes import fill_zero_sizes
 from dstrain.config.schedule_kinds import SCHEDULES
 from dstrain.config.values import parse_scalar
@@ -34,7 +35,8 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
         options=options,
         backend=settings.backend,
         precision=settings.precision,
-        batch=split_batch(global_size, micro_size, settings, plan_inputs.machine.world_size),
+        mesh=plan_inputs.machine.mesh,
+        batch=split_batch(global_size, micro_size, settings, plan_inputs.machine.mesh.data.size),
         total_steps=steps,
         warmup_steps=options.warmup_steps or math.ceil(steps * options.warmup_ratio),
         ds=None,
@@ -53,7 +55,8 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
     fill_zero_sizes(ds, model, plan)
     _suit_the_engine(ds, plan)
     _leave_the_rest_to_deepspeed(ds)
-    return replace(plan, ds=ds, notices=(*plan.notices, *ds.notices))
+    notices = (*plan.notices, *ds.notices)
+    return replace(plan, ds=ds, sharding=Sharding.of(ds, plan.backend), notices=notices)
 
 
 def _fill_batch(ds: DSConfig, plan: Plan, settings: Settings, origin: str) -> None:
@@ -180,7 +183,7 @@ def _suit_the_engine(ds: DSConfig, plan: Plan) -> None:
         )
     if ds.stage == 1:
         turn_off(f"{ZERO}.overlap_comm", f"stage 1 cannot overlap when {varying}")
-    if plan.batch.world_size % (ds.literal(f"{ZERO}.zero_hpz_partition_size") or 1):
+    if plan.mesh.data.size % (ds.literal(f"{ZERO}.zero_hpz_partition_size") or 1):
         ds.rewrite(f"{ZERO}.zero_hpz_partition_size", 1, "it must divide the number of ranks")
     if quantised := quantised_collectives(ds):
         ds.note(f"{' and '.join(quantised)}: int8 messages make results depend on the layout")

@@ -1,6 +1,6 @@
 """A plan: every decision about a run, made before any weight is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dstrain.config.ds.ds_config import DSConfig
@@ -8,6 +8,8 @@ from dstrain.config.options import Precision, RunConfig
 from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.breakdown import Memory
 from dstrain.config.planning.settings import Backend
+from dstrain.config.planning.sharding import Sharding
+from dstrain.core.distributed.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,13 @@ class Plan:
     options: RunConfig
     backend: Backend
     precision: Precision
+    mesh: Mesh
     batch: Batch
     total_steps: int
     warmup_steps: int
     ds: DSConfig | None  # the DeepSpeed config as the engine gets it, with origins
     notices: tuple[str, ...]
+    sharding: Sharding = field(default_factory=Sharding)
     tradeoffs: Tradeoffs = Tradeoffs()
     memory: Memory | None = None  # the estimate, once the plan has been sized
     reason: str | None = None  # why this layout, if it was left open
@@ -41,22 +45,9 @@ class Plan:
         return self.ds.tree if self.ds else None
 
     @property
-    def stage(self) -> int:
-        """ZeRO's, as it will run: 0 on DDP, whatever the config says."""
-        return self.ds.stage if self.ds and self.backend == "deepspeed" else 0
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.stage == 3
-
-    @property
     def casts_weights(self) -> bool:
-        """Whether the model is held in half precision. If not, autocast does the casting."""
-        is_autocast = self.ds and self.ds.literal("torch_autocast.enabled")
-        return bool(self.stage and self.precision != "fp32" and not is_autocast)
-
-    def offload_device(self, what: str) -> str | None:
-        return self.ds.offload_device(what) if self.ds and self.stage else None
+        """Return whether the model is held in half precision. If not, autocast does the casting."""
+        return self.precision != "fp32" and not self.sharding.uses_autocast
 
     @property
     def evaluation_limit(self) -> int | None:
@@ -75,11 +66,3 @@ class Plan:
         rate, factor = self.options.learning_rate if own is None else own, self.rate_factor
         scaling = f" ({rate:g} x {factor:.3g}, for this batch size)" if factor != 1 else ""
         return f"{rate * factor:g}{scaling}"
-
-    @property
-    def layout(self) -> str:
-        if self.backend == "ddp" or self.ds is None:
-            return "DDP"
-        devices = {what: self.ds.offload_device(what) for what in ("optimizer", "param")}
-        offloads = [f"{what} offload to {device}" for what, device in devices.items() if device]
-        return ", ".join([f"DeepSpeed ZeRO-{self.ds.stage}", *offloads])

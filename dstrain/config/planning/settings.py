@@ -23,6 +23,7 @@ class Settings:
     ds: DSConfig | None = None
     origins: dict[str, str] = field(default_factory=dict)  # of the options that were given
     notices: tuple[str, ...] = ()
+    evaluates: bool = False
 
     def origin(self, option: str) -> str:
         return self.origins.get(option, f"the default of --{option}")
@@ -38,7 +39,9 @@ class Settings:
         return replace(self, options=self.options.with_options(unset), origins=origins)
 
 
-def settle(options: RunConfig, written: DSConfig | None, machine: Machine) -> Settings:
+def settle(
+    options: RunConfig, written: DSConfig | None, machine: Machine, has_eval_data: bool = False
+) -> Settings:
     """Reconcile the options with a DeepSpeed config. Pure: neither argument is changed."""
     origins = {name: f"--{name}" for name in options.model_fields_set}
     notices: list[str] = []
@@ -48,7 +51,8 @@ def settle(options: RunConfig, written: DSConfig | None, machine: Machine) -> Se
         origins |= {option: f"{path} in {ds.name}" for option, path in sources.items()}
         options = _with_deepspeeds_accumulation(options, ds, origins)
         notices += ds.notices
-    check_consistency(options)
+    evaluates = has_eval_data or options.eval_dataset is not None or bool(options.validation_split)
+    check_consistency(options, evaluates)
     if options.max_steps and options.is_given("num_train_epochs"):
         notices.append("--max_steps sets the length of the run, in place of --num_train_epochs")
 
@@ -63,7 +67,7 @@ def settle(options: RunConfig, written: DSConfig | None, machine: Machine) -> Se
         )
     precision = _choose_precision(options, ds, machine)
     options = _with_optimizer_defaults(options)
-    return Settings(options, backend, precision, ds, origins, tuple(notices))
+    return Settings(options, backend, precision, ds, origins, tuple(notices), evaluates)
 
 
 def _with_deepspeeds_accumulation(

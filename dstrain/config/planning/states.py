@@ -2,20 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from dstrain.config.ds.ds_config import ZERO
 from dstrain.config.options import RunConfig
 from dstrain.config.planning.footprint import Weights
 from dstrain.config.planning.run_plan import Plan
 
-# For a config that leaves these keys out.
-_DEEPSPEEDS_DEFAULTS = {
-    "reduce_bucket_size": 500_000_000,
-    "sub_group_size": 1_000_000_000,
-    "stage3_prefetch_bucket_size": 50_000_000,
-    "stage3_param_persistence_threshold": 100_000,
-    "stage3_model_persistence_threshold": 2**63,
-    "stage3_max_reuse_distance": 1_000_000_000,
-}
 # Tensors of a weight's size in an optimizer's state, where that is not two.
 _MOMENTS = {"sgd": 0, "adafactor": 0, "lion": 1, "asgd": 1, "adagrad": 1, "rmsprop": 1, "muon": 1}
 _ONE_MORE_MOMENT = {
@@ -46,9 +36,13 @@ class States:
 
 def states_of(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
     """Those on the device, and those offloaded to the host."""
-    if not plan.stage:
+    if not plan.sharding.stage:
         return _replicated(plan, weights, device), States()
-    return _stage_3(plan, weights) if plan.stage == 3 else _stages_1_and_2(plan, weights, device)
+    return (
+        _stage_3(plan, weights)
+        if plan.sharding.stage == 3
+        else _stages_1_and_2(plan, weights, device)
+    )
 
 
 def moments(options: RunConfig) -> int:
@@ -61,7 +55,7 @@ def moments(options: RunConfig) -> int:
 
 def _replicated(plan: Plan, weights: Weights, device: str) -> States:
     options, trained, largest = plan.options, 4 * weights.trained, 4 * weights.largest_trained
-    has_buckets = plan.batch.world_size > 1
+    has_buckets = plan.mesh.data.size > 1
     if device == "cpu":
         update = 2 * largest  # the norm is summed in fp64
     else:  # torch's other optimizers work on all tensors at once
@@ -78,20 +72,22 @@ def _replicated(plan: Plan, weights: Weights, device: str) -> States:
 
 def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
     width, summed = _element_bytes(plan)
-    trained, share = weights.trained, weights.trained / plan.batch.world_size
-    bucket = _size(plan, "reduce_bucket_size")
+    trained, share = weights.trained, weights.trained / plan.mesh.data.size
+    bucket = plan.sharding.reduce_bucket
     if device == "cpu":  # where pages that are never written take no memory
         bucket = min(bucket, trained)
-    is_offloaded = plan.offload_device("optimizer")
+    is_offloaded = plan.sharding.optimizer_offload
     on_device = States(
         weights=width * weights.total,
         optimizer=_optimizer_bytes(plan) * share,
-        gradients=summed * (trained if plan.stage == 1 else share),
-        buckets=summed * bucket * (2 if _setting(plan, "overlap_comm") else 1),
+        gradients=summed * (trained if plan.sharding.stage == 1 else share),
+        buckets=summed * bucket * (2 if plan.sharding.overlaps_communication else 1),
         passing=(width + summed) * weights.largest_trained,
         update=max(4 * share, 8 * min(share, weights.largest_trained)),  # a norm is taken in fp64
     )
-    if plan.stage == 1 and summed > width and not is_offloaded:  # DeepSpeed's BF16_Optimizer
+    if (
+        plan.sharding.stage == 1 and summed > width and not is_offloaded
+    ):  # DeepSpeed's BF16_Optimizer
         on_device = replace(
             on_device, gradients=width * trained, gradient_store=summed * trained, update=0
         )
@@ -107,27 +103,27 @@ def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, 
         passing=on_device.passing + 8 * min(share, weights.largest_trained),  # its norm, in fp64
     )
     # Stage 2 sends each gradient on at once, unless it is summed in a wider type.
-    held = on_device.gradients if plan.stage == 1 or summed > width else 0
+    held = on_device.gradients if plan.sharding.stage == 1 or summed > width else 0
     return replace(on_device, optimizer=0, gradients=held, update=0), on_host
 
 
 def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
     width, summed = _element_bytes(plan)
-    ranks = plan.batch.world_size
+    ranks = plan.mesh.data.size
     share = weights.trained / ranks
-    sub_group = min(share, _size(plan, "sub_group_size") + weights.largest_trained / ranks)
+    sub_group = min(share, plan.sharding.sub_group + weights.largest_trained / ranks)
     # A weight stays gathered if the backward pass will be back for it soon enough.
-    awaited = _size(plan, "stage3_max_reuse_distance") / 2
-    fetched = min(_size(plan, "stage3_prefetch_bucket_size"), weights.total)
+    awaited = plan.sharding.reuse_distance / 2
+    fetched = min(plan.sharding.prefetch_bucket, weights.total)
     kept = 0
-    if _size(plan, "stage3_param_persistence_threshold") >= _LEAST_OF_A_MATRIX * weights.total:
-        kept = min(_size(plan, "stage3_model_persistence_threshold"), weights.total)
+    if plan.sharding.largest_persistent >= _LEAST_OF_A_MATRIX * weights.total:
+        kept = min(plan.sharding.all_persistent, weights.total)
     gathered = min(awaited + weights.largest + fetched, weights.total - kept)
     on_device = States(
         weights=width * weights.total / ranks,
         optimizer=_optimizer_bytes(plan) * share,
         gradient_store=summed * share,
-        buckets=summed * min(_size(plan, "reduce_bucket_size"), weights.trained),
+        buckets=summed * min(plan.sharding.reduce_bucket, weights.trained),
         kept=width * kept,
         gathered=width * gathered,
         passing=(width + summed) * weights.largest_trained,
@@ -135,14 +131,14 @@ def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
         update=max(4 * sub_group, 8 * weights.largest_trained / ranks, width * kept),
     )
     on_host = States()
-    if place := plan.offload_device("optimizer"):
+    if place := plan.sharding.optimizer_offload:
         on_host = States(
             optimizer=on_device.optimizer if place == "cpu" else 4 * _NVME_BUFFERS * sub_group,
             gradient_store=on_device.gradient_store,
             buckets=4 * share if place == "cpu" else 0,
         )
         on_device = replace(on_device, optimizer=0, gradient_store=0, update=width * kept)
-    if place := plan.offload_device("param"):
+    if place := plan.sharding.param_offload:
         held = min(on_device.weights, width * 1e9) if place == "nvme" else on_device.weights
         on_device, on_host = replace(on_device, weights=0), replace(on_host, weights=held)
     return on_device, on_host
@@ -155,18 +151,5 @@ def _optimizer_bytes(plan: Plan) -> int:
 
 def _element_bytes(plan: Plan) -> tuple[int, int]:
     """Of a weight, and of a gradient as it is summed."""
-    assert plan.ds is not None
     width = 2 if plan.casts_weights else 4
-    is_wide = plan.ds.literal("data_types.grad_accum_dtype") in ("fp32", "float32", "float")
-    return width, 4 if is_wide else width
-
-
-def _setting(plan: Plan, key: str) -> int | None:
-    assert plan.ds is not None
-    value: int | None = plan.ds.literal(f"{ZERO}.{key}")
-    return value
-
-
-def _size(plan: Plan, key: str) -> int:
-    written = _setting(plan, key)
-    return _DEEPSPEEDS_DEFAULTS[key] if written is None else written
+    return width, 4 if plan.sharding.accumulates_in_fp32 else width

@@ -31,23 +31,27 @@ def step_seconds(plan: Plan, plan_inputs: PlanInputs) -> float:
     recomputed *= 1 + _TILED_SHARE * (tradeoffs.feed_forward_tiles > 1)
     flops = 2 * (weights.total * (2 + recomputed) + weights.trained)
     computing = flops * (load.step_tokens + load.micro_batches * rates.idle_tokens) / rates.flops
-    computing *= 1 + _ZEROS_HOOKS * plan.stage + _FAULTING_IN * (not tradeoffs.reuses_memory)
+    computing *= (
+        1 + _ZEROS_HOOKS * plan.sharding.stage + _FAULTING_IN * (not tradeoffs.reuses_memory)
+    )
 
     width = 2 if plan.casts_weights else 4
-    reductions = load.micro_batches if plan.stage >= 2 and not tradeoffs.reduces_once else 1
+    reductions = (
+        load.micro_batches if plan.sharding.stage >= 2 and not tradeoffs.reduces_once else 1
+    )
     gathered = weights.trained
-    if plan.shards_weights:
+    if plan.sharding.shards_weights:
         released = weights.total - tradeoffs.kept_parameters
         gathered = tradeoffs.kept_parameters + 2 * load.micro_batches * released
     moved = 4 * weights.trained * reductions + width * gathered
     link = rates.within_node if machine.nodes == 1 else rates.between_nodes
-    talking = moved * (1 - 1 / machine.world_size) / link
+    talking = moved * (1 - 1 / plan.mesh.data.size) / link
 
     offloading = 0.0
-    if place := plan.offload_device("optimizer"):
-        share = weights.trained / machine.world_size
+    if place := plan.sharding.optimizer_offload:
+        share = weights.trained / plan.mesh.data.size
         offloading += (4 * reductions + width) * share / _HOST_BYTES_PER_SECOND[place]
         offloading += share / _HOST_UPDATES_PER_SECOND
-    if place := plan.offload_device("param"):
-        offloading += width * gathered / machine.world_size / _HOST_BYTES_PER_SECOND[place]
+    if place := plan.sharding.param_offload:
+        offloading += width * gathered / plan.mesh.data.size / _HOST_BYTES_PER_SECOND[place]
     return computing + talking + offloading

@@ -18,7 +18,6 @@ _SECONDS_TO_FAIL_TOO = 3
 _SECONDS_TO_READ = 10
 _TOLD = "_dstrain_told"
 _failures = itertools.count()  # the same on every rank, since each meets every failure
-_is_broken = False
 
 
 @contextlib.contextmanager
@@ -28,7 +27,7 @@ def propagate_errors(ranks: Ranks, finish: Callable[[], None] = lambda: None) ->
     `finish` is for what the ranks do in the background, and runs before their connections break.
     """
     watchdog = ranks.watchdog
-    watchdog.own.has_failed = _is_broken
+    watchdog.own.has_failed = watchdog.is_broken
     with (
         groups.timing_out(watchdog.backstop),
         watchdog.armed(),
@@ -45,7 +44,7 @@ def _sharing_failure(ranks: Ranks, finish: Callable[[], None]) -> Iterator[None]
         yield
     except Exception as error:
         ranks.watchdog.own.has_failed = True
-        if ranks.size == 1 or _is_broken or getattr(error, _TOLD, False):
+        if ranks.size == 1 or ranks.watchdog.is_broken or getattr(error, _TOLD, False):
             raise
         setattr(error, _TOLD, True)  # so that a block around this one lets it pass
         first, key = None, f"dstrain/failure/{next(_failures)}"
@@ -70,7 +69,6 @@ def portable(error: BaseException, rank: int) -> bytes:
 
 def _first_failure(error: Exception, key: str, ranks: Ranks, finish: Callable[[], None]) -> Any:
     """Another rank's error, if that came before this one."""
-    global _is_broken
     store = dist.distributed_c10d._get_default_store()
     is_first = store.add(f"{key}/failed", 1) == 1
     if is_first:
@@ -78,7 +76,7 @@ def _first_failure(error: Exception, key: str, ranks: Ranks, finish: Callable[[]
     first = None if is_first else pickle.loads(store.get(key))
     store.add(f"{key}/read", 1)
     if not _have_all_read(store, key, ranks, _SECONDS_TO_FAIL_TOO):
-        _is_broken = True
+        ranks.watchdog.is_broken = True
         finish()
         groups.hang_up()
         _have_all_read(store, key, ranks, _SECONDS_TO_READ)  # the store may end with this process

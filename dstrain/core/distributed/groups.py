@@ -15,9 +15,20 @@ _UNUSED_TAG = 7357
 _patient: set[Any] = set()
 
 
-def new_control_group() -> Any:
+def new_control_group(on_shutdown: ExitStack) -> Any:
     _patient.add(group := dist.new_group(backend="gloo", timeout=_PATIENCE))
+    on_shutdown.callback(destroy, group)
     return group
+
+
+def exists(group: Any) -> bool:
+    return group in c10d._world.pg_map
+
+
+def destroy(group: Any) -> None:
+    _patient.discard(group)
+    if exists(group):  # The user may have destroyed it already.
+        dist.destroy_process_group(group)
 
 
 @contextmanager

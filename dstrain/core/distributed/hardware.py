@@ -1,7 +1,6 @@
 """The devices and cores of this machine."""
 
-import ctypes
-import gc
+import contextlib
 import os
 import platform
 import re
@@ -13,20 +12,12 @@ import psutil
 import torch
 
 from dstrain.core.distributed.environment import LocalRankInfo
-from dstrain.core.distributed.huge_pages import ask_for_huge_pages
 from dstrain.core.errors import UserError
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from malloc.h
-_KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_ARENA_MAX: 1}
-_RETURNING = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**17, _M_TRIM_THRESHOLD: 2**21}
-_is_keeping = False
 
 
 def claim_device(local: LocalRankInfo) -> torch.device:
-    """Take this rank's GPU if there are GPUs, and its share of the cores."""
-    _share_cores(local.local_size)
+    """Take this rank's GPU if there are GPUs."""
     if not torch.cuda.is_available():
-        keep_freed_memory(True)
         return torch.device("cpu")
     if local.local_size > (count := torch.cuda.device_count()):
         raise UserError(
@@ -45,39 +36,12 @@ def core_count() -> int:
     return physical
 
 
-def _share_cores(local_size: int) -> None:
+def share_cores(local_size: int) -> None:
+    """Give torch this rank's share of the cores, unless the user has set OMP_NUM_THREADS."""
     chosen = os.environ.get("OMP_NUM_THREADS")
     is_torchrun_default = chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ and local_size > 1
     if not chosen or is_torchrun_default:
         torch.set_num_threads(max(1, core_count() // local_size))
-
-
-def keep_freed_memory(is_kept: bool) -> None:
-    """Have glibc reuse freed tensors, as torch does on a GPU, instead of faulting in new pages.
-
-    That is faster, but leaves gaps. Otherwise a tensor's pages go back as soon as it is freed.
-    """
-    global _is_keeping
-    is_users_choice = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_users_choice and is_kept != _is_keeping:
-        for parameter, value in (_KEEPING if is_kept else _RETURNING).items():
-            ctypes.CDLL(None).mallopt(parameter, value)
-        _is_keeping = is_kept
-        _trim_heap()
-
-
-def release_cached_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
-    elif platform.libc_ver()[0] == "glibc":
-        _trim_heap()
-
-
-def _trim_heap() -> None:
-    ctypes.CDLL(None).malloc_trim(0)
-    if _is_keeping:
-        ask_for_huge_pages(host_memory() // 2)
 
 
 def cpu_features() -> set[str]:
@@ -127,6 +91,14 @@ def peak_memory() -> tuple[int, int]:
     free, total = torch.cuda.mem_get_info()
     beside_torchs = total - free - torch.cuda.memory_reserved()  # the context, NCCL, other programs
     return torch.cuda.max_memory_reserved() + beside_torchs, host
+
+
+def reset_peak_memory() -> None:
+    """Start the peak from what is held now, so that an earlier run's is not reported again."""
+    with contextlib.suppress(OSError):  # Only Linux can reset the peak resident size.
+        Path("/proc/self/clear_refs").write_text("5")
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
 
 
 def _limited_groups() -> Iterator[tuple[Path, int]]:

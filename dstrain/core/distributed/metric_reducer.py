@@ -20,7 +20,7 @@ class MetricReducer:
     _sizes: dict[str, int] = field(default_factory=dict)
 
     def __call__(self, sums: Mapping[str, Tensor]) -> dict[str, list[float]]:
-        if self.ranks.size == 1:
+        if self.ranks.mesh.data.size == 1:
             return {name: sums[name].flatten().double().tolist() for name in sorted(sums)}
         news = {name: sums[name].numel() for name in sums.keys() - self._sizes.keys()}
         flat = torch.zeros(
@@ -32,7 +32,7 @@ class MetricReducer:
         for name, part in zip(self._sizes, parts, strict=True):
             if name in sums:
                 part.copy_(sums[name].detach().flatten())
-        dist.all_reduce(flat)
+        dist.all_reduce(flat, group=self.ranks.mesh.data.group)
         any_news, *parts = flat.cpu().split(sizes)
         if not any_news:
             return {name: part.tolist() for name, part in zip(self._sizes, parts, strict=True)}

@@ -6,6 +6,8 @@ import time
 
 import torch
 
+from dstrain.core.tensors import DTYPES
+
 # Dense TFLOP/s from the makers' data sheets: in bf16 or fp16, in TF32, and in fp32.
 # A card takes the first name that is part of its own.
 _GPUS = {
@@ -22,7 +24,6 @@ _GPUS = {
     "RTX 4090": (165, 82.6, 82.6),
     "MI300X": (1307, 653, 163),
 }
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SECONDS_A_PRODUCT = 0.01  # a shorter one would not show the full rate
 _PRODUCTS = 9
 
@@ -50,7 +51,7 @@ def measured_flops(device: torch.device, precision: str, products: int = _PRODUC
 
 
 def _time_products(size: int, device: torch.device, precision: str, count: int) -> list[float]:
-    left, right, product = torch.full((3, size, size), 0.3, dtype=_DTYPES[precision], device=device)
+    left, right, product = torch.full((3, size, size), 0.3, dtype=DTYPES[precision], device=device)
     seconds = []
     for _ in range(count):
         began = time.perf_counter()

@@ -2,12 +2,13 @@
 
 import atexit
 import functools
+import itertools
 import json
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -21,6 +22,7 @@ from filelock import FileLock
 from dstrain.core.distributed import groups, heartbeat
 from dstrain.core.distributed.environment import LocalRankInfo, RankLost, is_launched
 from dstrain.core.distributed.hardware import claim_device
+from dstrain.core.distributed.mesh import Axis, Mesh
 from dstrain.core.distributed.watchdog import DEFAULT_TIMEOUT, Watchdog
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import cache_folder, fingerprint
@@ -33,6 +35,7 @@ T = TypeVar("T")
 
 _SHORTEST_TIMEOUT = 10
 _SECONDS_TO_SETTLE = 0.2
+_on_shutdown, _generations = ExitStack(), itertools.count()
 _init_method: str | None = None  # that the process group was started with, if by this module
 
 
@@ -42,6 +45,8 @@ class Ranks:
     size: int
     local: LocalRankInfo
     device: torch.device
+    mesh: Mesh
+    on_shutdown: ExitStack  # What `shutdown` has to undo.
     watchdog: Watchdog
     _control_group: Any
     _is_background: bool = False
@@ -50,18 +55,23 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_shut_down(self) -> bool:
+        return not groups.exists(self._control_group)
+
     @functools.cached_property
     def for_background(self) -> "Ranks":
         """The same ranks on a channel of their own, for a thread that runs beside the loop."""
-        return replace(self, _control_group=groups.new_control_group(), _is_background=True)
+        group = groups.new_control_group(self.on_shutdown)
+        return replace(self, _control_group=group, _is_background=True)
 
-    def all_reduce(self, values: Sequence[Any]) -> list[float]:
-        """Total each number, or one-element tensor, over all ranks."""
-        if self.size == 1:
+    def all_reduce(self, values: Sequence[Any], axis: Axis | None = None) -> list[float]:
+        """Total each number, or one-element tensor, over a mesh axis or else all ranks."""
+        if (axis or self).size == 1:
             return list(map(float, values))
         scalars = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
         totals = torch.stack(scalars)
-        dist.all_reduce(totals)
+        dist.all_reduce(totals, group=axis and axis.group)
         return totals.tolist()
 
     def barrier(self) -> None:
@@ -154,6 +164,20 @@ def join() -> Ranks:
     return _ranks_of(dist.group.WORLD)
 
 
+def shutdown() -> None:
+    """End the process group that dstrain started, with its watchdog. Call it on every rank.
+
+    The group is all that outlives a call to dstrain, and it also ends with the process. A group
+    that your own code started is left running. A later call starts a new group, but a Trainer that
+    was made before cannot be used again.
+
+    Example:
+        >>> dstrain.train("run.yaml")
+        >>> dstrain.shutdown()
+    """
+    _on_shutdown.close()
+
+
 def join_as_asked(options: "RunConfig") -> Ranks:
     backend, method = options.ddp_backend, options.ddp_init_method
     if backend == "nccl" and not torch.cuda.is_available():
@@ -184,10 +208,10 @@ def _start_process_group(backend: str | None, method: str | None, seconds: float
     rank, size = int(place.get("RANK", 0)), int(place.get("WORLD_SIZE", 1))
     timeout = timedelta(seconds=seconds)
     try:
+        store = dist.HashStore() if not has_peers else _store(method, rank, size, timeout)
         dist.init_process_group(
             backend or ("nccl" if torch.cuda.is_available() else "gloo"),
-            init_method=method,
-            store=None if has_peers else dist.HashStore(),
+            store=dist.PrefixStore(f"dstrain/{next(_generations)}", store),
             rank=rank,
             world_size=size,
             timeout=timeout,
@@ -204,19 +228,32 @@ def _start_process_group(backend: str | None, method: str | None, seconds: float
             "the network between the machines."
         ) from None
     _init_method = method
+    _on_shutdown.callback(groups.destroy, dist.group.WORLD)
+
+
+@functools.cache
+def _store(method: str | None, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Keep the store past a shutdown, or a rank that starts again could reach a closing one."""
+    store: dist.Store = next(dist.rendezvous(method or "env://", rank, size, timeout=timeout))[0]
+    store.set_timeout(timeout)
+    return store
 
 
 @functools.cache
 def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     rank, size = world.rank(), world.size()
+    _on_shutdown.callback(_ranks_of.cache_clear)
     if rank:
-        messages.mute()
+        messages.set_speaking(False)
+        _on_shutdown.callback(messages.set_speaking, True)
     # gloo's threads need the GIL to let go of the last collective's tensors. One that gets it only
     # once Python is shutting down aborts the process, after a run that went well.
     atexit.register(time.sleep, _SECONDS_TO_SETTLE)
     local = LocalRankInfo.of(rank, size)
     watchdog = Watchdog(rank, local.local_rank)
-    ranks = Ranks(rank, size, local, claim_device(local), watchdog, groups.new_control_group())
+    device, mesh = claim_device(local), Mesh(data=Axis(size, rank))
+    control_group = groups.new_control_group(_on_shutdown)
+    ranks = Ranks(rank, size, local, device, mesh, _on_shutdown, watchdog, control_group)
     if size > 1:
         _start_watchdog(ranks)
     return ranks
@@ -227,7 +264,7 @@ def _start_watchdog(ranks: Ranks) -> None:
     given = urlsplit(_init_method or "").hostname, os.environ.get("MASTER_ADDR")
     addresses = [*filter(None, given), ranks.watchdog.hosts[0]]
     if connected := heartbeat.connect(ranks.rank, addresses, ranks.gather):
-        ranks.watchdog.start(connected)
+        _on_shutdown.callback(ranks.watchdog.start(connected))
     else:
         messages.notice(
             f"not every rank can connect to rank 0 at {addresses[0]}, so a lost rank will not be "

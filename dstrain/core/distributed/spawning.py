@@ -75,11 +75,13 @@ def _visible(devices: Sequence[int]) -> str:
 
 def _serve() -> None:
     from dstrain.core.distributed.failure import portable, propagate_errors
+    from dstrain.core.distributed.hardware import share_cores
     from dstrain.core.distributed.ranks import join
 
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     try:
         with propagate_errors(join()):
+            share_cores(join().local.local_size)
             function, args = pickle.loads((folder / "call").read_bytes())
             (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(function(*args)))
             join().gather(None)  # rank 0 hosts the store, so it must not leave first

@@ -103,8 +103,10 @@ class Watchdog:
         self._duties, self._counting = 0, threading.Lock()
         self._verdict: str | None = None
         self._has_waited = False
+        self.is_broken = False  # This rank has closed its connections after a failure.
 
-    def start(self, lines: Mapping[int, HeartbeatSocket]) -> None:
+    def start(self, lines: Mapping[int, HeartbeatSocket]) -> Callable[[], None]:
+        """Start the heartbeat thread, and return the function that stops it."""
         self._lines = lines
         self._peers |= {rank: Peer() for rank in lines}
         stop = threading.Event()
@@ -113,8 +115,13 @@ class Watchdog:
             target=self._keep, args=(stop, os.dup(2)), name="dstrain-watch", daemon=True
         )
         thread.start()
-        atexit.register(thread.join)
-        atexit.register(stop.set)
+
+        @atexit.register
+        def end() -> None:
+            stop.set()
+            thread.join()
+
+        return end
 
     @property
     def backstop(self) -> timedelta:

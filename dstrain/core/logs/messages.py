@@ -12,10 +12,10 @@ _speaking = True
 _is_muted = False
 
 
-def mute() -> None:
-    """Leave this process only its log file, because another rank speaks for the run."""
+def set_speaking(is_speaking: bool) -> None:
+    """Turn this process's console on or off. Every rank but rank 0 has only its log file."""
     global _speaking
-    _speaking = False
+    _speaking = is_speaking
 
 
 @contextlib.contextmanager

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from dstrain.config.options import RunConfig, options_where
-from dstrain.config.tasks import applies
+from dstrain.config.options import RunConfig
 from dstrain.core import limits
 from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
+from dstrain.data.classes import Classes
 from dstrain.data.examples import Item, Tokens
 from dstrain.data.rows import BadColumns, BadRow, Row
 from dstrain.data.shapes import Fields
 
-_NOT_IN_THE_FINGERPRINT = ("packing", "chat_template_path", "max_length")
+_READ_BY_ALL = ("added_tokens", "truncation_mode")
 
 
 @dataclass
@@ -34,8 +34,10 @@ class Encoder(ABC):
     max_length: int
     vocabulary: int
     is_predicting: bool = False  # then every row gives one example, which has no target
+    classes: Classes | None = None  # A classifier's, once the training rows have been read.
 
-    task: ClassVar[str]
+    row_options: ClassVar[tuple[str, ...]]  # The options that it reads and other encoders may not.
+    predicts_for_lines: ClassVar[bool] = False  # If so, each line of a .txt file is a row.
 
     @property
     @abstractmethod
@@ -93,11 +95,8 @@ class Encoder(ABC):
     def _deciding(self) -> list[Any]:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        options = {
-            name: getattr(self.options, name)
-            for name in options_where("group", "Examples")
-            if name not in _NOT_IN_THE_FINGERPRINT and applies(name, self.task)
-        }
+        names = {*_READ_BY_ALL, *self.row_options} - {"chat_template_path"}  # Its text is below.
+        options = {name: getattr(self.options, name) for name in names}
         specials = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         return [rules, specials, tokenizer.chat_template, options, self.max_length, self.vocabulary]
 

@@ -27,11 +27,11 @@ _LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "sentiment",
 
 @dataclass(frozen=True)
 class LabelledEncoder(Encoder):
-    classes: Classes | None = None  # None until the training rows have been read
     models_own: Classes | None = None
     counts_stops: bool = False  # BART and T5 need as many stop tokens in every row of a batch
 
-    task = "classification"
+    row_options = ("text_column", "text_pair_column", "label_column")
+    predicts_for_lines = True
 
     @property
     def kind(self) -> type[Item]:

@@ -4,7 +4,7 @@ import bisect
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,9 +16,16 @@ from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
 from dstrain.data.rows import BadRow, Text
 from dstrain.data.shapes import Fields, Pair, Recogniser, Shape
 
+CHAT_OPTIONS = ("messages_column", "prompt_column", "wrap_in_chat_template", "chat_template_path")
+
 
 class LanguageEncoder(Encoder):
-    task = "causal_lm"
+    row_options: ClassVar[tuple[str, ...]] = (
+        *CHAT_OPTIONS,
+        "text_column",
+        "completion_column",
+        "train_on",
+    )
 
     @property
     def kind(self) -> type[Item]:

@@ -9,7 +9,7 @@ import numpy as np
 from dstrain.config.options import RunConfig
 from dstrain.data.cells import Fields, as_text, folded, from_json, is_empty
 from dstrain.data.chat import Conversation, Message, shared_length
-from dstrain.data.encoders.language import LanguageEncoder
+from dstrain.data.encoders.language import CHAT_OPTIONS, LanguageEncoder
 from dstrain.data.examples import IGNORED, Example, Item, Preference
 from dstrain.data.marks import REJECTED_COLUMNS, check_preference_row, check_prompt_row
 from dstrain.data.rows import BadRow
@@ -49,7 +49,7 @@ def answer_columns(fields: Fields, options: RunConfig) -> tuple[str, ...] | None
 
 
 class PreferenceEncoder(LanguageEncoder):
-    task = "dpo"
+    row_options = (*CHAT_OPTIONS, "chosen_column", "rejected_column")
 
     @property
     def kind(self) -> type[Item]:

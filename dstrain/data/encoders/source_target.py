@@ -19,7 +19,7 @@ _COLUMNS = (
 
 
 class Seq2SeqEncoder(Encoder):
-    task = "seq2seq"
+    row_options = ("prompt_column", "completion_column")
 
     @property
     def kind(self) -> type[Item]:

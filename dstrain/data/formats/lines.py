@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,6 @@ import pyarrow
 
 from dstrain.core import limits
 from dstrain.core.errors import UserError, first_line
-from dstrain.core.files import encoding_of
 from dstrain.data.rows import Bookmark, Row, Text
 
 COMPRESSED = (".gz", ".zst", ".zstd")
@@ -124,7 +124,7 @@ def _skip(file: IO[bytes], count: int) -> None:
 
 def _with_byte_order(head: bytes) -> str:
     """The encoding by a name that needs no byte order mark, so that reading can start anywhere."""
-    encoding = encoding_of(head).removesuffix("-sig")
+    encoding = json.detect_encoding(head).removesuffix("-sig")
     if encoding not in ("utf-16", "utf-32"):
         return encoding
     return f"{encoding}-le" if head.startswith(codecs.BOM_UTF16_LE) else f"{encoding}-be"

@@ -8,7 +8,7 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -23,8 +23,10 @@ from dstrain.config.planning.resolver import quantised_collectives
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, first_line
+from dstrain.core.process import override, patch_during_calls
 from dstrain.core.protocols import Inference
-from dstrain.engines.base import DTYPES, BaseEngine
+from dstrain.core.tensors import DTYPES
+from dstrain.engines.base import BaseEngine
 from dstrain.engines.ddp import PlainInference
 from dstrain.engines.loss_scale import LossScale
 
@@ -49,11 +51,7 @@ class DeepSpeedBackend:
         assert plan.ds is not None
         self._plan, self._ds, self._ranks = plan, plan.ds, ranks
         with ranks.sync_errors():
-            _import_deepspeed(ranks)
-        from dstrain.engines.zero import internals
-
-        internals.join_process_group()
-        with ranks.sync_errors():
+            patch_during_calls(_using_deepspeed, ranks)
             _check_machine(plan, self._ds, ranks)
 
     @functools.cached_property
@@ -69,7 +67,7 @@ class DeepSpeedBackend:
     def load(self, load_model: Callable[[torch.dtype], T]) -> T:
         is_cast = any(self._ds.get(f"{name}.enabled") for name in ("bf16", "fp16"))
         dtype = DTYPES[self._plan.precision] if is_cast else torch.float32
-        if self._ds.stage < 3:
+        if not self._plan.sharding.shards_weights:
             with self._ranks.sync_errors():
                 return load_model(dtype)
         # transformers keeps only a weak reference, so this name must outlive the load.
@@ -88,14 +86,14 @@ class DeepSpeedBackend:
     def inference(self, model: nn.Module) -> Inference:
         from dstrain.engines.zero.engine import ShardedInference
 
-        if self._ds.stage < 3:  # which shard only what training needs
+        if not self._plan.sharding.shards_weights:  # which shard only what training needs
             return PlainInference(model.to(self._ranks.device).eval(), self._plan, self._ranks)
         return ShardedInference(model, self._plan)
 
     def build(self, build_model: Callable[[], T]) -> T:
         from dstrain.engines.zero.building import build_sharded
 
-        if self._ds.stage < 3:
+        if not self._plan.sharding.shards_weights:
             return build_model()
         return self.load(lambda _: cast(T, build_sharded(build_model, self._ds.tree)))
 
@@ -111,20 +109,32 @@ class DeepSpeedBackend:
         return ZeroEngine(model, optimizer, self._plan, self._ranks, loss_scale)
 
 
-def _import_deepspeed(ranks: Ranks) -> None:
-    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
-    os.environ["LOCAL_RANK"] = str(ranks.local.local_rank)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            from deepspeed.utils import logger
-    except Exception as error:
-        raise UserError(
-            f"DeepSpeed is installed but fails to import: {first_line(error)}\n"
-            "Reinstall it, or pass --backend ddp to train without it."
-        ) from None
-    logger.setLevel(logging.ERROR)
-    # About the names that DeepSpeed calls; a user can do nothing about them.
-    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+@contextlib.contextmanager
+def _using_deepspeed(ranks: Ranks) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        device = os.environ.get("DS_ACCELERATOR", ranks.device.type)
+        override(os.environ, undo, DS_ACCELERATOR=device, LOCAL_RANK=str(ranks.local.local_rank))
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                from deepspeed.utils import logger
+        except Exception as error:
+            raise UserError(
+                f"DeepSpeed is installed but fails to import: {first_line(error)}\n"
+                "Reinstall it, or pass --backend ddp to train without it."
+            ) from None
+        from dstrain.engines.zero import internals
+
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        # These are about names that DeepSpeed calls, so a user can do nothing about them.
+        warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+        undo.callback(_remove_filter, warnings.filters[0])
+        internals.join_process_group(undo, ranks.on_shutdown)
+        yield
+
+
+def _remove_filter(entry: Any) -> None:
+    warnings.filters = [one for one in warnings.filters if one != entry]
 
 
 def _check_machine(plan: Plan, ds: DSConfig, ranks: Ranks) -> None:

@@ -1,5 +1,6 @@
 """Compiling DeepSpeed's kernels on first use, without surprises and without waiting for ever."""
 
+import contextlib
 import ctypes.util
 import os
 import re
@@ -23,6 +24,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import first_line
 from dstrain.core.files import cache_folder, checksum, fingerprint, write_atomically
 from dstrain.core.logs.messages import notice, say
+from dstrain.core.process import override
 
 LOCK_PATIENCE_SECONDS = 30
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
@@ -95,17 +97,12 @@ def _build_environment() -> Iterator[Path]:
     # Kernels are built for the exact processor, and a home folder is often shared by several kinds.
     setup = [torch.__version__, deepspeed.__file__, deepspeed.__version__, sorted(cpu_features())]
     root = Path(os.environ.get(_FOLDER_VARIABLE) or cache_folder() / "kernels" / fingerprint(setup))
-    before = {name: os.environ.get(name) for name in ("PATH", _FOLDER_VARIABLE)}
     # pip puts ninja beside Python. It must be that one whether or not the environment is
     # activated, because another version of ninja would build everything again.
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), before["PATH"] or ""])
-    os.environ[_FOLDER_VARIABLE] = str(root)
-    try:
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    with contextlib.ExitStack() as undo:
+        override(os.environ, undo, PATH=path, **{_FOLDER_VARIABLE: str(root)})
         yield root
-    finally:
-        for name, value in before.items():
-            del os.environ[name]
-            os.environ.update({} if value is None else {name: value})
 
 
 def _missing_tool(op: str) -> str | None:

@@ -20,13 +20,13 @@ from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Entry, Slice
+from dstrain.core.tensors import LEAF_MODULE
 from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.runner import Runner, set_training
 from dstrain.engines.unused import uneven_blocks
 from dstrain.engines.zero import internals
 from dstrain.engines.zero.holding import HeldGradients
-from dstrain.models.mixers import mixers_of
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class ZeroEngine(BaseEngine):
         if self._engine.fp16_enabled():
             internals.fix_loss_scale(self._engine, self.loss_scale.value)
         # DeepSpeed averages over ranks, where shares must add up.
-        self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
+        self._engine.backward(loss * self.ranks.mesh.data.size, scale_wrt_gas=False)
 
     def close(self) -> None:
         super().close()
@@ -159,9 +159,9 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
                 f"ZeRO-3 takes the model's dtype from its first parameter, but {name} is "
                 f"{first.dtype}\nMake it a buffer, or use stage 2 or lower."
             )
-        for mixer in mixers_of(runner.model):
-            # Likewise, since each rank runs a mixer's parts once for each of its own batches.
-            deepspeed.utils.set_z3_leaf_module(mixer, True)
+        for module in runner.model.modules():
+            if getattr(module, LEAF_MODULE, False):
+                deepspeed.utils.set_z3_leaf_module(module, True)
     for offload in map(config["zero_optimization"].get, ("offload_optimizer", "offload_param")):
         if offload and offload.get("nvme_path"):  # DeepSpeed opens its swap files at every step
             offload["nvme_path"] = str(Path(offload["nvme_path"]).absolute())

@@ -1,7 +1,7 @@
 """All that reaches into DeepSpeed's private attributes. pyproject.toml bounds its version."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.core.errors import UserError
+from dstrain.core.process import override
 from dstrain.engines.zero import gloo
 
 
@@ -153,13 +154,18 @@ def forget_trace(engine: Any) -> None:
             coordinator._invalidate_trace()
 
 
-def join_process_group() -> None:
+def join_process_group(undo: ExitStack, on_shutdown: ExitStack) -> None:
+    """Give DeepSpeed the existing process group, and faster gloo collectives until `undo`."""
+    comm, ops = deepspeed.comm.comm, deepspeed.ops.__compatible_ops__
     # On a CPU, DeepSpeed would first compile a shared-memory op that only its inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    override(ops, undo, deepspeed_shm_comm=False)
+    if comm.cdb is None:
+        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        on_shutdown.callback(setattr, comm, "cdb", None)
+        on_shutdown.callback(deepspeed.utils.groups._release_process_group_references)
     if dist.get_backend() == "gloo":
-        deepspeed.comm.comm.cdb.reduce_scatter_function = gloo.reduce_scatter
-        deepspeed.comm.comm.cdb.all_gather_function = gloo.all_gather
+        override(vars(comm.cdb), undo, reduce_scatter_function=gloo.reduce_scatter)
+        override(vars(comm.cdb), undo, all_gather_function=gloo.all_gather)
 
 
 def fix_loss_scale(engine: Any, value: float) -> None:

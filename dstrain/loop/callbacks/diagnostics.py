@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from dstrain.core.distributed.hardware import peak_memory, release_cached_memory
+from dstrain.core.distributed.hardware import peak_memory
+from dstrain.core.distributed.malloc import release_cached_memory
 from dstrain.core.files import append_if_possible
 from dstrain.core.protocols import Callback, Metrics, Progress
 from dstrain.core.run_logs import forget_steps_after

@@ -11,7 +11,6 @@ from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.facts import Position
 from dstrain.config.planning.footprint import Load
 from dstrain.data.corpus import Corpus
-from dstrain.data.examples import Preference, Seq2SeqExample
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.paths import lay_out
 
@@ -31,7 +30,7 @@ def heaviest_load(
         scheduler.packed,
         Load.at_most(batch, longest),
     )
-    if scheduler.limits_padding and global_size > batch.world_size:  # unlike lengths run apart
+    if scheduler.limits_padding and global_size > batch.data_size:  # unlike lengths run apart
         bound = replace(bound, micro_batches=max(2, bound.micro_batches))
     count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
@@ -47,7 +46,7 @@ def heaviest_load(
         for step, assignment in zip(steps, assignments, strict=True)
     ]
     micro_batches = max(map(len, assignments))
-    step_tokens = max(sum(map(len, step)) for step in steps) // scheduler.world_size
+    step_tokens = max(sum(map(len, step)) for step in steps) // scheduler.data_size
     if count == total_steps:
         first, later = (_fullest(part, scheduler) for part in (hands[:1], hands[1:]))
         return Load(*later, micro_batches, step_tokens, first)
@@ -57,7 +56,7 @@ def heaviest_load(
     rooms = (
         cost_model.costs(step, longest).rooms if is_packed else map(len, step) for step in steps
     )
-    in_a_step = max(map(sum, rooms)) / scheduler.world_size * _UNSEEN_STEPS
+    in_a_step = max(map(sum, rooms)) / scheduler.data_size * _UNSEEN_STEPS
     # A lighter step may need a micro-batch less, and so fill the others more.
     heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
     most = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
@@ -71,12 +70,7 @@ def _fullest(steps: Sequence[Any], scheduler: MicroBatchScheduler) -> tuple[int,
     hands = itertools.chain(*steps)
     fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _priced(hand, scheduler))
     tokens = max((_tokens(hand, scheduler) for hand in fullest), default=0)
-    return tokens, max(map(_targets, fullest), default=0)
-
-
-def _targets(hand: Sequence[Any]) -> int:
-    counts = [example.num_targets for example in hand]
-    return int(len(hand) * max(counts) if isinstance(hand[0], Seq2SeqExample) else sum(counts))
+    return tokens, max((hand[0].padded_size(hand)[1] for hand in fullest), default=0)
 
 
 def _priced(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
@@ -89,14 +83,9 @@ def _priced(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
 
 def _tokens(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     """As the model gets them: padded, or with what examples share counted once."""
-    if isinstance(hand[0], Seq2SeqExample):
-        sides = zip(*(example.to_arrays() for example in hand), strict=True)
-        return len(hand) * sum(max(map(len, side)) for side in sides)
-    if scheduler.packed and scheduler.cost_model.mixer_chunk:
-        return _priced(hand, scheduler)
-    if isinstance(hand[0], Preference):
-        hand = [answer for pair in hand for answer in (pair.chosen, pair.rejected)]
     if not scheduler.packed:
+        return int(hand[0].padded_size(hand)[0])
+    if scheduler.cost_model.mixer_chunk:
         return _priced(hand, scheduler)
-    _, row = lay_out(hand)
+    _, row = lay_out([sequence for example in hand for sequence in example.sequences])
     return sum(row.lengths) + round(scheduler.cost_model.borrowed * sum(row.borrowed))

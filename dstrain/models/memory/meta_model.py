@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,27 +11,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from dstrain.config.planning.footprint import Weights
 from dstrain.core.logs.messages import muted
 from dstrain.core.tensors import full_shape
-from dstrain.models import loading
-from dstrain.models.dropout import disable_dropout
+from dstrain.models.converters import Conversion, convert
 from dstrain.models.model_spec import ModelSpec
 
 
 def trainable_meta_model(spec: ModelSpec) -> Any:
-    source, options = spec.source, spec.options
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        meta_model = spec.meta_model()
-        grown = loading.fit_vocabulary(meta_model, spec)
-        loading.freeze_all_but_the_text_model(meta_model)
-        if options.use_peft or source.adapter:
-            from dstrain.models import lora  # peft is slow to import
-
-            with muted():  # the real model's adapter gives the same notices
-                lora.add_adapter(meta_model, spec, grown, nullcontext)
-            loading.freeze_all_but_the_text_model(meta_model)
-    if options.disable_dropout:
-        disable_dropout(meta_model)
-    loading.freeze(meta_model, options.freeze)
-    return meta_model.train()
+    """Return the model on the meta device, after the converters that the real one will get."""
+    # It is muted because the real model gives the same notices.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), muted():
+        return convert(spec.meta_model(), Conversion(spec, is_meta=True)).train()
 
 
 def count_weights(model: nn.Module) -> Weights:

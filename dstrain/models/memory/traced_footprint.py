@@ -3,21 +3,17 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dstrain.config.planning.batch import Batch
-from dstrain.config.planning.facts import Position
 from dstrain.config.planning.footprint import Activations, Load, Weights
 from dstrain.core.logs import log_file
+from dstrain.core.tensors import DTYPES
 from dstrain.data.corpus import Corpus
-from dstrain.data.examples import Example, Seq2SeqExample
-from dstrain.engines.base import DTYPES
 from dstrain.models import head
 from dstrain.models.memory.loads import heaviest_load
 from dstrain.models.memory.meta_model import count_weights, trainable_meta_model
@@ -25,15 +21,10 @@ from dstrain.models.memory.tracing import Tracer
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 from dstrain.models.scheduling import scheduler_for
-from dstrain.models.tasks.padding import masked_inputs
-from dstrain.models.tasks.seq2seq import Seq2Seq
 from dstrain.models.unsupported import Unsupported
 
-_CPU = torch.device("cpu")
 _WORTH_TRACING = 2**23  # bytes of activations for the longest example, by the rule of thumb
 _COPIES_OF_LOGITS = 3  # the scores, their log-probabilities and the gradient
-_TARGETS_TRACED = 23
-_EXAMPLES_FOR_PROPORTIONS = 256
 
 
 class TracedFootprint:
@@ -71,7 +62,7 @@ class TracedFootprint:
     def _choose_path(self) -> ForwardPath | None:
         """The first that can be installed. The probe, which needs weights, has the last word."""
         options = self._spec.options
-        if options.task not in ("causal_lm", "dpo"):
+        if not self._spec.task.is_decoder:
             return None
         tuned = replace(ForwardPath.tuned(self._meta_model, options), skips_rows=False)
         for path in (tuned, replace(tuned, packed=False)):
@@ -83,15 +74,21 @@ class TracedFootprint:
 
     def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
         guess = Activations.by_rule_of_thumb(self._shape, dtype.itemsize, None)
-        if self._spec.options.task != "classification":
+        if self._spec.task.generates:
             vocabulary = self._meta_model.config.get_text_config().vocab_size
             guess = replace(guess, logits=_COPIES_OF_LOGITS * 4 * vocabulary)
         if (guess.layers + guess.logits) * self._corpus.shape.longest < _WORTH_TRACING:
             return guess
         is_mixed = dtype != torch.float32 and not casts_weights
+        limit = self._corpus.encoder.max_length
+
+        def tokens(length: int) -> Any:
+            return np.ones(self._tracer.unambiguous(min(length, limit), limit), np.int32)
+
         try:
+            sample = self._spec.task.trace_sample(self._corpus, self._path, tokens)
             return self._tracer.trace(
-                *self._work(), torch.float32 if is_mixed else dtype, dtype if is_mixed else None
+                *sample, torch.float32 if is_mixed else dtype, dtype if is_mixed else None
             )
         except Unsupported as reason:
             return replace(guess, untraced_because=f"the model cannot be traced: {reason}")
@@ -109,41 +106,6 @@ class TracedFootprint:
             outside=traced.outside + 2 * 4 * self._shape.hidden_size,
             logit_rows=max(1, head.CHUNK_ELEMENTS[self._device] // vocabulary),
         )
-
-    def _work(self) -> tuple[Callable[[Any], Tensor], int, int]:
-        """The loss of one long example, its tokens and its targets."""
-        task, path = self._spec.options.task, self._path
-        limit = self._corpus.encoder.max_length
-
-        def tokens(length: int) -> Any:
-            return np.ones(self._tracer.unambiguous(min(length, limit), limit), np.int32)
-
-        if task == "seq2seq":
-            pair, seq2seq = Seq2SeqExample(*map(tokens, self._sides())), Seq2Seq(0, _CPU)
-            return (
-                lambda model: seq2seq.sums(model, seq2seq.collate([pair])).losses["tokens"],
-                len(pair),
-                len(pair.target),
-            )
-        ids = tokens(self._corpus.shape.longest // (2 if task == "dpo" else 1))
-        if path is None:
-            return lambda model: model(**masked_inputs([ids], 0, _CPU)).logits.sum(), len(ids), 1
-        targets = _TARGETS_TRACED if path.chunked_head else len(ids)
-        example = Example.of(ids, untrained=max(1, len(ids) - targets))
-
-        def loss(model: Any) -> Tensor:
-            batch = path.collate([example], _CPU)
-            return path.losses(model, batch, summed=task != "dpo").cross_entropy.sum()
-
-        return loss, len(ids), example.num_targets
-
-    def _sides(self) -> list[int]:
-        """The longest source and the longest target among the first examples."""
-        if self._spec.options.streaming:
-            return [self._corpus.encoder.max_length] * 2
-        draw = next(self._corpus.training.draws(Position(), _EXAMPLES_FOR_PROPORTIONS))
-        sides = zip(*(example.to_arrays() for example in draw.examples), strict=True)
-        return [max(map(len, side)) for side in sides]
 
 
 def stored_weights(weights: Weights, spec: ModelSpec) -> Weights:

@@ -1,15 +1,34 @@
 """Next-token prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
+from dstrain.config.options import RunConfig
 from dstrain.core.protocols import CollatingTask, Sums
+from dstrain.data.corpus import Corpus
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.encoders.language import LanguageEncoder
 from dstrain.data.examples import Example
+from dstrain.data.shapes import Recogniser
+from dstrain.models.flops import DecoderFlops
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath, TokenBatch
+from dstrain.models.plain import PlainModel
+from dstrain.models.router_loss import router_loss_weight
+from dstrain.models.tasks.task_spec import (
+    GENERATION_OPTIONS,
+    TaskContext,
+    TaskSpec,
+    TraceSample,
+    register_task,
+)
 
 TOKEN_ACCURACY = "mean_token_accuracy"  # as TRL names it
+_TARGETS_TRACED = 23  # The chunked head takes the same memory for any number.
 
 
 @dataclass(frozen=True)
@@ -37,3 +56,57 @@ class CausalLM(CollatingTask):
             {"tokens": total + self.router_loss_weight * balance},
             metrics | {"aux_loss": torch.stack([balance, batch.counts.sum()])},
         )
+
+
+class DecoderSpec(TaskSpec):
+    """The base of every task of a causal language model. Its loss is next-token prediction."""
+
+    encoder: ClassVar[type[Encoder]] = LanguageEncoder
+    options = (*GENERATION_OPTIONS, "router_aux_loss_coef", "fused_kernels", "torch_compile")
+    model_kind, peft_task_type = "a causal language model", "CAUSAL_LM"
+    is_decoder = True
+
+    def model_classes(self, config: Any) -> Sequence[str]:
+        # For some multimodal models the causal class is the text model alone.
+        multimodal = ["ImageTextToText"] if hasattr(config, "vision_config") else []
+        return multimodal if config.is_encoder_decoder else [*multimodal, "CausalLM"]
+
+    def build(self, context: TaskContext) -> CollatingTask:
+        assert context.path is not None
+        weight = router_loss_weight(context.model, context.spec)
+        return CausalLM(context.path, context.device, weight)
+
+    def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
+        return DecoderFlops(model)
+
+    def trace_sample(
+        self, corpus: Corpus, path: ForwardPath | None, tokens: Callable[[int], Any]
+    ) -> TraceSample:
+        return decoder_sample(tokens(corpus.shape.longest), path, summed=True)
+
+    def plain_losses(self, plain: PlainModel, example: Any) -> Tensor:
+        return plain.next_token_losses(example)[0]
+
+    def plain_share(self, plain: PlainModel, example: Any, step: Sequence[Any]) -> Tensor:
+        losses, router_loss = plain.next_token_losses(example)
+        return (losses + router_loss).sum() / sum(one.num_targets for one in step)
+
+
+@register_task
+class CausalLMSpec(DecoderSpec):
+    name = "causal_lm"
+
+    def recognises_row(self, fields: Any, options: RunConfig, is_encoder: bool) -> bool:
+        return Recogniser(options).is_row(fields)
+
+
+def decoder_sample(ids: Any, path: ForwardPath | None, summed: bool) -> TraceSample:
+    assert path is not None
+    targets = _TARGETS_TRACED if path.chunked_head else len(ids)
+    example = Example.of(ids, untrained=max(1, len(ids) - targets))
+
+    def loss(model: Any) -> Tensor:
+        batch = path.collate([example], torch.device("cpu"))
+        return path.losses(model, batch, summed=summed).cross_entropy.sum()
+
+    return loss, len(ids), example.num_targets

@@ -1,8 +1,9 @@
 """Giving a text, or a pair of texts, a class or a number."""
 
+import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,11 +12,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.config.options import RunConfig, options_in
+from dstrain.core.errors import UserError
 from dstrain.core.protocols import CollatingTask, Metrics, Sums
-from dstrain.core.transfer import to_device
-from dstrain.data.classes import Classes
+from dstrain.core.tensors import to_device
+from dstrain.data.classes import REGRESSION, Classes
+from dstrain.data.corpus import Corpus
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.encoders.labelled import TEXT_COLUMNS, LabelledEncoder
 from dstrain.data.examples import Labelled
+from dstrain.data.shapes import Recogniser
+from dstrain.models.flops import ClassifierFlops
+from dstrain.models.model_spec import ModelSpec
+from dstrain.models.paths import ForwardPath
+from dstrain.models.plain import PlainModel
+from dstrain.models.source import ModelSource
 from dstrain.models.tasks.padding import masked_inputs, padded
+from dstrain.models.tasks.task_spec import (
+    TaskContext,
+    TaskSpec,
+    TraceSample,
+    register_task,
+)
 
 
 @dataclass(frozen=True)
@@ -117,3 +135,88 @@ class Regression(_Labelling):
 
     def _describe(self, logits: Tensor, top_k: int | None) -> dict[str, Any]:
         return {"prediction": logits.item()}
+
+
+@register_task
+class ClassificationSpec(TaskSpec):
+    name, encoder = "classification", LabelledEncoder
+    implied_by = (*options_in("Classification"), "label_column", "text_pair_column")
+    options = (*implied_by, "top_k")
+    model_kind, peft_task_type = "a model that transformers can classify with", "SEQ_CLS"
+    generates = False
+
+    def recognises_model(self, source: ModelSource) -> bool:
+        return bool(source.classes)
+
+    def recognises_row(self, fields: Any, options: RunConfig, is_encoder: bool) -> bool:
+        texts = [(options.text_column.strip().lower(),)] if options.text_column else TEXT_COLUMNS
+        others = {name: fields[name] for name in fields.keys() - {"text", *texts[0]}}
+        has_text = any(fields.keys() >= set(columns) for columns in texts)
+        is_labelled = has_text and (is_encoder or "label" in fields)
+        return is_labelled and not Recogniser(options).is_row(others)
+
+    def is_default_for(self, is_encoder: bool) -> bool:
+        return is_encoder
+
+    def make_encoder(self, source: ModelSource, options: RunConfig, **own: Any) -> Encoder:
+        asked = Classes(options.class_names) if options.class_names else None
+        own |= {"models_own": source.classes, "counts_stops": source.config.is_encoder_decoder}
+        classes = REGRESSION if options.problem_type == "regression" else asked
+        return super().make_encoder(source, options, classes=classes, **own)
+
+    def check_model(self, spec: ModelSpec, is_trained: bool) -> None:
+        name, config, classes = spec.source.name, spec.source.config, spec.source.classes
+        if getattr(config, "summary_type", "") == "last":
+            raise UserError(f"{name} would classify a row by its padding\nName another model.")
+        if not is_trained:
+            return
+        if not classes:
+            raise UserError(f"{name} has no head to classify with\nTrain it first, or set --task.")
+        if config.problem_type == "multi_label_classification":
+            raise UserError(f"{name} gives a row several labels\nName a single-label model.")
+        if classes.is_regression and spec.options.top_k is not None:
+            raise UserError(f"{name} predicts a number, and has no classes\nLeave --top_k out.")
+
+    def metrics(self, spec: ModelSpec) -> Sequence[str]:
+        return (Regression if _classes(spec).is_regression else Classification).METRICS
+
+    def describe(self, spec: ModelSpec) -> str:
+        classes = _classes(spec)
+        return (
+            "regression" if classes.is_regression else f"{self.name}, {len(classes.names)} classes"
+        )
+
+    def model_classes(self, config: Any) -> Sequence[str]:
+        return ["SequenceClassification"]
+
+    def build(self, context: TaskContext) -> CollatingTask:
+        model, classes = context.model, _classes(context.spec)
+        tokens = context.spec.source.tokenizer("a")
+        takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        types = tokens.get("token_type_ids", ()) if takes_types else ()
+        dummy = Labelled(np.array(tokens["input_ids"]), np.array(types))
+        kind = Regression if classes.is_regression else Classification
+        return kind(classes, model.config.pad_token_id, dummy, context.device)
+
+    def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
+        return ClassifierFlops(model, is_causal=not spec.source.is_encoder)
+
+    def trace_sample(
+        self, corpus: Corpus, path: ForwardPath | None, tokens: Callable[[int], Any]
+    ) -> TraceSample:
+        ids, cpu = tokens(corpus.shape.longest), torch.device("cpu")
+        return lambda model: model(**masked_inputs([ids], 0, cpu)).logits.sum(), len(ids), 1
+
+    def plain_losses(self, plain: PlainModel, example: Any) -> Tensor:
+        classes, inputs = _classes(plain.spec), {"input_ids": plain.row(example.input_ids)}
+        if example.token_type_ids.any():
+            inputs["token_type_ids"] = plain.row(example.token_type_ids)
+        logits, target = plain.forward(**inputs).logits.float(), classes.target(example.label)
+        if classes.is_regression:
+            return torch.square(logits[:, 0] - target)
+        return -torch.log_softmax(logits, 1)[:, int(target)]
+
+
+def _classes(spec: ModelSpec) -> Classes:
+    assert spec.classes is not None
+    return spec.classes

@@ -1,19 +1,30 @@
 """Direct preference optimisation (Rafailov et al. 2023), and its IPO and hinge variants."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, options_in
 from dstrain.core.protocols import CollatingTask, Sums
-from dstrain.core.transfer import to_device
+from dstrain.core.tensors import to_device
+from dstrain.data.corpus import Corpus
+from dstrain.data.encoders.preference import PreferenceEncoder, answer_columns
 from dstrain.data.examples import Preference
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath, TokenBatch
+from dstrain.models.plain import PlainModel
+from dstrain.models.router_loss import router_loss_weight
+from dstrain.models.tasks.causal_lm import DecoderSpec, decoder_sample
 from dstrain.models.tasks.references import References
+from dstrain.models.tasks.task_spec import (
+    TaskContext,
+    TraceSample,
+    register_task,
+)
 
 METRICS = (
     *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"),
@@ -92,3 +103,47 @@ def _by_answer(values: Tensor, batch: TokenBatch) -> Tensor:
     """Summed in fp64, because the loss is a small difference of large sums."""
     running = F.pad(values.double().cumsum(0), (1, 0))
     return running[F.pad(batch.counts.cumsum(0), (1, 0))].diff()
+
+
+@register_task
+class DPOSpec(DecoderSpec):
+    name, tags, encoder = "dpo", ("dpo",), PreferenceEncoder
+    implied_by = (*options_in("Preferences"), "chosen_column", "rejected_column")
+    options = (*DecoderSpec.options, *implied_by)
+    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6, "disable_dropout": True}
+    uses_reference = True
+
+    def recognises_row(self, fields: Any, options: RunConfig, is_encoder: bool) -> bool:
+        return bool(answer_columns(fields, options))
+
+    def metrics(self, spec: ModelSpec) -> Sequence[str]:
+        return METRICS
+
+    def build(self, context: TaskContext) -> CollatingTask:
+        assert context.path is not None
+        weight = router_loss_weight(context.model, context.spec)
+        return DPO(context.path, context.device, context.spec.options, context.references, weight)
+
+    def trace_sample(
+        self, corpus: Corpus, path: ForwardPath | None, tokens: Callable[[int], Any]
+    ) -> TraceSample:
+        return decoder_sample(tokens(corpus.shape.longest // 2), path, summed=False)
+
+    def plain_share(self, plain: PlainModel, example: Any, step: Sequence[Any]) -> Tensor:
+        options, references = plain.spec.options, plain.references[id(example)]
+        chosen, chosen_router_loss = plain.next_token_losses(example.chosen)
+        rejected, rejected_router_loss = plain.next_token_losses(example.rejected)
+        gain = -chosen.double().sum() - references[0]
+        loss = -rejected.double().sum() - references[1]
+        margin = options.beta * (gain - loss)
+        belief = margin.new_tensor(1 - options.label_smoothing)
+        gap_by_token = gain / len(chosen) - loss / len(rejected)
+        terms = {
+            "sigmoid": F.binary_cross_entropy_with_logits(margin, belief) / len(step),
+            "hinge": (1 - margin).clamp(min=0) / len(step),
+            "ipo": (gap_by_token - 0.5 / options.beta) ** 2 / len(step),
+            "sft": chosen.sum() / sum(one.chosen.num_targets for one in step),
+        }
+        weights = dict(zip(options.loss_type, options.loss_weights, strict=False))
+        total = torch.stack([weights.get(kind, 1.0) * terms[kind] for kind in options.loss_type])
+        return total.sum() + (chosen_router_loss + rejected_router_loss) / (2 * len(step))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dstrain.core.transfer import to_device
+from dstrain.core.tensors import to_device
 
 
 def padded(rows: Sequence[Any], filling: int, device: torch.device) -> torch.Tensor:

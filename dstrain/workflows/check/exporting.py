@@ -10,7 +10,6 @@ import transformers
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, plain_name
 from dstrain.checkpoint.exporter import open_verified, write_model
 from dstrain.core.errors import first_line
-from dstrain.data.examples import Preference
 from dstrain.models.model_spec import ModelSpec
 from dstrain.workflows.check.findings import Finding
 from dstrain.workflows.check.reference import Reference
@@ -39,7 +38,7 @@ def judge_export(
             f"{len(wrong)} exported tensors, such as {wrong[0]}, are not those that were trained."
         )
         return Finding("export", "FAIL", fault)
-    example = example.chosen if isinstance(example, Preference) else example
+    example = next(iter(example.sequences), example)
     gap = float((reference.losses(example, reloaded) - reference.losses(example)).abs().mean())
     kind = "adapter reloads in peft" if (folder / ADAPTER_CONFIG).exists() else "model reloads"
     return Finding.of(

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dstrain.core.protocols import Inference
-from dstrain.data.examples import Preference
 from dstrain.workflows.check.agreement import NOISE_FACTOR
 from dstrain.workflows.check.findings import Finding, within
 from dstrain.workflows.check.reference import Reference
@@ -31,8 +30,8 @@ class Neighbours:
     @classmethod
     def measure(cls, task: Any, engine: Inference, step: Sequence[Any], device: Any) -> Self:
         """For every rank, since under ZeRO-3 none can run the model alone."""
-        if isinstance(step[0], Preference):
-            step = [answer for pair in step[:2] for answer in (pair.chosen, pair.rejected)]
+        if len(step[0].sequences) > 1:  # A pair's two answers share their prompt in a packed row.
+            step = [sequence for example in step[:2] for sequence in example.sequences]
         examples, path = sorted(step, key=len)[:_EXAMPLES], getattr(task, "path", None)
 
         def losses(some: Sequence[Any]) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
-from dstrain.core.protocols import Callback, Metrics, Progress
-from dstrain.engines.base import DTYPES
+from dstrain.core.protocols import Callback, Metrics, Progress, TrainModule
+from dstrain.core.tensors import DTYPES
+from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.parameter_groups import parameter_groups
 from dstrain.models.model_spec import ModelSpec
 from dstrain.workflows.check.agreement import Comparison, Difference
@@ -20,8 +21,8 @@ from dstrain.workflows.check.findings import Finding, within
 from dstrain.workflows.check.packing import LEAK, Neighbours
 from dstrain.workflows.check.reference import Reference
 from dstrain.workflows.check.updates import PlainOptimizer, Sample, sample
-from dstrain.workflows.finetune.inputs import open_reference
-from dstrain.workflows.job import Job, Trainee
+from dstrain.workflows.finetune.reference_pass import open_reference
+from dstrain.workflows.job import Job
 
 PACKED_STEP, SPLIT_STEP = 1, 2  # dealt as the run deals, and one example to a micro-batch
 _SUSPECTS = "Check again with --backend ddp, then --fused_kernels false, to find the part at fault."
@@ -31,7 +32,7 @@ _SUSPECTS = "Check again with --backend ddp, then --fused_kernels false, to find
 class ParityCallback(Callback):
     job: Job
     spec: ModelSpec
-    trainee: Trainee
+    module: TrainModule[BaseEngine]
     steps: Sequence[Sequence[Any]]  # the examples of each
     found: dict[str, Finding] = field(default_factory=dict)
     reference: Reference = field(init=False)
@@ -41,7 +42,7 @@ class ParityCallback(Callback):
     _losses: dict[int, tuple[str, str | None]] = field(default_factory=dict)
 
     def on_start(self, progress: Progress) -> None:
-        task, engine, ranks = self.trainee.task, self.trainee.engine, self.job.ranks
+        task, engine, ranks = self.module.task, self.module.engine, self.job.ranks
         neighbours = Neighbours.measure(task, engine, self.steps[0], ranks.device)
         weights = engine.weights()
         ranks.on_main(lambda: self._begin(weights, neighbours))
@@ -56,7 +57,7 @@ class ParityCallback(Callback):
         is_main = self.job.ranks.is_main
         if is_main:  # anew, since fp16 runs a step again after an overflow
             self._comparison.difference = Difference(self._comparison.expected.gradient)
-        for name in self.trainee.engine.trained:
+        for name in self.module.engine.trained:
             try:
                 gradient = progress.gradient(name)
             except UserError:  # some DeepSpeed configs give only the norm
@@ -68,7 +69,7 @@ class ParityCallback(Callback):
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
         if progress.step > SPLIT_STEP:
             return
-        ranks, engine = self.job.ranks, self.trainee.engine
+        ranks, engine = self.job.ranks, self.module.engine
         weights = engine.weights()
         after = {name: sample(weights[name]) for name in engine.trained}
         are_alike = len(set(ranks.gather(fingerprint([x.tolist() for x in after.values()])))) == 1
@@ -78,8 +79,8 @@ class ParityCallback(Callback):
     def on_save(self, progress: Progress) -> None:
         """The reference is left with the weights that an export of the checkpoint should have."""
         if self.job.plan.options.ema_decay and progress.step == SPLIT_STEP:
-            with self.trainee.engine.averaged():
-                weights = self.trainee.engine.weights()
+            with self.module.engine.averaged():
+                weights = self.module.engine.weights()
             self.job.ranks.on_main(lambda: self.reference.adopt(weights))
 
     def findings(self) -> list[Finding]:
@@ -89,13 +90,14 @@ class ParityCallback(Callback):
 
     def _begin(self, weights: Mapping[str, Tensor], neighbours: Neighbours) -> None:
         options, device = self.job.plan.options, self.job.ranks.device
-        pairs = [pair for step in self.steps[:SPLIT_STEP] for pair in step if options.task == "dpo"]
+        steps = self.steps[:SPLIT_STEP] if self.spec.task.uses_reference else []
+        pairs = [pair for step in steps for pair in step]
         anchors = None
         if name := options.ref_model:  # first, so that the two are never in memory together
             other = Reference(open_reference({"model_name_or_path": name}, self.spec), device, 0)
             anchors = _by_id(other.log_probabilities, pairs)
             del other
-        router_loss_weight = getattr(self.trainee.task, "router_loss_weight", 0.0)
+        router_loss_weight = getattr(self.module.task, "router_loss_weight", 0.0)
         self.reference = reference = Reference(self.spec, device, router_loss_weight)
         self.found["weights"] = self._judge_weights(weights)
         reference.adopt(weights)
@@ -105,7 +107,7 @@ class ParityCallback(Callback):
         exempt = {p for group in groups if not group["weight_decay"] for p in group["params"]}
         self._optimizer = PlainOptimizer(
             options,
-            {name: sample(weights[name]) for name in self.trainee.engine.trained},
+            {name: sample(weights[name]) for name in self.module.engine.trained},
             {name for name, parameter in reference.parameters.items() if parameter in exempt},
         )
 
@@ -140,7 +142,7 @@ class ParityCallback(Callback):
             partial(self.reference.step, examples, rounded=True) if is_rounded(self.job) else None
         )
         difference = Difference(expected.gradient)
-        self._comparison = Comparison(expected, rounded, difference, self.job.ranks.size)
+        self._comparison = Comparison(expected, rounded, difference, self.job.ranks.mesh.data.size)
 
     def _judge(self, step: int, metrics: Metrics, after: Sample, are_ranks_alike: bool) -> None:
         comparison, loss, norm = self._comparison, metrics["loss"], metrics["grad_norm"]
@@ -163,7 +165,7 @@ class ParityCallback(Callback):
         self._losses[step] = (f"{loss:.5f} against {expected:.5f}", comparison.loss_fault(loss))
         self._judge_losses()
         if math.isfinite(norm):
-            self._optimizer.follow(self._gradient, norm, self.trainee.schedule(step - 1), after)
+            self._optimizer.follow(self._gradient, norm, self.module.schedule(step - 1), after)
         self.found["update"] = self._optimizer.judge(are_ranks_alike)
 
     def _judge_losses(self) -> None:

@@ -9,12 +9,14 @@ from dstrain.checkpoint.runs.resume import find_start
 from dstrain.config.options import RunConfig
 from dstrain.config.planning.advice import refusal
 from dstrain.config.planning.facts import Position
-from dstrain.core.distributed.hardware import release_cached_memory
-from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.config.run_file import Described, as_config
+from dstrain.core.distributed.malloc import release_cached_memory
+from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import muted, say
-from dstrain.core.protocols import MODEL, Step
-from dstrain.engines.base import DTYPES
+from dstrain.core.process import library_call
+from dstrain.core.protocols import MODEL
+from dstrain.core.tensors import DTYPES
 from dstrain.workflows.check import shrinking
 from dstrain.workflows.check.exporting import judge_export
 from dstrain.workflows.check.findings import CheckResult, Finding
@@ -23,32 +25,33 @@ from dstrain.workflows.check.parity import SPLIT_STEP, ParityCallback, is_rounde
 from dstrain.workflows.check.resuming import LastStep, judge_resume
 from dstrain.workflows.check.tokens import judge_tokens
 from dstrain.workflows.dry_run import DryRun, open_dry_run
-from dstrain.workflows.job import Workload
 
 _STEPS = SPLIT_STEP + 1
 _FEWEST_EXAMPLES = 4
 
 
-def check(
-    config: RunConfig | None = None, /, *, layers: int | None = None, **options: Any
-) -> CheckResult:
+def check(config: Described = None, /, *, layers: int | None = None, **options: Any) -> CheckResult:
     """Take a few steps of a run beside a plain reference, and keep nothing.
 
     Takes the options of `train`. Under a launcher, call it on every rank. `layers` is how many of
     the model's to keep; by default, as many as the reference has memory and time for.
     """
-    given = (config or RunConfig()).with_options(options)
+    given = as_config(config, options)
     if layers is not None and layers < 1:
         raise UserError(f"layers is {layers}\nGive 1 or more.")
-    ranks = join_as_asked(given)
+    with library_call(given) as ranks:
+        return _check(given, layers, ranks)
+
+
+def _check(given: RunConfig, layers: int | None, ranks: Ranks) -> CheckResult:
     environment, findings = survey(ranks)
     for title in ("Versions", "Compilers"):  # the run names its devices itself
         say(f"{title:11}{environment[title]}")
-    with open_dry_run("check", given, must_fit=False) as dry_run:
+    with open_dry_run("check", given, ranks, must_fit=False) as dry_run:
         # Enough for every rank to have several examples, and for one to be left with a filler.
-        size = max(_FEWEST_EXAMPLES, 2 * ranks.size + 1)
+        size = max(_FEWEST_EXAMPLES, 2 * ranks.mesh.data.size + 1)
         batch = replace(dry_run.job.plan.batch, global_size=size)
-        dry_run = dry_run.shortened(_STEPS).with_plan(batch=batch)
+        dry_run = dry_run.shortened(_STEPS, batch=batch)
         with ranks.sync_errors():
             draws = dry_run.inputs.corpus.training.draws(Position(), size)
             steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
@@ -63,13 +66,13 @@ def check(
 def _within_reach(
     dry_run: DryRun, steps: Sequence[Sequence[Any]], layers: int | None
 ) -> tuple[DryRun, list[str]]:
-    inputs, job, options = dry_run.inputs, dry_run.job, dry_run.job.plan.options
-    spec = shrinking.without_dropout(inputs.spec)
+    changes: dict[str, Any] = {"disable_dropout": True, "lora_dropout": 0.0}
+    inputs, job, spec = dry_run.inputs, dry_run.job, dry_run.inputs.spec
     notes = [f"{_STEPS} steps of {len(steps[0])} examples, with no dropout and no warm-up"]
     lengths = max(([len(example) for example in step] for step in steps), key=sum)
     facts = (spec, inputs.machine, job.plan.precision, lengths)
     kept = layers or job.ranks.on_main(lambda: shrinking.layers_that_fit(*facts))
-    too_large = refusal(job.plan, inputs.plan_inputs(job.start.position, None))
+    too_large = refusal(job.plan, job.plan_inputs)
     if kept < (depth := shrinking.depth_of(spec)):
         scratch = job.folder.path / f"adapter-{job.ranks.rank}"
         with job.ranks.sync_errors():
@@ -77,13 +80,12 @@ def _within_reach(
         why = "" if layers else ": the whole is too large for a plain reference here (see --layers)"
         notes.append(f"the model is cut to the first {kept} of its {depth} layers{why}")
         notes += [f"uncut, {first_line(too_large)}"] if too_large else []
-        for name in filter(options.is_changed, ("ref_model", "load_weights_from")):
+        for name in filter(inputs.options.is_changed, ("ref_model", "load_weights_from")):
             notes.append(f"--{name} would not match it, and is left out")
-            options = options.with_options({name: None})
+            changes[name] = None
     elif too_large:
         raise too_large
-    dry_run = replace(dry_run, inputs=replace(inputs, spec=spec))
-    return dry_run.with_plan(options=options), notes
+    return replace(dry_run, inputs=replace(inputs, spec=spec)).with_options(**changes), notes
 
 
 def _beside_the_reference(
@@ -91,20 +93,16 @@ def _beside_the_reference(
 ) -> tuple[list[Finding], LastStep | None]:
     """With the findings comes the last step, if there is a checkpoint from before it."""
     job, spec, corpus = dry_run.job, dry_run.inputs.spec, dry_run.inputs.corpus
-    work = dry_run.workload()
-    _split_one_step(work)
-    trainee = work.trainees[MODEL]
-    parity, straight = ParityCallback(job, spec, trainee, steps), LastStep(trainee.engine)
-    take = dry_run.take(work, [parity, straight])
-    take.loop.save_due = lambda step: step.number == SPLIT_STEP
-    take.saver.seconds_until_killed = None  # these steps' time is mostly the reference's
-    take.run()
-    trainee.engine.close()
+    work = dry_run.workload(unpacked_step=SPLIT_STEP)
+    module = work.modules[MODEL]
+    parity, straight = ParityCallback(job, spec, module, steps), LastStep(module.engine)
+    saver = dry_run.run(work, [parity, straight], save_steps=SPLIT_STEP)
+    module.engine.close()
     trust, served = spec.source.trust_remote_code, job.folder.path / "served"
     findings = _on_main(job.ranks, lambda: judge_tokens(corpus, work.assets, served, trust))
     findings += parity.findings()
     try:
-        take.saver.wait()
+        saver.wait()
     except UserError as error:
         no_export = Finding("export", "n/a", "there is no checkpoint")
         return [*findings, no_export, _failed_resume(error)], None
@@ -125,26 +123,15 @@ def _resume(dry_run: DryRun, straight: LastStep) -> Finding:
             work = dry_run.workload()
     except UserError as error:
         return _failed_resume(error)
-    engine = work.trainees[MODEL].engine
+    engine = work.modules[MODEL].engine
     resumed = LastStep(engine)
-    dry_run.take(work, [resumed]).run()
+    dry_run.run(work, [resumed])
     engine.close()
     return judge_resume(straight, resumed, is_rounded(job), job.ranks)
 
 
 def _failed_resume(error: UserError) -> Finding:
     return Finding("resume", "FAIL", str(error).replace("\n", ". ", 1))
-
-
-def _split_one_step(work: Workload) -> None:
-    loader: Any = work.loader
-    usual = loader.collate_step
-    singly = replace(usual, scheduler=replace(usual.scheduler, micro_size=1, packed=False))
-
-    def collate_step(examples: Sequence[Any], number: int, *rest: Any) -> Step:
-        return (singly if number == SPLIT_STEP else usual)(examples, number, *rest)
-
-    loader.collate_step = collate_step
 
 
 def _on_main(ranks: Ranks, judge: Callable[[], list[Finding]]) -> list[Finding]:

@@ -33,11 +33,6 @@ _OPERATIONS_ON_A_CORE = 6e12  # a few minutes' worth
 _COST_OF_EMULATION = 10  # of half precision, on a CPU without instructions for it
 
 
-def without_dropout(spec: ModelSpec) -> ModelSpec:
-    changes = {"disable_dropout": True, "lora_dropout": 0.0}
-    return replace(spec, options=spec.options.with_options(changes))
-
-
 def layers_that_fit(
     spec: ModelSpec, machine: Machine, precision: str, lengths: Sequence[int]
 ) -> int:

@@ -17,7 +17,8 @@ from dstrain.core.errors import UserError, first_line
 from dstrain.data.chat import shared_length
 from dstrain.data.corpus import Corpus, training_sources
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import IGNORED, Example, Labelled, Preference, Seq2SeqExample, Turns
+from dstrain.data.examples import IGNORED, Example, Turns
+from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.check.findings import Finding
 
 _ROWS = 64  # from each source
@@ -50,7 +51,7 @@ def judge_tokens(
 
 def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
     """A row's example must start with the prompt that the exported tokenizer makes of the row."""
-    if encoder.options.task in ("causal_lm", "dpo"):
+    if task_named(str(encoder.options.task)).is_decoder:
         encoder = replace(encoder, max_length=_UNCUT)
     own_asker, count = replace(encoder, is_predicting=True), 0
     asker = replace(own_asker, tokenizer=served)
@@ -68,11 +69,9 @@ def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
                 cause = "the exported tokenizer cannot make a prompt of it. See its chat template."
                 return Finding("template", "FAIL", f"{row.place}: {cause}")
             for example, query in zip(examples, queries, strict=False):
-                if isinstance(example, Preference):
-                    example = example.chosen
                 if isinstance(example, Turns):
                     example = _answering(example, *own)
-                if isinstance(example, Example) and not _has_reply(example, query):
+                if example.sequences and not _has_reply(example := example.sequences[0], query):
                     continue
                 if fault := _prompt_fault(example, query, served, _advice(encoder)):
                     return Finding("template", "FAIL", f"{row.place}: {fault}")
@@ -90,7 +89,7 @@ def _answering(turns: Turns, prompt: Any) -> Example:
 
 
 def _advice(encoder: Encoder) -> str:
-    if encoder.options.task == "causal_lm" and encoder.options.train_on != "each_turn":
+    if "train_on" in encoder.row_options and encoder.options.train_on != "each_turn":
         return "Pass --train_on each_turn, which trains a turn after the prompt that asks for it."
     return "Write the rows as the template serves them, or set --chat_template_path."
 
@@ -112,7 +111,7 @@ def _prompt_fault(example: Any, query: Any, tokenizer: Any, advice: str) -> str 
             f"from token {shared + 1}, training has {ours!r} where a served prompt has {theirs!r}. "
             + advice
         )
-    is_target = example.labels[shared:] != IGNORED if isinstance(example, Example) else np.ones(1)
+    is_target = example.labels[shared:] != IGNORED if example.sequences else np.ones(1)
     if is_target.any() and not is_target[0]:
         start = decode(trained[shared : shared + int(is_target.argmax())])
         return f"the reply's start, {start!r}, is not trained. Look at `dstrain data`."
@@ -120,19 +119,17 @@ def _prompt_fault(example: Any, query: Any, tokenizer: Any, advice: str) -> str 
 
 
 def _input(example: Any) -> list[int]:
-    return list(
-        (example.prompt if isinstance(example, Seq2SeqExample) else example.input_ids).tolist()
-    )
+    return list(example.to_arrays()[0].tolist())
 
 
 def _judge_stops(
     examples: Sequence[Any], stops: Collection[int], tokenizer: Any, max_length: int
 ) -> Finding:
     name = "stop token"
-    if isinstance(examples[0], Labelled):
+    if not examples[0].replies:
         return Finding(name, "n/a", "a classifier writes no text")
-    rows = [row for example in examples for row in _as_rows(example)]
-    is_text = isinstance(examples[0], Example) and all(
+    rows = [row for example in examples for row in example.replies]
+    is_text = len(examples[0].sequences) == 1 and all(
         (row.labels[1:] != IGNORED).all() for row in rows
     )
     if is_text and _are_blocks(rows, stops):
@@ -169,12 +166,6 @@ def _cause(kind: str, token: int, shown: str, tokenizer: Any) -> str:
             f"{shown}. End the rows in that token, or write them as conversations."
         )
     return f"they do not end in {shown}. Add it to the rows, or set --chat_template_path."
-
-
-def _as_rows(example: Any) -> list[Example]:
-    if isinstance(example, Seq2SeqExample):
-        return [Example(example.target, example.target)]
-    return [example.chosen, example.rejected] if isinstance(example, Preference) else [example]
 
 
 def _endings(row: Example, stops: Collection[int], max_length: int) -> Iterator[tuple[str, int]]:

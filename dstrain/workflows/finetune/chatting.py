@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from dstrain.config.options import RunConfig
+from dstrain.config.options import TASK_NAMES, RunConfig
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks, join_as_asked
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice, say
+from dstrain.core.process import library_call, quiet_transformers
 from dstrain.core.protocols import Inference
+from dstrain.core.tensors import DTYPES
 from dstrain.data.chat import ChatTemplate, Conversation, Message
 from dstrain.data.rows import BadRow
-from dstrain.engines.base import DTYPES
 from dstrain.models.generation import Generator, Request
 from dstrain.models.loading import ModelLoader
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
-from dstrain.workflows.backends import build_backend
-from dstrain.workflows.finetune.inputs import plan_to_score, quiet_transformers
+from dstrain.workflows.build import build_backend
+from dstrain.workflows.finetune.inputs import plan_to_score
 from dstrain.workflows.finetune.predicting import build_generator
 from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.finetune.selection import Asked, selected, with_model
@@ -102,10 +103,9 @@ class Chat:
 def open_chat(model: str | None, system: str | None, options: dict[str, Any]) -> Iterator[Chat]:
     """`model` is a model, an adapter, a checkpoint, a run's folder or a run file."""
     asked = _asked(model, options)
-    ranks = join_as_asked(asked.options)
-    if ranks.size > 1:
+    if join_as_asked(asked.options).size > 1:
         raise UserError("chat runs in one process\nStart it without a launcher.")
-    with selected("chat", asked, ranks) as selection:
+    with library_call(asked.options) as ranks, selected("chat", asked, ranks) as selection:
         spec = _open_chat_model(selection.options, selection.model)
         longest_prompt, _ = spec.source.room_to_generate(spec.options)
         history = History(spec.source.tokenizer, longest_prompt, system)
@@ -127,7 +127,7 @@ def _load(spec: ModelSpec, plan: Plan, ranks: Ranks) -> PreparedModel:
     """Load the weights in the plan's precision, where scoring keeps fp32 ones as training does."""
     backend = build_backend(plan, ranks)
     spec.source.fetch_weights()
-    model = ModelLoader(spec, backend.whole)(DTYPES[plan.precision]).model
+    model, _ = ModelLoader(spec, backend.whole)(DTYPES[plan.precision])
     return PreparedModel(spec, model, backend.inference(model), plan, ranks)
 
 
@@ -152,6 +152,6 @@ def _open_chat_model(options: RunConfig, name: str) -> ModelSpec:
         )
     reply = options.max_new_tokens or min(_REPLY_TOKENS, (source.positions or 2**31) // 2)
     limits = {"max_new_tokens": reply, "max_length": source.positions or 2**31}
-    spec = ModelSpec(source, options.with_options(limits | {"task": "causal_lm"}))
+    spec = ModelSpec(source, options.with_options(limits | {"task": TASK_NAMES[0]}))
     spec.check()
     return spec

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dstrain.config.options import RunConfig, options_where
+from dstrain.config.options import RunConfig, given_options, options_in
 from dstrain.core.errors import UserError
 from dstrain.core.logs import messages
 from dstrain.data.corpus import open_corpus, training_sources
@@ -19,11 +19,10 @@ from dstrain.data.sources import Source
 from dstrain.workflows.finetune.inputs import open_model
 
 # Of a run's options, those that decide its examples and which of them are held out.
-_DECIDING = {
-    *("seed", "use_peft"),
-    *(name for group in ("Model", "Data", "Examples") for name in options_where("group", group)),
-    *options_where("group", "Classification"),
-} - {"eval_dataset", "dataset_test_split"}
+_DECIDING = {*("seed", "use_peft", *options_in("Model", "Data", "Examples", "Classification"))} - {
+    "eval_dataset",
+    "dataset_test_split",
+}
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ class Split:
 
 
 def _encoder_of(options: RunConfig) -> Encoder:
-    kept = {name: getattr(options, name) for name in options.model_fields_set & _DECIDING}
-    return open_model(RunConfig(**kept))[1]
+    return open_model(RunConfig(**given_options(options, _DECIDING)))[1]
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class HeldOut:
 
     def examples_for(self, options: RunConfig) -> Examples | None:
         """Return the run's own examples, unless these options would make others of the rows."""
-        own, names = self.encoder.options, options_where("group", "Examples")
+        own, names = self.encoder.options, options_in("Examples")
         asked = (name for name in options.model_fields_set & set(names) if name != "packing")
         if any(getattr(options, name) != getattr(own, name) for name in asked):
             return None

@@ -4,14 +4,15 @@ import gc
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dstrain.checkpoint.runs.trained import loadable, trained_with
+from dstrain.config.run_file import Described
 from dstrain.core.distributed.failure import propagate_errors
-from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.logs.messages import notice, one_line, say
+from dstrain.core.process import library_call
 from dstrain.core.protocols import Progress, Step
 from dstrain.data.corpus import check_options_apply, evaluation_sources, tokenised, training_sources
 from dstrain.data.encoders.base import Encoder
@@ -23,12 +24,19 @@ from dstrain.loop.callbacks.counter import ExampleCounter
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.tasks.references import References
-from dstrain.workflows.backends import build_backend
+from dstrain.workflows.build import build_backend
 from dstrain.workflows.finetune.held_out import HeldOut
 from dstrain.workflows.finetune.inputs import open_to_score, plan_to_score
 from dstrain.workflows.finetune.predicting import Predictor
-from dstrain.workflows.finetune.prepared import PreparedModel, announce_task, score_by_another
-from dstrain.workflows.finetune.selection import Asked, Described, Selection, selected
+from dstrain.workflows.finetune.prepared import PreparedModel
+from dstrain.workflows.finetune.reference_pass import (
+    TOKENIZER_OPTIONS,
+    Scorer,
+    lazy_scorer,
+    open_reference,
+    scorer_of,
+)
+from dstrain.workflows.finetune.selection import Asked, Selection, selected
 
 
 def evaluate(config: Described = None, /, **options: Any) -> dict[str, float]:
@@ -39,8 +47,11 @@ def evaluate(config: Described = None, /, **options: Any) -> dict[str, float]:
     Under a launcher, call it on every rank.
     """
     asked = Asked.of(config, options)
-    ranks = join_as_asked(asked.options)
-    with propagate_errors(ranks), selected("eval", asked, ranks) as selection:
+    with (
+        library_call(asked.options) as ranks,
+        propagate_errors(ranks),
+        selected("eval", asked, ranks) as selection,
+    ):
         return _evaluate(selection, ranks)
 
 
@@ -52,8 +63,11 @@ def predict(config: Described = None, /, *, output: str | os.PathLike[str], **op
     `dataset` name others. Under a launcher, call it on every rank.
     """
     asked = Asked.of(config, options)
-    ranks = join_as_asked(asked.options)
-    with propagate_errors(ranks), selected("predict", asked, ranks) as selection:
+    with (
+        library_call(asked.options) as ranks,
+        propagate_errors(ranks),
+        selected("predict", asked, ranks) as selection,
+    ):
         return _predict(selection, Path(output), ranks)
 
 
@@ -66,30 +80,28 @@ def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
     spec, sets = ranks.one_first(lambda: _open_to_evaluate(selection))
     longest = max(one.longest for one in sets.values())
     plan = plan_to_score(spec, longest, ranks)
-    prepare = partial(
-        PreparedModel.to_infer, backend=build_backend(plan, ranks), plan=plan, ranks=ranks
-    )
-    everything, references = Joined([one.examples for one in sets.values()]), References()
+    backend, references = build_backend(plan, ranks), References()
+    everything = Joined([one.examples for one in sets.values()])
 
-    def score_references(score: Any) -> None:
+    def score_references(score: Scorer) -> None:
         with ExampleCounter("Reference", len(everything)) as counter:
             references.complete(_counted(everything, plan.batch.global_size, counter), score)
 
-    is_own_reference = spec.options.task == "dpo"
-    if is_own_reference and (other := _reference_of(selection, spec)):
-        with loadable(other["model_name_or_path"], ranks) as name:
-            where = other | {"model_name_or_path": name}
-            score_references(score_by_another(where, spec, prepare, ranks, longest))
-        is_own_reference = False
+    where = _reference_of(selection, spec) if spec.task.uses_reference else None
+    if where:
+        with loadable(where["model_name_or_path"], ranks) as name:
+            other = ranks.one_first(
+                lambda: open_reference(where | {"model_name_or_path": name}, spec)
+            )
+            score_references(lazy_scorer(other, backend, plan, ranks, longest))
         gc.collect()
 
-    prepared = prepare(spec)
-    task = prepared.task(references)
-    announce_task(task, spec)
-    scheduler = prepared.scheduler(task, longest)
-    if is_own_reference:
-        score_references(prepared.scorer(task, scheduler))
-    collate_step = StepCollator(task, scheduler, ranks.rank)
+    prepared = PreparedModel.for_inference(spec, backend, plan, ranks)
+    task = prepared.build_task(references)
+    prepared.announce()
+    if spec.task.uses_reference and not where:
+        score_references(scorer_of(prepared, task, longest))
+    collate_step = StepCollator(task, prepared.scheduler(longest), ranks.mesh.data.rank)
     with ExampleCounter("Evaluating", len(everything)) as counter:
         loaders = {
             name: _CountedLoader(EvaluationLoader(one.examples, collate_step), counter)
@@ -125,15 +137,17 @@ def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
     examples, longest = Joined([one.examples for one in parts]), max(one.longest for one in parts)
     plan = plan_to_score(spec, longest, ranks)
     with PredictionFile(file, sources, data, ranks) as lines:
-        prepared = PreparedModel.to_infer(spec, build_backend(plan, ranks), plan, ranks)
-        scheduler, predictor, done = prepared.scheduler(None, longest), Predictor(prepared), 0
+        prepared = PreparedModel.for_inference(spec, build_backend(plan, ranks), plan, ranks)
+        scheduler, predictor, done = prepared.scheduler(longest), Predictor(prepared), 0
         if predictor.generator:
             say(f"Decoding   {predictor.generator.describe()}")
         with ExampleCounter("Predicting", len(examples)) as counter:
             for group in in_groups(examples, scheduler.group_size):
                 # Within a group, the other ranks are taken to be as far as this one.
                 lines.add(
-                    predictor(group, scheduler, done, lambda n: counter.advance(n * ranks.size))
+                    predictor(
+                        group, scheduler, done, lambda n: counter.advance(n * ranks.mesh.data.size)
+                    )
                 )
                 counter.reach(done := done + len(group))
     return file
@@ -142,7 +156,7 @@ def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
 def _open(selection: Selection, is_predicting: bool) -> tuple[ModelSpec, Encoder, HeldOut | None]:
     options, held = selection.options, selection.split.open() if selection.split else None
     if held and not options.task:  # there may be no other rows to infer it from
-        options = options.with_options({"task": held.encoder.task})
+        options = options.with_options({"task": held.encoder.options.task})
     return *open_to_score(options, is_predicting), held
 
 
@@ -184,9 +198,8 @@ def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | Non
     """Return the options that name DPO's reference: by default, the one that training had."""
     source = spec.source
     runs = (trained_with(selection.model), selection.run.options if selection.run else {})
-    trained = next((options for options in runs if options.get("task") == "dpo"), {})
-    kept = ("added_tokens", "chat_template_path", "tokenizer_name_or_path", "seed")
-    where = {name: trained.get(name) for name in kept} if trained else {}
+    trained = next((options for options in runs if options.get("task") == spec.task.name), {})
+    where = {name: trained.get(name) for name in TOKENIZER_OPTIONS} if trained else {}
     names = (spec.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
     if name := next(filter(None, names), None):
         where |= {"model_name_or_path": name}

@@ -8,12 +8,11 @@ from typing import Any
 from dstrain.config.sampling_options import asks_to_sample
 from dstrain.core.run_files import SAMPLES
 from dstrain.data.corpus import Corpus
-from dstrain.data.examples import IGNORED, Preference, Seq2SeqExample, Tokens, unpacked
+from dstrain.data.examples import IGNORED, Tokens, unpacked
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.loop.callbacks.samples import Samples
 from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
-from dstrain.models.tasks.classification import Classification, Regression
 from dstrain.models.tasks.references import References
 from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.job import Job
@@ -26,12 +25,11 @@ class Predictor:
         self._prepared, options = prepared, prepared.spec.options
         self.generator: Generator | None = None
         self._predict: Callable[..., list[dict[str, Any]]]
-        if options.task == "classification":
-            classifier = prepared.task(References())
-            assert isinstance(classifier, Classification | Regression)
-            self._predict = partial(classifier.predict, top_k=options.top_k)
-        else:
+        if prepared.spec.task.generates:
             self._predict = self.generator = build_generator(prepared)
+        else:
+            task: Any = prepared.build_task(References())
+            self._predict = partial(task.predict, top_k=options.top_k)
 
     def __call__(
         self,
@@ -67,7 +65,7 @@ def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Gen
         longest_prompt,
         prepared.ranks.device,
         model.config._attn_implementation,
-        in_lockstep=prepared.plan.shards_weights and prepared.ranks.size > 1,
+        in_lockstep=prepared.plan.sharding.shards_weights and prepared.ranks.size > 1,
         sampling=Sampling.of(options, model.generation_config) if samples else None,
     )
 
@@ -92,8 +90,6 @@ def build_samples(
 
 def _reference(example: Any) -> Tokens:
     """Return the tokens that the example teaches after its prompt."""
-    if isinstance(example, Seq2SeqExample):
-        return example.target
-    answered = example.chosen if isinstance(example, Preference) else example
-    labels: Tokens = answered.labels[len(answered.prompt) :]
+    reply = example.replies[0]
+    labels: Tokens = reply.labels[len(reply.prompt) if example.sequences else 0 :]
     return labels[labels != IGNORED]

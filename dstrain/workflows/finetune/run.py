@@ -1,150 +1,239 @@
-"""`dstrain.train`: a run from its options to its exported model."""
+"""`dstrain.train`, from top to bottom: options, inputs, job, workload, and then the loop."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dstrain.checkpoint.adapter import plain_name
+from dstrain.checkpoint.hub_weights import pin
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.runs.folder import RunFolder
-from dstrain.checkpoint.runs.identity import identify
 from dstrain.checkpoint.runs.resume import find_start, open_named
 from dstrain.checkpoint.runs.trained import check_weights
 from dstrain.config.options import RunConfig
-from dstrain.config.planning.advice import refusal
-from dstrain.config.planning.settings import Settings
-from dstrain.core.distributed.environment import find_launcher
+from dstrain.config.planning.facts import Position
+from dstrain.config.run_file import Described, as_config
 from dstrain.core.distributed.failure import propagate_errors
-from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.logs import capture
-from dstrain.core.protocols import Progress
+from dstrain.core.logs.messages import say
+from dstrain.core.process import library_call
+from dstrain.core.protocols import MODEL, Callback, Entry, TrainModule, callback_problems
+from dstrain.data.examples import unpacked
+from dstrain.data.loader import EvaluationLoader, StepCollator, TrainingLoader
+from dstrain.data.order import Subset
+from dstrain.engines.base import BaseEngine
+from dstrain.engines.optim.schedules import make_schedule
+from dstrain.loop.evaluation import Evaluation
 from dstrain.models.adapters import LoraTargets
+from dstrain.models.converters import Conversion
+from dstrain.models.layers import checkpoint_activations
+from dstrain.models.loading import ModelLoader
+from dstrain.models.serving import ready_to_serve
+from dstrain.models.source_files import source_files
+from dstrain.models.source_weights import describe_source
 from dstrain.workflows import memory_guard
+from dstrain.workflows.build import build_backend, build_engine, start_weights, watched_metric
 from dstrain.workflows.finetune import demo
-from dstrain.workflows.finetune.inputs import (
-    Inputs,
-    machine_of,
-    open_inputs,
-    plan_for,
-    settle_options,
-)
-from dstrain.workflows.finetune.prepared import metric_names
-from dstrain.workflows.finetune.workload import build_finetuning
-from dstrain.workflows.job import Job, Workload
-from dstrain.workflows.run import TrainResult, check_may_run, claimed_folder, run, with_seed
+from dstrain.workflows.finetune.inputs import Inputs, open_inputs, settle_options
+from dstrain.workflows.finetune.predicting import Predictor, build_samples
+from dstrain.workflows.finetune.prepared import PreparedModel, for_evaluation
+from dstrain.workflows.finetune.reference_pass import TrainingReferences
+from dstrain.workflows.job import Job, Subject, Workload
+from dstrain.workflows.preflight import machine_of, with_seed
+from dstrain.workflows.run import Run, TrainResult, claimed_folder
 
 _LORA_TARGET_OPTIONS = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
+_EXAMPLES_FOR_STOP_TOKENS = 64
 
 
-@capture.redirected()
-def train(config: RunConfig | None = None, /, **options: Any) -> TrainResult:
-    """Fine-tune a Hugging Face model, or go on with the run that `output_dir` holds.
+def train(
+    config: Described = None, /, *, callbacks: Sequence[Callback] = (), **options: Any
+) -> TrainResult:
+    """Fine-tune a Hugging Face model, or resume the run that `output_dir` holds.
 
-    Takes a RunConfig, options by name, or both. Under a launcher, call it on every rank. With
-    neither a model nor data it runs the demo. A mistake in the input raises UserError.
+    Under a launcher, call it on every rank. With neither a model nor data, it runs the demo.
+
+    Args:
+        config: The path of a run file, or a RunConfig.
+        callbacks: Instances of `dstrain.Callback`, which observe and steer the run.
+        **options: Options of RunConfig, which win over `config`.
+
+    Raises:
+        UserError: If the input is wrong. The message names the cause and the fix.
+
+    Example:
+        >>> result = dstrain.train("run.yaml", learning_rate=1e-4)
+        >>> result.output_dir
     """
-    began = time.monotonic()
-    find_launcher()
-    asked = (config or RunConfig()).with_options(options)
-    ranks = join_as_asked(asked)
-    inputs = open_run(asked, ranks)
-    settled = inputs.settings.options
-    unclaimed = RunFolder(Path(str(settled.output_dir)))
-    with claimed_folder(unclaimed, settled, ranks) as folder, propagate_errors(ranks):
-        inputs, job = prepare(inputs, folder, ranks, began)
-        plan_inputs = inputs.plan_inputs(job.start.position, job.start.batch_size)
-        with memory_guard.within_memory(job.plan, plan_inputs, ranks), propagate_errors(ranks):
-            result = run(job, partial(_build, job, inputs))
-        if result.step > job.start.position.step:
-            memory_guard.record_peak(job.plan, folder, ranks)
-        if asked.model_name_or_path is None and not result.interruption:
-            ranks.on_main(lambda: demo.show_replies(inputs.spec.source.name, folder.path))
+    began, asked = time.monotonic(), as_config(config, options)
+    if problems := list(callback_problems(callbacks)):
+        raise UserError.listing("the callbacks do not fit", problems)
+    with library_call(asked) as ranks, capture.redirected():
+        inputs = open_run(asked, ranks)
+        unclaimed = RunFolder(Path(str(inputs.options.output_dir)))
+        with claimed_folder(unclaimed, inputs.options, ranks) as folder, propagate_errors(ranks):
+            inputs, job = open_job(inputs, folder, ranks, began, has_callbacks=bool(callbacks))
+            with memory_guard.explaining_oom(job), propagate_errors(ranks):
+                run = Run(job)
+                with run.logged():
+                    work = build_workload(job, inputs, callbacks) if run.has_steps_left else None
+                    result = run.finish(work)
+                del run, work  # The demo needs their memory.
+            if asked.model_name_or_path is None and not result.interruption:
+                ranks.on_main(lambda: demo.show_replies(inputs.spec.source.name, folder.path))
     return result
 
 
 def open_run(asked: RunConfig, ranks: Ranks) -> Inputs:
-    """The model and the data, or the demo's, as far as they open without weights."""
+    """Settle the options, and open the model and the data as far as they open without weights."""
     machine = machine_of(ranks)
     with ranks.sync_errors():
         settings = settle_options(asked, machine)
     settings = with_seed(settings, ranks)
     if settings.options.model_name_or_path is None:
-        settings = _with_demo(settings, ranks)
-    return ranks.one_first(lambda: open_inputs(settings, machine))
+        is_model_at_hand = all(ranks.gather(ranks.one_first(demo.is_model_at_hand)))
+        settings = ranks.one_first(partial(demo.fill_in, settings, is_model_at_hand))
+    return ranks.one_first(partial(open_inputs, settings, machine))
 
 
-def _build(job: Job, inputs: Inputs, _: Progress) -> Workload:
-    memory_guard.announce(job.plan, job.folder, job.ranks)
-    return build_finetuning(job, inputs)
-
-
-def _with_demo(settings: Settings, ranks: Ranks) -> Settings:
-    is_model_at_hand = all(ranks.gather(ranks.one_first(demo.is_model_at_hand)))
-    return ranks.one_first(lambda: demo.fill_in(settings, is_model_at_hand))
-
-
-def prepare(
-    inputs: Inputs, folder: RunFolder, ranks: Ranks, began: float, must_fit: bool = True
+def open_job(
+    inputs: Inputs,
+    folder: RunFolder,
+    ranks: Ranks,
+    began: float,
+    must_fit: bool = True,
+    has_callbacks: bool = False,
 ) -> tuple[Inputs, Job]:
     """Find where the run starts, and plan it. The inputs come back fitted to that start."""
-    options = inputs.settings.options
-    start = find_start(folder.store, options.resume_from_checkpoint, ranks, folder.cwd)
+    start = find_start(folder.store, inputs.options.resume_from_checkpoint, ranks, folder.cwd)
     inputs = _with_earlier_lora_targets(inputs, start.checkpoint, ranks)
-    with ranks.sync_errors():
-        plan_inputs = inputs.plan_inputs(start.position, start.batch_size)
-        plan = plan_for(plan_inputs)
-        has_steps_left = start.position.step < plan.total_steps
-        if must_fit and has_steps_left and (error := refusal(plan, plan_inputs)):
-            raise error
-    memory_guard.suit_allocator(plan, ranks)
-    source, classes, corpus = inputs.spec.source, inputs.spec.classes, inputs.corpus
-    ranks.on_main(lambda: check_weights(Path(source.name)))
-    weight_files = ranks.one_first(source.fetch_weights)
-    model_fingerprint = ranks.on_main(lambda: source.fingerprint(weight_files))
-    identity = identify(
-        plan, model_fingerprint, corpus.fingerprint, classes.names if classes else ()
-    )
-    if corpus.stream_fingerprint:
-        identity["stream_fingerprint"] = corpus.stream_fingerprint
-    if len(set(ranks.gather(f"{corpus.fingerprint}{corpus.stream_fingerprint}"))) > 1:
-        raise UserError(
-            "the data differs from one machine to another\nGive them all the same files."
-        )
-    deadline = began + options.max_time if options.max_time else None
-    names = metric_names(inputs.spec)
-    metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
-    job = Job(
-        model_name=source.name,
-        plan=plan,
-        identity=identity,
-        folder=folder,
-        start=start,
-        ranks=ranks,
-        deadline=deadline,
-        metrics=metrics,
-        evaluation_fingerprint=corpus.evaluation_fingerprint,
-        data_summary=corpus.describe(),
-        max_length=corpus.encoder.max_length,
-        watched_by_default=next(iter(metrics), "eval_loss"),
-    )
-    check_may_run(job)
+    describe = partial(_describe, inputs, ranks, has_callbacks)
+    job = Job.open(inputs.plan_inputs, describe, folder, start, ranks, began, must_fit)
+    job.check_may_run()
     return inputs, job
 
 
+def build_workload(
+    job: Job, inputs: Inputs, callbacks: Sequence[Callback] = (), unpacked_step: int | None = None
+) -> Workload:
+    """Load the model, put it on its engine, and give it its task and its data."""
+    plan, options, ranks = job.plan, job.plan.options, job.ranks
+    spec, corpus, checkpoint = inputs.spec, inputs.corpus, job.start.checkpoint
+    backend = build_backend(plan, ranks)
+    kernel = backend.optimizer_kernel  # It may have to be compiled, so it comes before the model.
+    say(f"Optimizer  {kernel}, {options.lr_scheduler_type} schedule, lr {plan.describe_rate()}")
+    weights = None if checkpoint else start_weights(job)
+    limit = plan.evaluation_limit
+    tests = {
+        name: Subset(rows, range(len(rows))[:limit]) for name, rows in corpus.evaluation.items()
+    }
+    references = TrainingReferences(job, inputs, tests.values())
+    references.score_with_ref_model(backend)  # First, so that two models never share the memory.
+
+    model, conversion = backend.load(ModelLoader(spec, backend.whole))
+    engine = build_engine(backend, model, plan, backend.make_optimizer(backend.place(model)))
+    if weights:
+        engine.load_state(weights)
+    prepared = PreparedModel(spec, model, engine, plan, ranks)
+    predictor = Predictor(prepared) if options.eval_samples else None
+    task = prepared.build_task(references.known)
+    prepared.announce()
+    checkpoint_activations(model, plan.tradeoffs)
+    references.score_with_start_weights(prepared, task, engine)
+    if checkpoint:
+        engine.load_state(_with_plain_names(checkpoint.engine_state()))
+
+    scheduler = prepared.scheduler(corpus.shape.longest)
+    longest = corpus.longest_in_evaluation or scheduler.longest
+    eval_scheduler = for_evaluation(scheduler, longest, options.per_device_eval_batch_size)
+    rank, size = ranks.mesh.data.rank, plan.batch.global_size
+    collator = StepCollator(task, scheduler, rank, prepared.flop_counter(), unpacked_step)
+    loader = TrainingLoader(corpus.training, collator, size, plan.total_steps, job.start.position)
+    eval_collator = StepCollator(task, eval_scheduler, rank)
+    eval_loaders = {name: EvaluationLoader(rows, eval_collator) for name, rows in tests.items()}
+    evaluation = Evaluation(task, engine, eval_loaders, ranks, engine.averaged)
+    extras = {
+        "references": references.known if spec.task.uses_reference else None,
+        "samples": predictor and build_samples(predictor, eval_scheduler, job, corpus),
+    }
+    with ranks.sync_errors():  # Only rank 0 stores what the export needs of the source model.
+        assets, source = _for_the_export(inputs, conversion) if ranks.is_main else ({}, {})
+    frozen = partial(_frozen_state, engine, conversion, source)
+    module = TrainModule(task, engine, make_schedule(plan, *watched_metric(job)), frozen)
+    return Workload({MODEL: module}, loader, evaluation, assets, extras, callbacks)
+
+
 def _with_earlier_lora_targets(inputs: Inputs, resumed: Checkpoint | None, ranks: Ranks) -> Inputs:
-    """A checkpoint's adapter keeps its parameters, whatever the defaults and the data are now."""
-    options = inputs.settings.options
+    """Keep a checkpoint's adapter as it is, whatever the defaults and the data are now."""
+    options = inputs.options
     if not options.use_peft or inputs.spec.source.adapter:
         return inputs
-    borrowed = options.load_weights_from
-    checkpoint = resumed or (open_named(borrowed, ranks) if borrowed else None)
+    named = options.load_weights_from
+    checkpoint = resumed or (open_named(named, ranks) if named else None)
     if not (checkpoint and checkpoint.has_adapter):
         return inputs
     before, now = checkpoint.run["options"], options.as_json()
     if any(before.get(name, []) != now[name] for name in _LORA_TARGET_OPTIONS):
-        return inputs  # and the run is refused later, by what differs
+        return inputs  # The run is refused later, with what differs.
     with ranks.sync_errors():
         targets = LoraTargets.of_checkpoint(checkpoint)
     return replace(inputs, spec=replace(inputs.spec, lora_targets=targets))
+
+
+def _describe(inputs: Inputs, ranks: Ranks, has_callbacks: bool) -> Subject:
+    spec, source, corpus = inputs.spec, inputs.spec.source, inputs.corpus
+    ranks.on_main(lambda: check_weights(Path(source.name)))
+    weight_files = ranks.one_first(source.fetch_weights)
+    if len(set(ranks.gather(f"{corpus.fingerprint}{corpus.stream_fingerprint}"))) > 1:
+        raise UserError(
+            "the data differs from one machine to another\nGive them all the same files."
+        )
+    fingerprints = {
+        "model_fingerprint": ranks.on_main(lambda: source.fingerprint(weight_files)),
+        "data_fingerprint": corpus.fingerprint,
+        "classes": list(spec.classes.names if spec.classes else ()),
+    }
+    optional = {"stream_fingerprint": corpus.stream_fingerprint, "tags": list(spec.task.tags)}
+    names = ("loss", *spec.task.metrics(spec))
+    metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
+    return Subject(
+        source.name,
+        fingerprints | {key: value for key, value in optional.items() if value},
+        corpus.evaluation_fingerprint,
+        corpus.describe(),
+        watched_by_default=next(iter(metrics), "eval_loss"),
+        metrics=() if has_callbacks else metrics,  # A callback may add its own.
+        max_length=corpus.encoder.max_length,
+    )
+
+
+def _with_plain_names(state: dict[str, Any]) -> dict[str, Any]:
+    """The first release left peft's wrapper in the name of an embedding with trainable tokens."""
+    parameters = {plain_name(name): one for name, one in state["model"]["parameters"].items()}
+    return state | {"model": state["model"] | {"parameters": parameters}}
+
+
+def _for_the_export(inputs: Inputs, conversion: Conversion) -> tuple[dict[str, bytes], Any]:
+    """Return the export's files besides its weights, and a description of the source's weights."""
+    spec, draws = inputs.spec, inputs.corpus.training.draws(Position(), _EXAMPLES_FOR_STOP_TOKENS)
+    sample = [one.sequences[0] for one in unpacked(next(draws).examples) if one.sequences]
+    assets = ready_to_serve(conversion.assets, source_files(spec.source), spec, sample)
+    return assets, describe_source(spec)
+
+
+def _frozen_state(engine: BaseEngine, conversion: Conversion, described: Any) -> Iterator[Entry]:
+    """Yield what is stored once for a run. Weights that the hub holds are only referred to."""
+    source, on_hub = conversion.spec.source, {}
+    if engine.frozen and source.commit and not conversion.spec.options.load_weights_from:
+        names, prefix = engine.frozen.keys() - conversion.new, str(engine.model.base_model_prefix)
+        on_hub = pin(source.base, source.commit, source.fetch_weights(), sorted(names), prefix)
+        yield ("model", "pinned"), on_hub
+    if conversion.adapter:
+        yield ("model", "adapter"), conversion.adapter
+    yield from engine.frozen_state(without=on_hub.get("keys", ()))
+    yield ("model", "source"), described

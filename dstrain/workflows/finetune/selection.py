@@ -6,33 +6,29 @@ nothing else of a run are taken as they are.
 """
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from dstrain.checkpoint.runs.trained import RecordedRun, check_weights, is_checkpoint, loadable
-from dstrain.config.commands import READ, tell_of_unread
-from dstrain.config.options import RESULT, RunConfig, options_where
-from dstrain.config.run_file import overlay, read_run_file
+from dstrain.config.commands import tell_of_unread
+from dstrain.config.options import RunConfig, given_options, options_in, options_with
+from dstrain.config.run_file import Described, overlay, read_run_file
 from dstrain.config.sampling_options import check_sampling
 from dstrain.config.spellings import usual_spelling
+from dstrain.config.traits import Trait
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice, one_line, say
 from dstrain.workflows.finetune.held_out import Split
 from dstrain.workflows.finetune.inputs import output_dir_of
 
-Described = RunConfig | str | os.PathLike[str] | None
-
-# An export already has what these options did to the model that the run started from.
-_IN_THE_EXPORT = ("model_revision", "tokenizer_name_or_path", "chat_template_path", "added_tokens")
 _EVALUATION_ROWS = ("eval_dataset", "validation_split")
 # Never trust_remote_code, which a folder from elsewhere must not be able to turn on.
 _TAKEN_FROM_THE_RECORD = (
-    *options_where("decides", RESULT),
-    *options_where("group", "Generation"),
+    *options_with(Trait.RESULT),
+    *options_in("Generation"),
     *("eval_dataset", "dataset_test_split", "skip_bad_rows", "precision"),
 )
 _SELDOM_FOR_TRAINING = ("model_name_or_path", "dataset", "max_samples", "seed", "ds_config")
@@ -53,7 +49,7 @@ class Asked:
         if config is None:
             return cls(RunConfig(**named), named, {}, "options")
         if isinstance(config, RunConfig):
-            return cls(config.with_options(named), _given(config), named, "options")
+            return cls(config.with_options(named), given_options(config), named, "options")
         path = Path(config).expanduser()
         if not (path.is_dir() or is_checkpoint(path)):
             described = read_run_file(path)
@@ -88,8 +84,8 @@ def selected(command: str, asked: Asked, ranks: Ranks) -> Iterator[Selection]:
     """Settle the model and the rows, and say which model it is. Every rank must call this."""
     with ranks.sync_errors():
         run, is_run = _find_run(command, asked)
-    given = _given(asked.options)
-    options = _given(overlay(_recorded(run, given), given)) if run and is_run else given
+    given = given_options(asked.options)
+    options = given_options(overlay(_recorded(run, given), given)) if run and is_run else given
     check_sampling(RunConfig(**options))
     if run and is_run and not _names_model(asked, run):
         model, remark = run.result(ranks)
@@ -104,7 +100,7 @@ def selected(command: str, asked: Asked, ranks: Ranks) -> Iterator[Selection]:
     rows, holds_out = _rows(command, asked, options, run, is_run)
     _tell_of_unused(command, asked, run if is_run else None, [*rows, *holds_out])
 
-    kept = {name: options[name] for name in options.keys() & READ[command]}
+    kept = {name: options[name] for name in options.keys() & _read_by(command)}
     for name in _not_for(model, asked, run) - asked.named.keys():
         kept.pop(name, None)
     with loadable(model, ranks) as name:
@@ -156,7 +152,7 @@ def _possible_folders(command: str, asked: Asked) -> Iterator[Path]:
     if asked.options.output_dir:
         yield Path(asked.options.output_dir)
         return
-    for for_now in ((), _SELDOM_FOR_TRAINING, (*READ[command], "dataset")):
+    for for_now in ((), _SELDOM_FOR_TRAINING, (*_read_by(command), "dataset")):
         flags = {name: value for name, value in asked.named.items() if name not in for_now}
         options = overlay(asked.described, flags)
         if options.model_name_or_path and options.dataset is not None:
@@ -166,7 +162,7 @@ def _possible_folders(command: str, asked: Asked) -> Iterator[Path]:
 
 def _has_training_options(command: str, options: RunConfig) -> bool:
     own_rows = "dataset" if command == "predict" else "eval_dataset"
-    return any(map(options.is_changed, options.model_fields_set - {own_rows, *READ[command]}))
+    return any(map(options.is_changed, options.model_fields_set - {own_rows, *_read_by(command)}))
 
 
 def _recorded(run: RecordedRun, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -197,7 +193,9 @@ def _not_for(model: str, asked: Asked, run: RecordedRun | None) -> set[str]:
     if run and run.holds(model) and not run.starts_from(model):
         # Given beside this very model, they are meant for it.
         is_described = asked.described.get("model_name_or_path") == model
-        names |= set(_IN_THE_EXPORT) - (asked.described.keys() if is_described else set())
+        names |= set(options_with(Trait.EXPORTED)) - (
+            asked.described.keys() if is_described else set()
+        )
     elif run and not run.starts_from(model) and "model_name_or_path" in asked.named:
         names.add("model_revision")
     if asked.named.keys() & {"dataset", "eval_dataset"} and (run or "dataset" in asked.described):
@@ -260,14 +258,17 @@ def _split(
     split = Split(RunConfig(**trained), run.starts_from(model), run.record["data_fingerprint"])
     if run.starts_from(model) or not run.holds(model):
         return split
-    exported = {name: trained[name] for name in trained.keys() - {*_IN_THE_EXPORT, "from_scratch"}}
+    exported = {
+        name: trained[name]
+        for name in trained.keys() - {*options_with(Trait.EXPORTED), "from_scratch"}
+    }
     with_export = RunConfig(**exported | {"model_name_or_path": loaded_from})
     return replace(split, has_runs_tokenizer=True, with_export=with_export)
 
 
 def _tell_of_unused(command: str, asked: Asked, run: RecordedRun | None, used: list[str]) -> None:
     """The options that a run was trained with have served to find it."""
-    unused = asked.options.model_fields_set - {*READ[command], *used}
+    unused = asked.options.model_fields_set - {*_read_by(command), *used}
     if run:
         written = asked.options.as_json()
         stated = asked.described.keys() if asked.form == "options" else set()
@@ -276,5 +277,5 @@ def _tell_of_unused(command: str, asked: Asked, run: RecordedRun | None, used: l
     tell_of_unread(command, asked.options, unused)
 
 
-def _given(options: RunConfig) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in options.model_fields_set}
+def _read_by(command: str) -> list[str]:
+    return options_with(Trait[command.upper()])

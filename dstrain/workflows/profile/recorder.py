@@ -5,17 +5,16 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from dstrain.core.distributed.hardware import peak_memory
-from dstrain.core.protocols import BatchLoader, Callback, Engine, Metrics, Progress, Step
-from dstrain.loop.loop import Loop
+from dstrain.core.protocols import Callback, Metrics, Progress
 from dstrain.workflows.profile.timeline import MARK, Event
 
 WARM_UP_STEPS = 1  # which allocates the optimizer's state, compiles, and shows ZeRO-3 its order
@@ -37,17 +36,6 @@ class Recorder(Callback):
     @property
     def total_steps(self) -> int:
         return WARM_UP_STEPS + 2 * self.steps
-
-    def attach(self, loop: Loop) -> None:
-        loader: Any = loop.loader
-        loader.on_step = self._marked("data")(
-            loader.on_step
-        )  # it waits for the next step there too
-        loop.loader = _MarkedFeed(loader, self._marked)
-        loop.phases = [
-            replace(phase, engine=cast(Engine, _MarkedEngine(phase.engine, self._marked)))
-            for phase in loop.phases
-        ]
 
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
         if self._profiler is not None:
@@ -78,10 +66,10 @@ class Recorder(Callback):
         self._profiler = self._tracing.enter_context(profiler)
         if torch.distributed.get_world_size() > 1:
             torch.distributed.barrier()  # a profiler that starts late is not an idle rank
-        self._tracing.enter_context(self._marked("steps"))
+        self._tracing.enter_context(self.span("steps"))
 
     @contextlib.contextmanager
-    def _marked(self, part: str) -> Iterator[None]:
+    def span(self, part: str) -> Iterator[None]:
         with record_function(MARK + part):
             yield
             # A GPU runs behind the host. Only the computing stream is awaited, so that
@@ -101,39 +89,3 @@ def _without_chatter() -> Iterator[None]:
             os.dup2(stderr.fileno(), _STDERR)
             held.seek(0)
             stderr.writelines(line for line in held if not _CHATTER.search(line))
-
-
-_Marker = Callable[[str], contextlib.AbstractContextManager[None]]
-
-
-@dataclass
-class _MarkedFeed:
-    loader: BatchLoader
-    marked: _Marker
-
-    def __iter__(self) -> Iterator[Step]:
-        steps = iter(self.loader)
-        while True:
-            with self.marked("data"):
-                step = next(steps, None)
-            if step is None:
-                return
-            yield step
-
-
-@dataclass
-class _MarkedEngine:
-    engine: Engine
-    marked: _Marker
-
-    def __getattr__(self, name: str) -> Any:
-        own = getattr(self.engine, name)
-        part = {"forward": "forward", "backward": "backward", "step": "optimizer"}.get(name)
-        if part is None:
-            return own
-
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            with self.marked(part):
-                return own(*arguments, **keywords)
-
-        return call

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dstrain.config.options import RunConfig
-from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.config.run_file import Described, as_config
+from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import say
+from dstrain.core.process import library_call
 from dstrain.workflows.dry_run import open_dry_run
 from dstrain.workflows.profile.findings import Profile
 from dstrain.workflows.profile.operators import operators
@@ -20,7 +21,7 @@ from dstrain.workflows.profile.trace_file import check_writable, write_trace
 
 
 def profile(
-    config: RunConfig | None = None,
+    config: Described = None,
     /,
     *,
     steps: int = 2,
@@ -32,20 +33,19 @@ def profile(
     Takes the options of `train`. Under a launcher, call it on every rank. `trace` is the file
     for Perfetto, compressed if its name ends in .gz.
     """
-    given, file = (config or RunConfig()).with_options(options), Path(trace)
+    given, file = as_config(config, options), Path(trace)
     if steps < 1:
         raise UserError(f"steps is {steps}\nGive 1 or more.")
-    join_as_asked(given).on_main(lambda: check_writable(file))
-    with open_dry_run("profile", given) as dry_run:
-        job, ranks = dry_run.job, dry_run.job.ranks
-        recorder = Recorder(steps, ranks.device)
-        short = dry_run.shortened(recorder.total_steps)
-        take = short.take(short.workload(), [recorder])
-        say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
-        recorder.attach(take.loop)
-        take.run()
-        found = _figures(recorder, job.plan.total_steps, file, ranks)
-    return replace(found, advice=advise(found, job.plan, dry_run.inputs.machine))
+    with library_call(given) as ranks:
+        ranks.on_main(lambda: check_writable(file))
+        with open_dry_run("profile", given, ranks) as dry_run:
+            recorder, plan = Recorder(steps, ranks.device), dry_run.job.plan
+            short = dry_run.shortened(recorder.total_steps)
+            work = short.workload()
+            say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
+            short.run(work, [recorder], span=recorder.span)
+            found = _figures(recorder, plan.total_steps, file, ranks)
+    return replace(found, advice=advise(found, plan, dry_run.inputs.machine))
 
 
 def _figures(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> Profile:

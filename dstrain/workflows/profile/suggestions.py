@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dstrain.config.planning.facts import Machine
 from dstrain.config.planning.run_plan import Plan
+from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.profile.findings import Profile
 
 # Above this share of a step, a part is worth acting on.
@@ -44,7 +45,7 @@ def _for_data(plan: Plan) -> str:
 
 
 def _for_idling(profile: Profile, plan: Plan) -> str:
-    if plan.batch.global_size < plan.batch.world_size:
+    if plan.batch.global_size < plan.mesh.data.size:
         return f"Some ranks get no example: lower --nproc, or give {_LARGER_STEP}."
     slowest = min(range(len(profile.ranks)), key=lambda rank: profile.ranks[rank]["idle"])
     return (
@@ -55,32 +56,33 @@ def _for_idling(profile: Profile, plan: Plan) -> str:
 
 
 def _for_communication(profile: Profile, plan: Plan) -> str:
-    ways = ["--ds_config zero2, which gathers no weights in a pass"] * (plan.stage == 3)
-    if plan.stage >= 2 and profile.micro_batches > 1 and not plan.tradeoffs.reduces_once:
+    ways = ["--ds_config zero2, which gathers no weights in a pass"] * (plan.sharding.stage == 3)
+    if plan.sharding.stage >= 2 and profile.micro_batches > 1 and not plan.tradeoffs.reduces_once:
         ways.append("a larger --per_device_train_batch_size, as every micro-batch communicates")
     ways += [] if plan.options.use_peft else ["--use_peft, whose gradients are small"]
     return f"Try {'; or '.join([*ways, _LARGER_STEP])}."
 
 
 def _for_optimizer(plan: Plan) -> str:
-    if plan.offload_device("optimizer"):
-        return f"It is offloaded: try --ds_config zero{plan.stage} if memory allows."
-    if plan.stage and plan.options.torch_optimizer:
+    if plan.sharding.optimizer_offload:
+        return f"It is offloaded: try --ds_config zero{plan.sharding.stage} if memory allows."
+    if plan.sharding.stage and plan.options.torch_optimizer:
         return "Without --torch_optimizer it would use a fused kernel."
-    if not plan.stage and plan.batch.world_size > 1:
+    if not plan.sharding.stage and plan.mesh.data.size > 1:
         return "Every rank repeats the whole update; --ds_config zero1 would share it out."
     return f"Its cost is the same for any batch, so it would be less with {_LARGER_STEP}."
 
 
 def _on_arithmetic(profile: Profile, plan: Plan, machine: Machine) -> Iterator[str]:
     options, matrices = plan.options, _matrix_share(profile)
+    is_decoder = task_named(str(options.task)).is_decoder
     in_matrices = f"Matrix products and attention take {matrices:.0%} of the operators' time"
     if plan.precision == "fp32" and machine.native_bf16:
         also = ", or --tf32" if machine.device == "cuda" and not options.tf32 else ""
         yield f"{in_matrices}, in fp32, though bf16 is native here. Try --precision bf16{also}."
     elif plan.precision != "fp32" and machine.device == "cpu" and not machine.native_bf16:
         yield f"{in_matrices}, in {plan.precision}, which this CPU emulates. Try --precision fp32."
-    if not options.packing and options.task in ("causal_lm", "dpo"):
+    if not options.packing and is_decoder:
         yield "Padding is computed like any token. --packing true learns the same without it."
     passes = profile.seconds["forward"] + profile.seconds["backward"]
     if (between := profile.seconds_between_operators / passes) > _TOO_MUCH_BETWEEN_OPERATORS:
@@ -89,7 +91,7 @@ def _on_arithmetic(profile: Profile, plan: Plan, machine: Machine) -> Iterator[s
             f"No operator runs for {between:.0%} of the passes: the work comes in small pieces. "
             f"Try {'a larger --per_device_train_batch_size' if can_grow else _LARGER_STEP}."
         )
-    elif matrices < _TOO_LITTLE_IN_MATRICES and options.task in ("causal_lm", "dpo"):
+    elif matrices < _TOO_LITTLE_IN_MATRICES and is_decoder:
         flag = "--torch_compile" if options.fused_kernels else "--fused_kernels true"
         if not (options.fused_kernels and options.torch_compile):
             yield f"{1 - matrices:.0%} of the operators' time is not in matrices. Try {flag}."

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from dstrain.core.errors import UserError
-from dstrain.core.files import encoding_of
 from dstrain.core.logs.messages import notice
 from dstrain.core.logs.redaction import redacted
 from dstrain.core.run_files import DS_CONFIG, METRICS, RECORD, SAMPLES, STARTS
@@ -130,4 +129,4 @@ def _read_text(path: Path) -> str:
         return ""
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}\nCheck the file.") from None
-    return content.decode(encoding_of(content), errors="replace")
+    return content.decode(json.detect_encoding(content), errors="replace")

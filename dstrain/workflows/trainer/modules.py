@@ -16,7 +16,7 @@ from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import say
-from dstrain.core.protocols import MODEL, Inference, Progress, Schedule
+from dstrain.core.protocols import MODEL, Inference, Progress, Schedule, TrainModule
 from dstrain.core.run_files import EPOCHS
 from dstrain.core.seeding import seed_everything
 from dstrain.core.tensors import full_shape
@@ -24,11 +24,10 @@ from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.schedules import make_schedule
 from dstrain.loop.callbacks.epochs import Epochs
 from dstrain.loop.evaluation import Evaluation
+from dstrain.models.converters import freeze
 from dstrain.models.layers import checkpoint_activations
-from dstrain.models.loading import freeze
-from dstrain.workflows.backends import build_backend, build_engine
-from dstrain.workflows.build import watched_metric
-from dstrain.workflows.job import Job, Trainee, Workload
+from dstrain.workflows.build import build_backend, build_engine, watched_metric
+from dstrain.workflows.job import Job, Workload
 from dstrain.workflows.trainer.custom.batch_loaders import EvaluationLoader, Loading, TrainingLoader
 from dstrain.workflows.trainer.custom.losses import OwnLoss, Supervised
 from dstrain.workflows.trainer.custom.norms import BatchNorms
@@ -46,7 +45,7 @@ from dstrain.workflows.trainer.custom.task_wrapper import TaskWrapper
 
 def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
     """The one module, or a ModuleDict of several."""
-    if recipe.has_phases and plan.shards_weights:
+    if recipe.has_phases and plan.sharding.shards_weights:
         raise UserError(
             "several models cannot be trained on ZeRO-3, since each needs the others whole\n"
             "Use stage 2 or lower."
@@ -115,7 +114,7 @@ class PreparedModules:
         self._whole = backend.whole
         first = next(iter(self.engines.values()), None)
         self.inference: Inference = first or backend.inference(model)
-        for parameter in model.parameters() if not (first or plan.shards_weights) else ():
+        for parameter in model.parameters() if not (first or plan.sharding.shards_weights) else ():
             dist.broadcast(parameter.detach(), src=0)  # as a training engine would
         self._task, self._dtype = self._users_task()
         self.loading = Loading(self._task, ranks, plan.options.seed)
@@ -145,7 +144,7 @@ class PreparedModules:
             dist.broadcast(buffer, src=0)
         for metric in self._recipe.metrics.values():
             getattr(metric, "reset", lambda: None)()
-        seed_everything(self._plan.options.seed, "evaluation", self._ranks.rank)
+        seed_everything(self._plan.options.seed, "evaluation", self._ranks.mesh.data.rank)
         with contextlib.ExitStack() as stack:
             for module in self._model.modules():  # the user may keep some out of training mode
                 stack.callback(setattr, module, "training", module.training)
@@ -165,22 +164,22 @@ class PreparedModules:
             job.plan.total_steps,
             job.start.position,
         )
-        trainees = {
-            name: Trainee(self.task(name), engine, engine.frozen_state, self._schedule(name, job))
+        modules = {
+            name: TrainModule(
+                self.task(name), engine, self._schedule(name, job), engine.frozen_state
+            )
             for name, engine in self.engines.items()
         }
-        extras: dict[str, object] = (
-            {"epochs": Epochs(job.folder.path / EPOCHS)} if job.ranks.is_main else {}
-        )
-        evaluation = self.evaluation(tests, progress, is_capped=True)
         return Workload(
-            trainees,
+            modules,
             loader,
-            evaluation,
+            self.evaluation(tests, progress, is_capped=True),
             _assets(self._model),
-            extras,
-            _named(self._recipe.callbacks),
-            "examples",
+            {"epochs": Epochs(job.folder.path / EPOCHS) if job.ranks.is_main else None},
+            self._recipe.callbacks,
+            unit="examples",
+            logs_each_epoch=True,
+            seconds_between_lines=5,  # A small module takes thousands of steps a second.
         )
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -203,7 +202,10 @@ class PreparedModules:
         twin, (metric, is_up) = copy.deepcopy(self._blank_optimizers[name]), watched_metric(job)
         if factory := self._recipe.factory("scheduler", name):
             schedule = UsersSchedule.of(factory, twin, self._recipe.scheduler_interval, metric)
-            if schedule.interval not in ("step", "epoch") and not job.evaluation_fingerprint:
+            if (
+                schedule.interval not in ("step", "epoch")
+                and not job.subject.evaluation_fingerprint
+            ):
                 raise UserError(f"the scheduler follows {schedule.interval}\nGive eval_data.")
             return schedule
         ours = make_schedule(job.plan, metric, is_up)
@@ -230,17 +232,6 @@ class PreparedModules:
 
 def metric_prefix(split: Split) -> str:
     return "eval" if split.name == "eval" else f"eval_{split.name}"
-
-
-def _named(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """A callback's state is stored under its `name`, or that of its class."""
-    named: dict[str, Any] = {}
-    for callback in callbacks:
-        name = stem = f"callback/{getattr(callback, 'name', type(callback).__name__)}"
-        while name in named:
-            name = f"{stem}-{sum(key.startswith(stem) for key in named) + 1}"
-        named[name] = callback
-    return named
 
 
 def _assets(model: Any) -> Mapping[str, bytes]:

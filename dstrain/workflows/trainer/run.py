@@ -19,14 +19,12 @@ from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.manifest import VERSION
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.runs.folder import RunFolder
-from dstrain.checkpoint.runs.identity import default_output_dir, identify
+from dstrain.checkpoint.runs.identity import default_output_dir
 from dstrain.checkpoint.runs.resume import find_start, open_named
 from dstrain.checkpoint.saver import engine_entries, entries_of
 from dstrain.checkpoint.store import BEST
 from dstrain.checkpoint.stored import FROZEN, materialise
 from dstrain.config.options import RunConfig
-from dstrain.config.planning.advice import after_running_out, refusal
-from dstrain.core.distributed.environment import find_launcher
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import fingerprint
@@ -35,9 +33,10 @@ from dstrain.core.protocols import Progress, Stateful
 from dstrain.core.tensors import full_shape
 from dstrain.data.counts import describe_sizes
 from dstrain.workflows import memory_guard
-from dstrain.workflows.finetune.inputs import machine_of, settle_common
-from dstrain.workflows.job import Job, Workload
-from dstrain.workflows.run import TrainResult, check_may_run, claimed_folder, run, with_seed
+from dstrain.workflows.build import start_weights
+from dstrain.workflows.job import Job, Subject, Workload
+from dstrain.workflows.preflight import machine_of, read_settings, with_seed
+from dstrain.workflows.run import Run, TrainResult, claimed_folder
 from dstrain.workflows.trainer.custom.batches import by_example, cast, joined
 from dstrain.workflows.trainer.custom.fingerprints import data_fingerprint
 from dstrain.workflows.trainer.custom.planner import ModulePlanner
@@ -57,12 +56,11 @@ class ModuleRun:
     ) -> None:
         self._recipe, self._ranks, self._began = recipe, ranks, time.monotonic()
         cwd = Path.cwd()
-        find_launcher()
         machine = machine_of(ranks)
         with ranks.sync_errors():
             recipe.check(config)
             options = ModulePlanner.completed(config, has_evaluation=eval_data is not None)
-            settings = settle_common(options, machine)
+            settings = read_settings(options, machine, has_eval_data=eval_data is not None)
         settings = with_seed(settings, ranks)
         training = recipe.open_splits(train_data, "train", settings.options, ranks)
         self._tests = recipe.open_splits(eval_data, "eval", settings.options, ranks)
@@ -111,21 +109,24 @@ class ModuleRun:
             self._planner.set_length(max_steps, epochs)
         with claimed_folder(self._folder, self._options, self._ranks) as folder:
             job = self._open_job(folder)
-            check_may_run(job)
-            with self._busy(), self._within_memory(job):
-                result = run(job, partial(self._workload, job))
+            job.check_may_run()
+            with self._busy(), memory_guard.explaining_oom(job, keeps_type=True):
+                run = Run(job)
+                with run.logged():
+                    result = run.finish(
+                        self._workload(job, run.progress) if run.has_steps_left else None
+                    )
             self._is_torn = False
             if self._prepared is None:  # the run was finished already
                 self._prepare(job)
             if result.step > job.start.position.step:
-                memory_guard.record_peak(job.plan, folder, self._ranks)
                 self._loaded = folder.store.path(result.step)
                 self._forget_restored()
             has_best = result.best_history and not result.interruption
             if self._options.load_best_model_at_end and has_best:
-                self._load_weights(
-                    open_named(folder.store.path(result.best_history[-1][0]), self._ranks)
-                )
+                best = open_named(folder.store.path(result.best_history[-1][0]), self._ranks)
+                for name, engine in self._ready().engines.items():
+                    engine.load_state({"model": best.full_model(name)})
                 self._loaded = None  # so that further training goes on from the last step
         self._began = time.monotonic()
         return result
@@ -214,7 +215,7 @@ class ModuleRun:
                 )
             job = self._open_job(self._folder, is_training=False)
             if self._planner.splits:
-                check_may_run(job)
+                job.check_may_run()
         except UserError:
             self._forget_restored()
             raise
@@ -237,51 +238,32 @@ class ModuleRun:
         finally:
             self._is_busy = was_busy
 
-    @contextlib.contextmanager
-    def _within_memory(self, job: Job) -> Iterator[None]:
-        plan_inputs = self._planner.plan_inputs(job.start.position, job.start.batch_size)
-        has_steps_left = job.start.position.step < job.plan.total_steps
-        if has_steps_left and (refused := refusal(job.plan, plan_inputs)):
-            raise refused
-        memory_guard.suit_allocator(job.plan, self._ranks)
-        try:
-            with memory_guard.bounding_fragmentation(job.plan, self._ranks):
-                yield
-        except Exception as error:
-            if memory_guard.is_out_of_memory(
-                error
-            ):  # a note, since the caller may catch it by its type
-                error.add_note(after_running_out(job.plan, plan_inputs))
-            raise
-
     def _open_job(self, folder: RunFolder, is_training: bool = True) -> Job:
         ranks, options = self._ranks, self._options
         asked = str(self._restored.folder) if self._restored else options.resume_from_checkpoint
         start = find_start(folder.store, asked, ranks, folder.cwd)
-        with ranks.sync_errors():
-            plan = self._planner.plan(start.position, start.batch_size)
-        identity = identify(plan, self._model_fingerprint, self._data_fingerprint)
-        stored = start.checkpoint
-        if stored and (not is_training or stored.step >= plan.total_steps):
-            # An earlier call to train() may have moved the end: that shortens nothing.
-            identity["total_steps"] = max(plan.total_steps, stored.run["total_steps"])
-        deadline = self._began + options.max_time if options.max_time else None
-        return Job(
-            model_name=type(self.model).__name__,
-            plan=plan,
-            identity=identity,
-            folder=folder,
-            start=start,
-            ranks=ranks,
-            deadline=deadline,
-            metrics=None,
-            evaluation_fingerprint=self._tests_fingerprint,
-            data_summary=describe_sizes(_size(self._planner.splits), 0, _size(self._tests)),
+        facts = self._planner.counted_plan_inputs
+        job = Job.open(facts, self._describe, folder, start, ranks, self._began, is_training)
+        stored, steps = start.checkpoint, job.plan.total_steps
+        if stored and (not is_training or stored.step >= steps):
+            # An earlier call to train() may have moved the end, and that shortens nothing.
+            job.identity["total_steps"] = max(steps, stored.run["total_steps"])
+        return job
+
+    def _describe(self) -> Subject:
+        return Subject(
+            type(self.model).__name__,
+            {
+                "model_fingerprint": self._model_fingerprint,
+                "data_fingerprint": self._data_fingerprint,
+            },
+            self._tests_fingerprint,
+            describe_sizes(_size(self._planner.splits), 0, _size(self._tests)),
             watched_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
+            always_keeps_best=bool(self._tests_fingerprint),  # It is for `cpu_model(best=True)`.
         )
 
     def _workload(self, job: Job, progress: Progress) -> Workload:
-        memory_guard.announce(job.plan, job.folder, self._ranks)
         work = self._prepare(job).workload(job, self._planner.splits, self._tests, progress)
         self._progress, self._statefuls, self._loaded = progress, work.statefuls, None
         self._is_torn = True  # until the run comes back
@@ -293,7 +275,7 @@ class ModuleRun:
         job = self._open_job(self._folder, is_training=False)
         if self._planner.splits:
             with muted():
-                check_may_run(job)
+                job.check_may_run()
         if job.start.checkpoint:
             notice(f"the model has the weights of {job.start.checkpoint.folder}")
         return self._prepare(job)
@@ -306,23 +288,18 @@ class ModuleRun:
             self._prepared = PreparedModules(
                 self._recipe, self.model, job.plan, self._ranks, has_state
             )
-            if source and not checkpoint:
-                self._load_weights(open_named(self._folder.cwd / source, self._ranks))
+            for name, engine in self._prepared.engines.items():
+                if not checkpoint and (weights := start_weights(job, name)):
+                    engine.load_state(weights)
         if checkpoint and checkpoint.folder != self._loaded:
             for name, engine in self._prepared.engines.items():
-                goes_on = bool(self._planner.splits)
-                weights = {} if goes_on else {"model": checkpoint.full_model(name)}
+                weights = None if self._planner.splits else {"model": checkpoint.full_model(name)}
                 engine.load_state(weights or checkpoint.engine_state(name))
             position = job.start.position
             self._progress = Progress(job.plan.total_steps, position.step, position.epoch)
             self._loaded, self._statefuls = checkpoint.folder, None
         self._job, self._progress.engines = job, self._prepared.engines
         return self._prepared
-
-    def _load_weights(self, checkpoint: Checkpoint) -> None:
-        assert self._prepared is not None
-        for name, engine in self._prepared.engines.items():
-            engine.load_state({"model": checkpoint.full_model(name)})
 
     def _forget_restored(self) -> None:
         if self._restored and self._ranks.is_main:

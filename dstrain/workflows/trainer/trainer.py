@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.checkpoint import snapshot
-from dstrain.config.options import RunConfig
+from dstrain.config.run_file import Described, as_config
 from dstrain.core.distributed.failure import propagate_errors
-from dstrain.core.distributed.hardware import release_cached_memory
+from dstrain.core.distributed.malloc import release_cached_memory
 from dstrain.core.distributed.ranks import join_as_asked
 from dstrain.core.distributed.world import World
 from dstrain.core.errors import UserError
+from dstrain.core.process import library_call
 from dstrain.core.protocols import MODEL, Callback
-from dstrain.core.seeding import keeping_generators
 from dstrain.workflows.run import TrainResult
 from dstrain.workflows.trainer.custom.recipe import Recipe
 from dstrain.workflows.trainer.custom.task import Task
@@ -53,7 +53,7 @@ class Trainer:
         train_data: Any = None,
         eval_data: Any = None,
         *,
-        config: RunConfig | None = None,
+        config: Described = None,
         callbacks: Sequence[Callback] = (),
         collate_fn: Callable[[list[Any]], Any] | None = None,
         loader_options: Mapping[str, Mapping[str, Any]] | None = None,
@@ -62,7 +62,7 @@ class Trainer:
         scheduler: _MakeScheduler | Mapping[str, _MakeScheduler] | None = None,
         scheduler_interval: str | None = None,
     ) -> None:
-        config = config or RunConfig()
+        self._config = config = as_config(config, {})
         recipe = Recipe(
             dict(model) if isinstance(model, Mapping) else {MODEL: model},
             loss,
@@ -141,7 +141,12 @@ class Trainer:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        with propagate_errors(self._ranks), keeping_generators():
+        if self._ranks.is_shut_down:
+            raise UserError(
+                "dstrain.shutdown() has ended this Trainer\n"
+                "Make another; it resumes from output_dir."
+            )
+        with library_call(self._config), propagate_errors(self._ranks):
             yield
 
     @property

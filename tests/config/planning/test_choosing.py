@@ -73,8 +73,8 @@ def test_less_memory_gives_a_leaner_layout_that_fits_and_the_same_steps():
     limits = (400, 100, 60, 30, 20, 12, 8)
     plans = [plan(ds_config="auto", memory_limit=limit * GIB) for limit in limits]
     assert all(one.memory.fits() and one.reason for one in plans)
-    assert len({one.layout for one in plans}) >= 3
-    assert "offload" in plans[-1].layout and "offload" not in plans[0].layout
+    assert len({str(one.sharding) for one in plans}) >= 3
+    assert "offload" in str(plans[-1].sharding) and "offload" not in str(plans[0].sharding)
     assert plans[0].tradeoffs.checkpointed_layers == 0
     assert {(one.batch.global_size, one.total_steps, one.precision) for one in plans} == {
         (64, 157, "bf16")
@@ -89,12 +89,12 @@ def test_only_what_is_left_open_is_chosen():
 
     open_device = shipped("zero2", offload_optimizer={"device": "auto"})
     devices = [
-        plan(ds_config=open_device, memory_limit=limit, gradient_checkpointing=True).layout
+        str(plan(ds_config=open_device, memory_limit=limit, gradient_checkpointing=True).sharding)
         for limit in ("79GiB", "28GiB")
     ]
     assert devices == ["DeepSpeed ZeRO-2", "DeepSpeed ZeRO-2, optimizer offload to cpu"]
     open_stage = shipped("zero2", stage="auto", offload_param={"device": "cpu"})
-    assert plan(ds_config=open_stage).layout == "DeepSpeed ZeRO-3, param offload to cpu"
+    assert str(plan(ds_config=open_stage).sharding) == "DeepSpeed ZeRO-3, param offload to cpu"
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_only_what_is_left_open_is_chosen():
     ],
 )
 def test_auto_shards_only_where_zero_can_run(arguments):
-    assert plan(ds_config="auto", **arguments).layout == "DDP"
+    assert str(plan(ds_config="auto", **arguments).sharding) == "DDP"
 
 
 def test_as_few_layers_recompute_as_memory_demands():

@@ -3,7 +3,6 @@ import torch
 
 from dstrain import UserError
 from dstrain.core.distributed import hardware, ranks
-from dstrain.core.distributed.environment import LocalRankInfo
 
 
 def fail_on_rank_1(kind):
@@ -40,5 +39,5 @@ def test_ranks_share_the_cores(monkeypatch, variables, threads):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    hardware.claim_device(LocalRankInfo(local_rank=0, local_size=4))
+    hardware.share_cores(4)
     assert asked == threads

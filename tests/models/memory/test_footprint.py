@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from dstrain import RunConfig
+from dstrain.checkpoint.runs.resume import Start
 from dstrain.config.planning.advice import refusal
 from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.choosing import choose
@@ -27,7 +28,7 @@ def opened(folder, rows, config=None, auto=transformers.AutoModelForCausalLM, **
         model_name_or_path=model, dataset=tiny.write_rows(folder / "rows.jsonl", rows), **options
     )
     inputs = open_inputs(settle_options(asked, Machine()), Machine())
-    return inputs, inputs.plan_inputs(Position(), None).footprint
+    return inputs, inputs.plan_inputs(Start()).footprint
 
 
 def saved_for_backward(model, loss):
@@ -121,7 +122,7 @@ def test_a_load_allows_for_a_short_last_step_that_is_one_full_micro_batch(tmp_pa
 def test_a_stream_is_not_refused_for_lengths_that_it_may_never_have(tmp_path):
     options = {"streaming": True, "max_steps": 2, "per_device_train_batch_size": 100_000}
     inputs, _ = opened(tmp_path, tiny.pairs(5), **options, global_batch_size=100_000)
-    plan_inputs = inputs.plan_inputs(Position(), None)
+    plan_inputs = inputs.plan_inputs(Start())
     plan = choose(plan_inputs)
     assert not plan.memory.fits() and "rough, since every example" in str(plan.memory)
     assert refusal(plan, plan_inputs) is None

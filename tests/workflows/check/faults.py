@@ -22,7 +22,7 @@ def _wrapped(owner, name, wrapper):
 
 def _engines():
     from dstrain.engines.ddp import DDPEngine
-    from dstrain.workflows.finetune.inputs import is_installed
+    from dstrain.workflows.preflight import is_installed
 
     yield DDPEngine
     if is_installed("deepspeed"):
@@ -148,18 +148,18 @@ def a_slow_machine():
 
 
 def lost_chat_template():
-    from dstrain.workflows.finetune import export_files
+    from dstrain.workflows.finetune import run
 
     def assets(own, *arguments):
         return {name: file for name, file in own(*arguments).items() if "template" not in name}
 
-    return _wrapped(export_files, "ready_to_serve", assets)
+    return _wrapped(run, "ready_to_serve", assets)
 
 
 def lost_stop_tokens():
-    from dstrain.workflows.finetune import export_files
+    from dstrain.workflows.finetune import run
 
-    return mock.patch.object(export_files, "ready_to_serve", lambda assets, *_: assets)
+    return mock.patch.object(run, "ready_to_serve", lambda assets, *_: assets)
 
 
 def no_gradient_for_lora_a():

@@ -54,9 +54,9 @@ def show_replies(before: str, after: Path) -> None:
 def _reply(name: str) -> str:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    plan_inputs = [{"role": "user", "content": QUESTION}]
+    messages = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(
-        plan_inputs, add_generation_prompt=True, return_tensors="pt"
+        messages, add_generation_prompt=True, return_tensors="pt"
     )
     tokens = model.generate(**prompt, max_new_tokens=_REPLY_TOKENS, do_sample=False)
     reply = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -69,18 +69,19 @@ class Loading:
             load, size, weight = part
             return MicroBatch(on_device(load(), device), size, weight, context, device)
 
-        total = 1 if is_summed else self.ranks.all_reduce([sum(weight for *_, weight in parts)])[0]
+        own = sum(weight for *_, weight in parts)
+        total = 1 if is_summed else self.ranks.all_reduce([own], self.ranks.mesh.data)[0]
         return LazyBatches(make, parts), total
 
     def _hands(self, keys: list[Any], micro_size: int) -> tuple[list[list[Any]], list[Any]]:
         """Runs of nearly equal size, in the order of the micro-batches and then the ranks."""
-        world = self.ranks.size
+        world = self.ranks.mesh.data.size
         count = world * math.ceil(len(keys) / (micro_size * world))
         # Rather a filler than a hand of one, on which BatchNorm cannot train.
         used = min(count, max(len(keys) // 2, math.ceil(len(keys) / micro_size)))
         ends = [math.ceil(len(keys) * hand / used) for hand in range(count + 1)]
         hands = [keys[start:end] for start, end in itertools.pairwise(ends)]
-        return hands[self.ranks.rank :: world], keys[:_DUMMY_EXAMPLES]
+        return hands[self.ranks.mesh.data.rank :: world], keys[:_DUMMY_EXAMPLES]
 
     def _load(self, split: Split, hands: Iterable[list[Any]], epoch: int) -> Iterator[Any]:
         fetch, options = partial(split.fetch, seed=self.seed, epoch=epoch), split.loader_options
@@ -156,7 +157,7 @@ class EvaluationLoader:
 
     def __iter__(self) -> Iterator[Step]:
         micro_size, now = self.split.batch_size or self.micro_size, self.progress
-        size = micro_size * self.loading.ranks.size
+        size = micro_size * self.loading.ranks.mesh.data.size
         keys = itertools.chain.from_iterable(self.split.steps(self.loading.seed, 0, size))
         capped = itertools.islice(keys, self.limit)
         steps = iter(lambda: list(itertools.islice(capped, size)), [])

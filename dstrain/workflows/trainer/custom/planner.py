@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from dstrain.checkpoint.runs.resume import Start
 from dstrain.config.commands import check_fit_trainer
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, given_options
 from dstrain.config.planning.batch import global_batch_size, micro_sizes
-from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape, Position
 from dstrain.config.planning.footprint import RoughFootprint, Weights
 from dstrain.config.planning.layouts import layouts
@@ -19,7 +19,6 @@ from dstrain.config.planning.resolver import resolve
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.settings import Settings
 from dstrain.core.errors import UserError
-from dstrain.core.logs.messages import notice
 from dstrain.core.tensors import full_shape
 from dstrain.models.memory.meta_model import count_weights
 from dstrain.workflows.trainer.custom.splits import Split
@@ -44,10 +43,9 @@ class ModulePlanner:
         check_fit_trainer(options)
         if options.gradient_checkpointing == "auto":  # how few would do is not known
             options = options.with_options({"gradient_checkpointing": True})
-        if not has_evaluation:
-            return options
-        cadence = {} if options.eval_steps or options.eval_strategy else {"eval_strategy": "epoch"}
-        return options.with_options({"eval_dataset": "eval_data", **cadence})
+        if has_evaluation and not (options.eval_steps or options.eval_strategy):
+            return options.with_options({"eval_strategy": "epoch"})
+        return options
 
     def __post_init__(self) -> None:
         sizes = {split.batch_size for split in self.splits if split.batch_size}
@@ -68,13 +66,14 @@ class ModulePlanner:
             raise UserError("max_steps and num_train_epochs are both given\nKeep one.")
         options = self.settings.options
         kept = options.model_fields_set - {"max_steps", "num_train_epochs"}
-        given = {name: getattr(options, name) for name in kept}
-        options = RunConfig(**given, max_steps=max_steps, num_train_epochs=epochs)
+        options = RunConfig(
+            **given_options(options, kept), max_steps=max_steps, num_train_epochs=epochs
+        )
         self.settings = replace(self.settings, options=options)
 
     def provisional_plan(self) -> Plan:
         """To build the model by, before its size is known: with the least sharding allowed."""
-        options, plan_inputs = self.settings.options, self.plan_inputs(Position(), None)
+        options, plan_inputs = self.settings.options, self._plan_inputs(Position(), None)
         every = sys.maxsize if options.gradient_checkpointing else 0
         tradeoffs = Tradeoffs(checkpointed_layers=options.gradient_checkpointing_layers or every)
         least = replace(plan_inputs, settings=layouts(self.settings, self.machine)[0])
@@ -85,16 +84,14 @@ class ModulePlanner:
         self.shape = ModelShape.from_parameters(map(full_shape, model.parameters()))
         self.weights = count_weights(model)
 
-    def plan(self, start: Position, kept_batch_size: int | None) -> Plan:
+    def counted_plan_inputs(self, start: Start) -> PlanInputs:
+        """Return the inputs of the real plan, for which an iterable may have to be counted."""
         if not self.settings.options.max_steps:
             self.splits = [split.with_count() for split in self.splits]
-        plan = choose(self.plan_inputs(start, kept_batch_size))
-        for text in plan.notices:
-            notice(text)
-        return plan
+        return self._plan_inputs(start.position, start.batch_size)
 
-    def plan_inputs(self, start: Position, kept_batch_size: int | None) -> PlanInputs:
-        size, _ = global_batch_size(self.settings, self.machine.world_size, kept_batch_size)
+    def _plan_inputs(self, start: Position, kept_batch_size: int | None) -> PlanInputs:
+        size, _ = global_batch_size(self.settings, self.machine.mesh.data.size, kept_batch_size)
         steps = [split.count_steps(size) or 1 for split in self.splits] or [1]
         # To the resolver, an epoch of several splits is one of as many full steps.
         (index,) = start.streams or (0,)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, suggest
-from dstrain.core.protocols import MODEL, Callback
+from dstrain.core.protocols import MODEL, Callback, callback_problems
 from dstrain.core.seeding import seed_everything
 from dstrain.workflows.trainer.custom.fingerprints import described
 from dstrain.workflows.trainer.custom.optimizing import is_optimizer_class
@@ -97,19 +97,7 @@ class Recipe:
             p.requires_grad for p in self.loss.parameters()
         ):
             yield "the loss has weights that would not be trained; make it part of the model"
-        for callback in self.callbacks:
-            if isinstance(callback, type) or not isinstance(callback, Callback):
-                yield f"{callback!r} is not an instance of dstrain.Callback"
-                continue
-            hooks = [name for name in vars(Callback) if name.startswith("on_")]
-            for name in dir(callback):
-                if (
-                    name.startswith("on_")
-                    and name not in hooks
-                    and callable(getattr(callback, name))
-                ):
-                    kind = type(callback).__name__
-                    yield f"{kind}.{name} is never called; {suggest(name, hooks)}"
+        yield from callback_problems(self.callbacks)
         for kind in ("optimizer", "scheduler"):
             given = getattr(self, kind)
             for name in given.keys() - self.models.keys() if isinstance(given, Mapping) else ():

@@ -1,4 +1,4 @@
-"""Which task a data set looks meant for."""
+"""Inferring the task from the options, the model and the first rows, when --task is not given."""
 
 import itertools
 from typing import Any
@@ -7,27 +7,27 @@ from dstrain.config.options import RunConfig
 from dstrain.core.logs import messages
 from dstrain.data.cells import folded
 from dstrain.data.corpus import by_name
-from dstrain.data.encoders.labelled import TEXT_COLUMNS
-from dstrain.data.encoders.preference import answer_columns
-from dstrain.data.shapes import Recogniser
 from dstrain.data.sources import SourceOpener
+from dstrain.models.source import ModelSource
+from dstrain.models.tasks.task_spec import all_tasks
 
 _ROWS_LOOKED_AT = 20
 
 
+def infer_task(options: RunConfig, source: ModelSource) -> str:
+    tasks = all_tasks()
+    implied = [task for task in tasks if any(map(options.is_changed, task.implied_by))]
+    found = implied or [task for task in tasks if task.recognises_model(source)]
+    return found[0].name if found else task_suggested_by_rows(options, source.is_encoder)
+
+
 def task_suggested_by_rows(options: RunConfig, is_encoder: bool) -> str:
-    def suggestion(written: Any) -> str | None:
-        fields = folded(written)
-        if answer_columns(fields, options):
-            return "dpo"
-        texts = [(options.text_column.strip().lower(),)] if options.text_column else TEXT_COLUMNS
-        others = {name: fields[name] for name in fields.keys() - {"text", *texts[0]}}
-        if Recogniser(options).is_row(others):
-            return "causal_lm"
-        has_text = any(fields.keys() >= set(columns) for columns in texts)
-        if has_text and (is_encoder or "label" in fields):
-            return "classification"
-        return "causal_lm" if Recogniser(options).is_row(fields) else None
+    default, *others = all_tasks()
+    tasks = [*others, default]  # The default task takes the most kinds of row, so it is asked last.
+
+    def suggestion(row: Any) -> str | None:
+        fields = folded(row)
+        return next((t.name for t in tasks if t.recognises_row(fields, options, is_encoder)), None)
 
     is_training = options.dataset is not None
     first = next(iter(by_name(options.dataset if is_training else options.eval_dataset).values()))
@@ -43,4 +43,5 @@ def task_suggested_by_rows(options: RunConfig, is_encoder: bool) -> str:
     with messages.muted():
         rows = list(itertools.islice(opener.open(first, split).rows(), _ROWS_LOOKED_AT))
     suggestions = (suggestion(row.fields) for row in rows if isinstance(row.fields, dict))
-    return next(filter(None, suggestions), "classification" if is_encoder else "causal_lm")
+    fallback = next((task for task in tasks if task.is_default_for(is_encoder)), default)
+    return next(filter(None, suggestions), fallback.name)

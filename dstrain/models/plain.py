@@ -1,0 +1,33 @@
+"""A model as the reference losses of `dstrain check` see it: one example, its own forward pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dstrain.data.examples import IGNORED, Example
+from dstrain.models.model_spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class PlainModel:
+    forward: Callable[..., Any]
+    spec: ModelSpec
+    device: torch.device
+    router_loss_weight: float
+    references: Mapping[int, Sequence[float]]  # The reference model's, by the id of an example.
+
+    def row(self, tokens: Any) -> Tensor:
+        return torch.tensor([tokens.tolist()], device=self.device)  # [1, length]
+
+    def next_token_losses(self, example: Example) -> tuple[Tensor, Tensor | float]:
+        """Return each target's cross-entropy, and the weighted router auxiliary loss."""
+        routing = {"output_router_logits": True} if self.router_loss_weight else {}
+        output = self.forward(input_ids=self.row(example.input_ids), use_cache=False, **routing)
+        labels = self.row(example.labels)[0, 1:]
+        logits = output.logits[0, :-1][labels != IGNORED].float()  # [targets, vocabulary]
+        losses = F.cross_entropy(logits, labels[labels != IGNORED], reduction="none")
+        return losses, self.router_loss_weight * output.aux_loss if routing else 0.0

@@ -1,0 +1,86 @@
+"""What every kind of run settles before it has a model: the machine, the options and the seed."""
+
+import importlib.util
+import math
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from dstrain.checkpoint.runs.folder import RunFolder
+from dstrain.checkpoint.runs.identity import allowed_changes
+from dstrain.config.ds.reading import read_ds_config
+from dstrain.config.options import RunConfig
+from dstrain.config.planning.choosing import choose
+from dstrain.config.planning.facts import Machine
+from dstrain.config.planning.plan_inputs import PlanInputs
+from dstrain.config.planning.run_plan import Plan
+from dstrain.config.planning.settings import Settings, settle
+from dstrain.core.distributed import hardware
+from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.logs.messages import notice, say
+from dstrain.engines.optim.optimizers import try_optimizer
+from dstrain.engines.optim.schedules import make_schedule
+
+
+def machine_of(ranks: Ranks) -> Machine:
+    """Return the least that any rank has, so that every rank comes to the same plan."""
+    own = asdict(this_machine(ranks.size, ranks.local.local_size))
+    everyones = ranks.gather(own)
+    known = (key for key in own if own[key] is not None)
+    return Machine(**{key: min(one[key] for one in everyones) for key in known})
+
+
+def this_machine(world_size: int, local_size: int) -> Machine:
+    has_gpu = torch.cuda.is_available()
+    return Machine(
+        world_size=world_size,
+        nodes=math.ceil(world_size / local_size),
+        host_memory_per_rank=hardware.host_memory() // local_size if has_gpu else None,
+        device="cuda" if has_gpu else "cpu",
+        native_bf16=hardware.has_native_bf16(),
+        memory_per_rank=hardware.memory_per_rank(local_size),
+        has_deepspeed=is_installed("deepspeed"),
+    )
+
+
+def is_installed(package: str) -> bool:
+    # A plain folder of that name, such as one of configs, is found too, but has no origin.
+    spec = importlib.util.find_spec(package)
+    return bool(spec and spec.origin)
+
+
+def read_settings(options: RunConfig, machine: Machine, has_eval_data: bool = False) -> Settings:
+    """Read the DeepSpeed config that the options name, and reconcile the two."""
+    source = options.ds_config
+    if source is None and options.backend == "deepspeed":
+        source = "zero2"
+    ds = None if source is None else read_ds_config(source)
+    settings = settle(options, ds, machine, has_eval_data)
+    allowed_changes(options)
+    try_optimizer(settings.options)
+    return settings
+
+
+def with_seed(settings: Settings, ranks: Ranks) -> Settings:
+    """Draw the seed that --random_seed asks for, unless the run in --output_dir has one."""
+    options = settings.options
+    if not options.random_seed:
+        return settings
+
+    def draw() -> int:
+        earlier = RunFolder(Path(options.output_dir)).identity() if options.output_dir else {}
+        return int(earlier.get("options", {}).get("seed", secrets.randbits(32)))
+
+    settings = settings.with_defaults({"seed": ranks.on_main(draw)}, "--random_seed")
+    say(f"Seed       {settings.options.seed}")
+    return settings
+
+
+def plan_for(plan_inputs: PlanInputs) -> Plan:
+    plan = choose(plan_inputs)
+    make_schedule(plan)  # A bad argument shows now, and not after the weights have loaded.
+    for text in plan.notices:
+        notice(text)
+    return plan
