@@ -24,7 +24,7 @@ from dstrain import cli
 from dstrain.checkpoint.store import CheckpointStore
 from dstrain.core.distributed.supervisor import reserved_port
 from dstrain.core.files import cache_folder
-from dstrain.core.run_logs import read_log
+from dstrain.core.run_files import read_log
 from dstrain.workflows.finetune.demo import CHAT_FILE
 from dstrain.workflows.finetune.demo.stand_in import make_stand_in
 

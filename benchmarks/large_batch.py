@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.data_scale import write_rows
 from benchmarks.harness import describe_machine
-from dstrain.core.run_logs import read_log
+from dstrain.core.run_files import read_log
 from dstrain.data.costs import CostModel
 from dstrain.data.examples import Example
 from dstrain.data.micro_batches import MicroBatchScheduler
@@ -32,7 +32,7 @@ def assign(count: int, micro_size: int) -> str:
     lengths = np.clip(draw.lognormal(5, 0.6, count), 8, 1024).astype(int)
     rows = (np.r_[np.arange(20), draw.integers(100, 40_000, length)] for length in lengths)
     examples = [Example.of(row, 20 + len(row) // 4) for row in rows]
-    cost_model = CostModel(576, target=0.2, borrowed=0.05)
+    cost_model = CostModel(576, target=0.2, prefix_share=0.05)
     started = time.perf_counter()
     assignment = MicroBatchScheduler(
         RANKS, micro_size, max(map(len, examples)), cost_model, packed=True

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.clusters import rig
 from benchmarks.clusters.rig import ROOT, Node, expect
-from dstrain.core.run_logs import read_log
+from dstrain.core.run_files import read_log
 
 # SLURM wants an address besides loopback, so the node gets a link with nothing on its far end.
 NODE, FAR_END = Node("localhost", "10.99.0.1"), Node("unused", "10.99.0.2")

@@ -11,7 +11,7 @@ from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import leading_outside
 
 
-def pin(
+def refer_to_hub(
     model: str, commit: str, files: Sequence[Path], names: Iterable[str], base_prefix: str
 ) -> dict[str, Any]:
     """Where each named weight is, if it is there as it is, with no conversion."""
@@ -25,7 +25,7 @@ def pin(
     return {"model": model, "commit": commit, "keys": found}
 
 
-def pinned_tensors(pinned: dict[str, Any] | None) -> dict[str, StoredTensor]:
+def tensors_on_hub(pinned: dict[str, Any] | None) -> dict[str, StoredTensor]:
     if not pinned:
         return {}
     files = {file: _fetch(pinned, file) for file in {file for file, _ in pinned["keys"].values()}}

@@ -12,7 +12,7 @@ from dstrain.checkpoint.stored import StoredSlice, StoredTensor
 from dstrain.core.errors import UserError
 from dstrain.core.files import is_intact, leading_outside, sealed, write_atomically
 from dstrain.core.protocols import MODEL
-from dstrain.core.run_record import is_file_description, is_identity
+from dstrain.core.run_files import is_file_description, is_identity
 
 FORMAT = "dstrain-checkpoint"
 VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from dstrain.checkpoint.hub_weights import pinned_tensors
+from dstrain.checkpoint.hub_weights import tensors_on_hub
 from dstrain.checkpoint.manifest import (
     ASSETS,
     AVERAGE,
@@ -65,7 +65,7 @@ class Checkpoint:
     def full_model(self, name: str = MODEL) -> dict[str, Any]:
         """As it is exported: with the frozen weights, from the hub if they were left there."""
         model = self.averaged_model(name)
-        return model | {"parameters": model["parameters"] | pinned_tensors(model.get("pinned"))}
+        return model | {"parameters": model["parameters"] | tensors_on_hub(model.get("pinned"))}
 
     def averaged_model(self, name: str = MODEL) -> dict[str, Any]:
         model, average = self.model(name), self._tree["models"].get(name + AVERAGE, {})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from dstrain.checkpoint.hub_weights import pinned_tensors
+from dstrain.checkpoint.hub_weights import tensors_on_hub
 from dstrain.checkpoint.naming import SourceNames
 from dstrain.checkpoint.stored import LazyTensor
 from dstrain.core.errors import UserError
@@ -24,7 +24,7 @@ def as_published(
     """
     source, aliases = stored.get("source", {}), stored["aliases"]
     shapes = source.get("shapes", {})
-    unloaded = source.get("unloaded", {}) | pinned_tensors(source.get("pinned"))
+    unloaded = source.get("unloaded", {}) | tensors_on_hub(source.get("pinned"))
     ties = {alias: tensors[first] for alias, first in aliases.items() if first in tensors}
     merged = {
         name: one for name, one in {**ties, **tensors}.items() if name not in stored["buffers"]

@@ -16,8 +16,7 @@ from dstrain.config.options import RunConfig
 from dstrain.config.planning.advice import describe_tradeoffs, refusal, with_layout_open
 from dstrain.config.planning.breakdown import PARTS, Pool, size
 from dstrain.config.planning.choosing import Candidate, best_of, best_of_each_layout
-from dstrain.config.planning.facts import Machine
-from dstrain.config.planning.gpus import GPUS, with_gpu
+from dstrain.config.planning.facts import GPUS, Machine, with_gpu
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core import limits

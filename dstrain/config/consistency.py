@@ -1,18 +1,21 @@
-"""Options that would be ignored, given the others, are refused instead."""
+"""Refusing options that would be ignored, given the other options or the command."""
 
 from collections.abc import Iterator
 
 from dstrain.config.optimizer_kinds import OPTIMIZERS
-from dstrain.config.options import RunConfig
-from dstrain.config.sampling_options import SAMPLING, sampling_problems
+from dstrain.config.options import RunConfig, given_options, options_in, options_with
 from dstrain.config.schedule_kinds import PLATEAU, SCHEDULES
+from dstrain.config.traits import Trait
 from dstrain.core.errors import UserError, suggest
+from dstrain.core.logs.messages import notice
 
 _ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
 _ABOUT_EVALUATION = (
     *("eval_steps", "eval_strategy", "eval_on_start", "eval_samples"),
     *("per_device_eval_batch_size", "max_eval_batches"),
 )
+FILTERS = ("temperature", "top_p", "top_k")
+SAMPLING = ("do_sample", *FILTERS)
 
 
 def check_consistency(options: RunConfig, evaluates: bool) -> None:
@@ -139,3 +142,56 @@ def _output_problems(options: RunConfig, evaluates: bool) -> Iterator[str]:
             yield f"--{name} needs --report_to wandb"
     if options.load_weights_from and options.resume_from_checkpoint:
         yield "--load_weights_from starts at step 0 and --resume_from_checkpoint goes on; keep one"
+
+
+def asks_to_sample(options: RunConfig) -> bool | None:
+    """Return whether the options ask for sampling, or None if they do not say."""
+    if options.do_sample is not None:
+        return options.do_sample
+    if options.temperature == 0:
+        return False
+    return True if any(map(options.is_changed, FILTERS)) else None
+
+
+def check_sampling(options: RunConfig) -> None:
+    if problems := list(sampling_problems(options)):
+        raise UserError.listing("some options do not fit together", problems)
+
+
+def sampling_problems(options: RunConfig) -> Iterator[str]:
+    if options.do_sample and options.temperature == 0:
+        yield "--temperature 0 takes the likeliest token, and --do_sample samples; keep one"
+    elif asks_to_sample(options) is False:
+        greedy = "--do_sample false" if options.do_sample is False else "--temperature 0"
+        for name in filter(options.is_changed, FILTERS):
+            if not (name == "temperature" and options.temperature == 0):
+                yield f"--{name} is for sampling, which {greedy} turns off; keep one"
+
+
+def check_fit_trainer(options: RunConfig) -> None:
+    names = {*options_with(Trait.FINETUNE)} - {*options_with(Trait.TRAINER)}
+    if given := sorted(filter(options.is_changed, names)):
+        raise UserError(
+            f"a Trainer has no use for {', '.join(given)}: it is handed its model and data\n"
+            "Leave that out, or call dstrain.train() for a Hugging Face model."
+        )
+
+
+def check_fit_train(options: RunConfig) -> None:
+    if given := list(filter(options.is_changed, options_in("Python API"))):
+        raise UserError(
+            f"--{given[0]} is for dstrain.Trainer, which trains your own module\nLeave it out."
+        )
+
+
+def options_for_dry_run(command: str, options: RunConfig) -> RunConfig:
+    dropped = set(options_with(Trait.NO_DRY_RUN))
+    # These stay, so that they are refused wherever `train` would refuse them.
+    unused = {*options_in("Output", "Checkpoints"), "per_device_eval_batch_size"} - {"output_dir"}
+    tell_of_unread(command, options, dropped | unused)
+    return RunConfig(**given_options(options, options.model_fields_set - dropped))
+
+
+def tell_of_unread(command: str, options: RunConfig, names: set[str]) -> None:
+    if unread := sorted(filter(options.is_changed, names)):
+        notice(f"{command} has no use for {', '.join(f'--{name}' for name in unread)}")

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from dstrain.config.bounded_yaml import load_yaml
+from dstrain.config.consistency import SAMPLING, asks_to_sample
 from dstrain.config.options import RunConfig
-from dstrain.config.sampling_options import SAMPLING, asks_to_sample
 from dstrain.config.spellings import MASK_SWITCHES, PRECISION_SWITCHES, usual_spelling
 from dstrain.core.errors import UserError
 from dstrain.core.files import read_config_text

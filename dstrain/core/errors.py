@@ -43,3 +43,7 @@ def metric_in(metrics: Mapping[str, float], name: str) -> float:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, to quote in a message of our own."""
     return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__)[:300]
+
+
+class Unsupported(NotImplementedError):
+    """This model cannot take a faster path. The message gives the reason in a user's words."""

@@ -1,7 +1,8 @@
-"""Sharing examples among micro-batches so that they take equally long, in n log n time."""
+"""Sharing examples among micro-batches: by cost when they are packed, by length when padded."""
 
 import heapq
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ Hands = list[list[int]]
 _EVEN_ENOUGH = 1.002  # the slowest hand's time over the mean
 _EXAMPLES_IN_A_BLOCK, _FEWEST_HANDS_IN_A_BLOCK = 512, 4
 _EXAMPLES_OFFERED = 64  # for a swap, by the slowest hand
+MOST_PADDING = 0.1  # as a share of a batch's tokens
 
 
 def pack(costs: Costs, count: int, room: int) -> Hands | None:
@@ -21,8 +23,8 @@ def pack(costs: Costs, count: int, room: int) -> Hands | None:
     taken = [0] * count
     ready = [(0, hand) for hand in range(count)]  # a heap, by time
     waiting: list[tuple[int, int, int]] = []  # for a smaller example; a heap, by the room taken
-    for position in np.argsort(np.negative(costs.rooms), kind="stable").tolist():
-        most_taken = room - costs.rooms[position]
+    for position in np.argsort(np.negative(costs.sizes), kind="stable").tolist():
+        most_taken = room - costs.sizes[position]
         while waiting and waiting[0][0] <= most_taken:
             heapq.heappush(ready, heapq.heappop(waiting)[1:])
         while ready and taken[ready[0][1]] > most_taken:
@@ -32,7 +34,7 @@ def pack(costs: Costs, count: int, room: int) -> Hands | None:
         time, hand = ready[0]
         heapq.heapreplace(ready, (time + costs.times[position], hand))
         hands[hand].append(position)
-        taken[hand] += costs.rooms[position]
+        taken[hand] += costs.sizes[position]
     return hands
 
 
@@ -41,7 +43,7 @@ def even_out(hands: Hands, costs: Costs, room: int) -> None:
 
     A search for the best swap is quadratic, so it stays within a block of slow and quick hands.
     """
-    times, rooms = np.array(costs.times), np.array(costs.rooms)
+    times, sizes = np.array(costs.times), np.array(costs.sizes)
     totals = [sum(map(costs.times.__getitem__, hand)) for hand in hands]
     slowest_first = sorted(range(len(hands)), key=lambda number: -totals[number])
     count = max(1, min(len(times) // _EXAMPLES_IN_A_BLOCK, len(hands) // _FEWEST_HANDS_IN_A_BLOCK))
@@ -51,7 +53,7 @@ def even_out(hands: Hands, costs: Costs, room: int) -> None:
             return
         block = [hands[number] for number in sorted(slowest_first[first::count])]
         # Nothing is gained by making the other blocks quicker than this one could be made.
-        goal = max(goal, _even_out_block(block, times, rooms, room, goal))
+        goal = max(goal, _even_out_block(block, times, sizes, room, goal))
 
 
 def _even_out_block(
@@ -59,19 +61,19 @@ def _even_out_block(
 ) -> float:
     """Return the time of the slowest hand that is left."""
     positions = np.array(sorted(position for hand in hands for position in hand))
-    times, rooms = all_times[positions], all_rooms[positions]
+    times, sizes = all_times[positions], all_rooms[positions]
     places = [np.searchsorted(positions, hand) for hand in hands]
     holders = np.empty(len(positions), int)
     for number, own in enumerate(places):
         holders[own] = number
-    totals, taken = (np.bincount(holders, each, len(hands)).astype(int) for each in (times, rooms))
+    totals, taken = (np.bincount(holders, each, len(hands)).astype(int) for each in (times, sizes))
     for _ in range(2 * len(hands)):
         slowest = int(totals.argmax())
         if totals[slowest] <= goal:
             break
         offered = places[slowest][:: math.ceil(len(places[slowest]) / _EXAMPLES_OFFERED)]
         # By each example offered and each of the block's: what a swap takes off the slowest hand.
-        relief, freed = times[offered, None] - times, rooms[offered, None] - rooms
+        relief, freed = times[offered, None] - times, sizes[offered, None] - sizes
         fits = (freed <= room - taken[holders]) & (freed >= taken[slowest] - room)
         gains = np.minimum(relief, totals[slowest] - totals[holders] - relief) * fits
         row, theirs = divmod(int(gains.argmax()), len(times))
@@ -87,3 +89,24 @@ def _even_out_block(
     for hand, own in zip(hands, places, strict=True):
         hand[:] = positions[own].tolist()
     return float(totals.max())
+
+
+def group_by_length(
+    lengths: Sequence[int], most_rows: float = math.inf, most_tokens: float = math.inf
+) -> list[list[int]]:
+    """Return groups of indices, longest first, each of which is less than a tenth padding.
+
+    A sequence that is longer than `most_tokens` is a group of its own.
+    """
+    groups: list[list[int]] = []
+    width = real = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        rows = len(groups[-1]) + 1 if groups else 0
+        real += lengths[index]
+        is_tight = real > (1 - MOST_PADDING) * rows * width
+        if groups and is_tight and rows <= most_rows and rows * width <= most_tokens:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+            width = real = lengths[index]
+    return groups

@@ -9,8 +9,7 @@ from typing import Any
 
 from dstrain.core.errors import UserError, nearest
 from dstrain.core.logs.messages import notice
-from dstrain.data.cells import as_text
-from dstrain.data.rows import BadRow
+from dstrain.data.rows import BadRow, as_text
 
 MOST_CLASSES = 100_000
 _MANY_FOR_NUMBERS = 100

@@ -7,25 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dstrain.config.options import RunConfig
-from dstrain.config.planning.facts import DataShape
+from dstrain.config.planning.facts import DataShape, Position
 from dstrain.core.distributed.hardware import core_count
 from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.messages import notice, say
 from dstrain.data.cache import CachedExamples, cached_examples
-from dstrain.data.cells import folded
 from dstrain.data.counts import describe_counts, describe_sizes, nothing_to_train_on, remarks
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.order import Epochs, Examples, Joined, Sampler, hold_out
+from dstrain.data.examples import Preference
+from dstrain.data.order import Epochs, Examples, Joined, Sampler, Subset, hold_out
 from dstrain.data.parallel import in_chunks
-from dstrain.data.rows import BadRow, Row
+from dstrain.data.rows import BadRow, Row, folded
 from dstrain.data.sources import FileShard, Source, SourceOpener
 from dstrain.data.stream import Stream, Streams, sample_checksum
 
 _ROWS_CHECKED_FIRST, _BYTES_CHECKED_FIRST = 100, 2**22
 _MOST_BYTES_CHECKSUMMED = 2**31
 _ANSWERS = ("completion_column", "label_column", "chosen_column", "rejected_column")
+EXAMPLES_READ_AHEAD = 256
 
 
 @dataclass(frozen=True)
@@ -201,3 +204,31 @@ def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
                 f"the data has no column {column}; its columns are {', '.join(found)}\n"
                 f"Fix --{option}."
             )
+
+
+def tokens_in(corpus: Corpus) -> frozenset[int]:
+    """Return the ids in the training data. They do not depend on the batch size or the layout.
+
+    A stream is not known ahead, so its first examples stand in for it, together with the EOS token
+    and every marker that the chat template can write.
+    """
+    inputs = (0, 2) if corpus.encoder.kind is Preference else (0,)  # among an example's arrays
+    if isinstance(corpus.training, Epochs):
+        files = map(_whole_file, corpus.training.examples.parts)
+        return frozenset().union(*(file.distinct_values(inputs) for file in files))
+    first = next(corpus.training.draws(Position(), EXAMPLES_READ_AHEAD)).examples
+    ids = np.concatenate([example.to_arrays()[index] for example in first for index in inputs])
+    return frozenset(np.unique(ids).tolist()) | _markers(corpus.encoder.tokenizer)
+
+
+def _whole_file(examples: Any) -> Any:
+    while isinstance(examples, Subset):  # held-out rows count too: the cache is scanned as a whole
+        examples = examples.examples
+    return examples
+
+
+def _markers(tokenizer: Any) -> set[int]:
+    template = str(tokenizer.chat_template or "")
+    added = tokenizer.added_tokens_decoder.items()
+    markers = {index for index, token in added if token.content in template}
+    return markers | {tokenizer.eos_token_id} - {None}

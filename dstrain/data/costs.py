@@ -30,29 +30,29 @@ class Link(NamedTuple):
 
 class Costs(NamedTuple):
     times: list[int]
-    rooms: list[int]
-    shared_room: int  # that a micro-batch needs once, beside its examples' own
+    sizes: list[int]
+    shared_size: int  # that a micro-batch needs once, beside its examples' own
     links: Sequence[Link] = ()  # chains of them, each in order
 
     def grouped(self, most_room: int, most_time: float) -> tuple[list[list[int]], "Costs"]:
         """Join linked examples into groups within these limits. Return those, and their bill."""
         groups = {position: [position] for position in range(len(self.times))}
-        times, rooms = list(self.times), list(self.rooms)
+        times, sizes = list(self.times), list(self.sizes)
         for other, example, saved_time, saved_room in self.links:  # a group goes by its last
             time = times[other] + times[example] - saved_time
-            room = rooms[other] + rooms[example] - saved_room
+            room = sizes[other] + sizes[example] - saved_room
             if time <= most_time and room <= most_room:
-                groups[example], times[example], rooms[example] = groups.pop(other), time, room
+                groups[example], times[example], sizes[example] = groups.pop(other), time, room
                 groups[example].append(example)
-        times, rooms = ([each[last] for last in groups] for each in (times, rooms))
-        return list(groups.values()), Costs(times, rooms, self.shared_room)
+        times, sizes = ([each[last] for last in groups] for each in (times, sizes))
+        return list(groups.values()), Costs(times, sizes, self.shared_size)
 
 
 @dataclass(frozen=True)
 class CostModel:
     hidden_size: int
     target: float = 0.0  # the time that the output head takes for one
-    borrowed: float = 1.0  # the room for a shared token: each example keeps its key and value
+    prefix_share: float = 1.0  # the room for a shared token: each example keeps its key and value
     # For a model with mixers, which run each example from its start, in chunks of this many tokens.
     mixer_chunk: int | None = None
 
@@ -76,8 +76,8 @@ class CostModel:
         times = (self._time(lengths) - self._time(shared) + head).tolist()
         if self.mixer_chunk:
             # Memory is measured on the longest example, so its own rounding is already counted.
-            rooms = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
-            return Costs(times, rooms, 0)
+            sizes = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
+            return Costs(times, sizes, 0)
         saved = self._room_saved(shared)
         links = [
             Link(*pair, self._time(length) - self._time(shared), self._room_saved(length) - saved)
@@ -87,7 +87,7 @@ class CostModel:
         return Costs(times, (lengths - saved).tolist(), saved, links)
 
     def _room_saved(self, prefix: int) -> int:
-        return prefix - math.ceil(prefix * self.borrowed)
+        return prefix - math.ceil(prefix * self.prefix_share)
 
     def _time(self, length: Any) -> Any:
         """Causal attention adds H L multiplications a token to the 12 H² in the matrices."""

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from dstrain.data.cells import Fields, from_json, is_empty
-from dstrain.data.rows import BadColumns, BadRow
+from dstrain.data.rows import BadColumns, BadRow, Fields, from_json, is_empty
 
 # On a message or a content part. All but "masked" mean that it is trained when true or 1.
 _SWITCHES = (

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.data.balancing import Hands, even_out, pack
+from dstrain.data.balancing import Hands, even_out, group_by_length, pack
 from dstrain.data.costs import CostModel, Costs
 from dstrain.data.examples import Item
-from dstrain.data.grouping import group_by_length
 
 # deal[micro_batch][rank] lists positions in the step; an empty hand means a filler.
 Assignment = list[list[list[int]]]
@@ -57,7 +56,7 @@ class MicroBatchScheduler:
         return [results[position] for position in range(len(examples))]
 
     def _room(self, costs: Costs) -> int:
-        return self.micro_size * self.longest - costs.shared_room
+        return self.micro_size * self.longest - costs.shared_size
 
     def _assign_packed(self, costs: Costs) -> Assignment:
         room = self._room(costs)
@@ -70,9 +69,9 @@ class MicroBatchScheduler:
 
     def _in_fewest_rounds(self, costs: Costs, room: int) -> Hands:
         """Try ever larger steps up from the fewest that could do, and then bisect."""
-        rounds = max(1, math.ceil(sum(costs.rooms) / (room * self.data_size)))
+        rounds = max(1, math.ceil(sum(costs.sizes) / (room * self.data_size)))
         # With a hand for every micro_size examples, one always has room, unless they are groups.
-        plenty = math.ceil(len(costs.rooms) / (self.micro_size * self.data_size))
+        plenty = math.ceil(len(costs.sizes) / (self.micro_size * self.data_size))
         too_few, stride = rounds - 1, max(1, int(rounds * _SPARE_ROUNDS))
         while not (hands := pack(costs, rounds * self.data_size, room)):
             too_few, rounds, stride = rounds, rounds + stride, 2 * stride

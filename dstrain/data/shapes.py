@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 
 from dstrain.config.options import RunConfig
-from dstrain.data.cells import Fields as Fields
-from dstrain.data.cells import (
+from dstrain.data.chat import Conversation, Message
+from dstrain.data.examples import IGNORED, Example
+from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
+from dstrain.data.rows import (
+    BadColumns,
+    BadRow,
+    Text,
     as_list,
     as_text,
     folded,
@@ -16,10 +21,7 @@ from dstrain.data.cells import (
     is_empty,
     refuse_plain_text,
 )
-from dstrain.data.chat import Conversation, Message
-from dstrain.data.examples import IGNORED, Example
-from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
-from dstrain.data.rows import BadColumns, BadRow, Text
+from dstrain.data.rows import Fields as Fields
 from dstrain.data.tool_calls import tool_schemas
 from dstrain.data.turns import as_messages, structured
 

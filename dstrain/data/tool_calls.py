@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from dstrain.data.cells import Fields, as_list, from_json, is_empty
-from dstrain.data.rows import BadRow
+from dstrain.data.rows import BadRow, Fields, as_list, from_json, is_empty
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dstrain.core.errors import suggest
-from dstrain.data.cells import Fields, as_list, as_text, folded, from_json, is_empty, kind_of
 from dstrain.data.chat import Message
 from dstrain.data.marks import TURN_MARKS, pop_mark
-from dstrain.data.rows import BadRow
+from dstrain.data.rows import BadRow, Fields, as_list, as_text, folded, from_json, is_empty, kind_of
 from dstrain.data.tool_calls import as_tool_calls, read_call_turn
 
 _CALL_ROLES = ("function_call", "function-call", "tool_call")

@@ -20,8 +20,13 @@ from dstrain.core.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
 from dstrain.core.tensors import full_shape
 from dstrain.engines.average import Average
 from dstrain.engines.loss_scale import LossScale
-from dstrain.engines.runner import Runner, RunnerInOneBlock, set_training
-from dstrain.engines.unused import give_every_weight_a_gradient, uneven_blocks
+from dstrain.engines.runner import (
+    Runner,
+    RunnerInOneBlock,
+    give_every_weight_a_gradient,
+    set_training,
+    uneven_blocks,
+)
 
 T = TypeVar("T")
 MAX_SKIPS_IN_A_ROW = 3
@@ -97,7 +102,7 @@ class BaseEngine(Engine, ABC):
     def parameter(self, name: str) -> Tensor:
         self._check_name(name, self.trained | self.frozen)
         if name in self.frozen:
-            with self._whole(self.frozen[name]):
+            with self._gather(self.frozen[name]):
                 weight = self.frozen[name].detach().to("cpu", copy=True)
                 return weight.float() if weight.is_floating_point() else weight
         (whole,) = [self._assembled(own) for key, own in self._owned(False) if key == name]
@@ -152,7 +157,7 @@ class BaseEngine(Engine, ABC):
         """This rank's share of the weights that are not trained, and so are saved only once."""
         for name, parameter in self.frozen.items():
             if name not in without:
-                with self._whole(parameter):
+                with self._gather(parameter):
                     yield ("model", "parameters", name), even_share(parameter, self.ranks)
 
     @torch.no_grad()
@@ -164,7 +169,7 @@ class BaseEngine(Engine, ABC):
         self._load_trained(weights, optimizer.get("state", {}))
         for name, parameter in self.frozen.items():
             if name in weights:
-                with self._whole(parameter):
+                with self._gather(parameter):
                     parameter.copy_(weights[name].read_full())
         for name, buffer in self._persistent_buffers().items():
             buffer.copy_(state["model"]["buffers"][name].read_full())
@@ -196,7 +201,7 @@ class BaseEngine(Engine, ABC):
     @abstractmethod
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None: ...
 
-    def _whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
+    def _gather(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
         """While inside, the parameter has all its elements, and may be written to."""
         return nullcontext()
 

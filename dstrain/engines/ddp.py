@@ -39,7 +39,7 @@ class DDPBackend:
         with self.ranks.sync_errors():
             return load_model(torch.float32)
 
-    def whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
+    def gather(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def inference(self, model: nn.Module) -> "PlainInference":

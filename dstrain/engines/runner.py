@@ -1,4 +1,4 @@
-"""Running any function of the model as one forward pass, which is what DDP and ZeRO hook."""
+"""Running any function of a model as one forward pass, in which every rank uses every weight."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,3 +43,57 @@ class RunnerInOneBlock(nn.Module):
 def set_training(model: nn.Module, is_training: bool) -> None:
     if model.training != is_training:
         model.train(is_training)
+
+
+def uneven_blocks(runner: nn.Module) -> list[nn.Module]:
+    """The blocks that may use other weights on each rank: those with a module for each expert."""
+    if isinstance(runner, RunnerInOneBlock):
+        return [runner.block]
+    containers = (nn.ModuleList, nn.ModuleDict)
+    return [
+        block
+        for block in runner.modules()
+        if any(
+            "experts" in name and isinstance(child, containers)
+            for name, child in block.named_children()
+        )
+    ]
+
+
+def give_every_weight_a_gradient(block: nn.Module) -> Callable[[], None]:
+    """Gradients are reduced in the order they arrive, so all must arrive, and in one order.
+
+    Returns a function that undoes it.
+    """
+    forward = block.forward
+
+    def add_anchor(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        # ZeRO-3 takes a block's backward pass to be over when its inputs have their gradients.
+        device = next(block.parameters()).device
+        return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled()), *arguments
+
+    def touching(anchor: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
+        zero = _ZeroGradients.apply(anchor, *trained)  # made first, so that it runs last
+        output = forward(*arguments, **keywords)
+        if isinstance(output, tuple) and output:
+            return output[0] + zero, *output[1:]
+        return output + zero if isinstance(output, Tensor) else output
+
+    def undo() -> None:
+        hook.remove()
+        vars(block).pop("forward", None)
+
+    hook, block.forward = block.register_forward_pre_hook(add_anchor), touching
+    return undo
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.shapes = [(parameter.shape, parameter.dtype) for parameter in parameters]
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        return upstream, *(upstream.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from dstrain.core.errors import Unsupported
 from dstrain.models.layers import decoder_layers
 from dstrain.models.packed_sequences import Block, LocalRule, PackedSequences
 from dstrain.models.scores import soft_capped_attention, with_sink_key
-from dstrain.models.unsupported import Unsupported
 
 BLOCK_ATTENTION, FLASH_ATTENTION = "dstrain_blocks", "dstrain_varlen"
 _WIDEST_FOR_FLASH = 256  # of a head

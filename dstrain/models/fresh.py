@@ -20,7 +20,7 @@ _Place = tuple[nn.Module, Any, str]
 
 @torch.no_grad()
 def draw_weights(
-    model: Any, meta_model: Any, names: Collection[str], seed: int, whole: Gather
+    model: Any, meta_model: Any, names: Collection[str], seed: int, gather: Gather
 ) -> None:
     real = {meta_model.get_parameter(name): model.get_parameter(name) for name in names}
     layers: dict[str, list[tuple[nn.Module, Any]]] = {}
@@ -30,14 +30,14 @@ def draw_weights(
         held = (p for module, _ in modules for p in module.parameters(recurse=False))
         wanted = {stand_in: real.pop(stand_in) for stand_in in held if stand_in in real}
         for stand_in, parameter in wanted.items():
-            with whole(parameter):  # an initialiser may leave what the constructor set
+            with gather(parameter):  # an initialiser may leave what the constructor set
                 _refill(stand_in, parameter.to("cpu", torch.float32, copy=True))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(zlib.crc32(f"{seed} {layer}".encode()))
             for module, owner in modules if wanted else ():
                 owner._init_weights(module)
         for stand_in, parameter in wanted.items():
-            with whole(parameter):
+            with gather(parameter):
                 parameter.copy_(stand_in)
             _refill(stand_in, stand_in.to("meta"))
 

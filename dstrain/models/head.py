@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dstrain.models.unsupported import Unsupported
+from dstrain.core.errors import Unsupported
 
 # Logits in a chunk: 100 MB of fp32 on a CPU; a GPU needs more to stay busy.
 CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}

@@ -14,14 +14,14 @@ from dstrain.models.model_spec import ModelSpec
 
 
 class ModelLoader:
-    def __init__(self, spec: ModelSpec, whole: Gather) -> None:
-        self._spec, self._whole = spec, whole
+    def __init__(self, spec: ModelSpec, gather: Gather) -> None:
+        self._spec, self._gather = spec, gather
         self._meta_model = spec.meta_model()  # made now, since ZeRO-3 would shard it while loading
 
     def __call__(self, dtype: torch.dtype) -> tuple[Any, Conversion]:
         model, missing = self._read(dtype)
-        draw_weights(model, self._meta_model, missing, self._spec.options.seed, self._whole)
-        conversion = Conversion(self._spec, self._whole, new=missing)
+        draw_weights(model, self._meta_model, missing, self._spec.options.seed, self._gather)
+        conversion = Conversion(self._spec, self._gather, new=missing)
         return convert(model, conversion), conversion
 
     def _read(self, dtype: torch.dtype) -> tuple[Any, set[str]]:
@@ -72,7 +72,7 @@ class ModelLoader:
             with safe_open(path, "pt") as file:
                 found = missing.intersection(file.keys())
                 for name in sorted(found):
-                    with self._whole(parameter := model.get_parameter(name)):
+                    with self._gather(parameter := model.get_parameter(name)):
                         parameter.copy_(file.get_tensor(name))
             missing = missing - found
         return missing

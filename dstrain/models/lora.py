@@ -35,7 +35,7 @@ _ADAPTER = "default"
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def add_adapter(model: Any, spec: ModelSpec, new: Collection[str], whole: Gather) -> Any:
+def add_adapter(model: Any, spec: ModelSpec, new: Collection[str], gather: Gather) -> Any:
     """Change `model` in place. `new` names weights that its files lack, which must be saved."""
     source = spec.source
     torch.manual_seed(spec.options.seed)
@@ -45,10 +45,10 @@ def add_adapter(model: Any, spec: ModelSpec, new: Collection[str], whole: Gather
         config = _saved_config(adapter, model) if adapter else _config(model, spec, new)
         named = model.named_parameters(remove_duplicate=False)
         overwritten = [weight for name, weight in named if adapter and adapter.holds(name)]
-        with _gathered(_ends(model) if config.trainable_token_indices else (), whole):
+        with _gathered(_ends(model) if config.trainable_token_indices else (), gather):
             wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
         if adapter:  # a step of its own, since DoRA gathers weights as it is made
-            with _gathered(overwritten, whole):
+            with _gathered(overwritten, gather):
                 wrapped.load_adapter(
                     adapter.folder, _ADAPTER, is_trainable=True, autocast_adapter_dtype=False
                 )
@@ -160,11 +160,11 @@ def _ends(model: Any) -> list[nn.Parameter]:
 
 
 @contextmanager
-def _gathered(weights: Iterable[nn.Parameter], whole: Gather) -> Iterator[None]:
+def _gathered(weights: Iterable[nn.Parameter], gather: Gather) -> Iterator[None]:
     """Under ZeRO-3, gather the base weights that peft is about to read rows of or to overwrite."""
     with ExitStack() as stack:
         for weight in dict.fromkeys(weights):
-            stack.enter_context(whole(weight))
+            stack.enter_context(gather(weight))
         yield
 
 

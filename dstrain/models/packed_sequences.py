@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.core.tensors import to_device
-from dstrain.data.grouping import group_by_length
+from dstrain.data.balancing import group_by_length
 
 # torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each
 # stop at their own last key. Smaller blocks lose more in calls than they save.
@@ -76,21 +76,21 @@ class PackedSequences:
     """How a row is made up. A document leaves out the tokens that it shares with the one before."""
 
     lengths: Sequence[int]  # as laid out
-    borrowed: Sequence[int]
+    shared_prefixes: Sequence[int]
     _made: dict[Any, Any] = field(default_factory=dict, compare=False)  # once, for all layers
 
     @functools.cached_property
     def rows(self) -> list[Any]:
         """Where in the row each document's tokens are, the borrowed ones too."""
         rows, start = [np.zeros(0, np.int64)], 0
-        for length, borrowed in zip(self.lengths, self.borrowed, strict=True):
-            rows.append(np.append(rows[-1][:borrowed], np.arange(start, start + length)))
+        for length, shared_prefixes in zip(self.lengths, self.shared_prefixes, strict=True):
+            rows.append(np.append(rows[-1][:shared_prefixes], np.arange(start, start + length)))
             start += length
         return rows[1:]
 
     @functools.cached_property
     def positions(self) -> Any:
-        spans = zip(self.borrowed, self.lengths, strict=True)
+        spans = zip(self.shared_prefixes, self.lengths, strict=True)
         return np.concatenate([np.arange(start, start + length) for start, length in spans])
 
     def positions_on(self, device: torch.device) -> Tensor:
@@ -120,7 +120,9 @@ class PackedSequences:
                 to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
                 for lengths in (self.lengths, wholes)
             )
-            key_rows = to_device(np.concatenate(self.rows), device) if any(self.borrowed) else None
+            key_rows = (
+                to_device(np.concatenate(self.rows), device) if any(self.shared_prefixes) else None
+            )
             self._made[device] = Spans(
                 key_rows, query_bounds, key_bounds, max(self.lengths), max(wholes)
             )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
+from dstrain.core.errors import Unsupported
 from dstrain.core.tensors import to_device
 from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example
@@ -24,7 +25,6 @@ from dstrain.models.packed_sequences import PackedSequences
 from dstrain.models.router_loss import router_losses
 from dstrain.models.scores import take_over_temperature
 from dstrain.models.sequence_hooks import relay_documents, unreached_attention
-from dstrain.models.unsupported import Unsupported
 
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
 _Layout = tuple[dict[str, Any], list[Any], dict[str, Any]]
@@ -145,15 +145,19 @@ def lay_out(examples: Sequence[Example]) -> tuple[list[int], PackedSequences]:
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
     rows = [examples[index].input_ids for index in order]
     # Each keeps a token of its own.
-    borrowed = [0, *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
-    lengths = [len(row) - shared for row, shared in zip(rows, borrowed, strict=True)]
-    return order, PackedSequences(lengths, borrowed)
+    shared_prefixes = [
+        0,
+        *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows)),
+    ]
+    lengths = [len(row) - shared for row, shared in zip(rows, shared_prefixes, strict=True)]
+    return order, PackedSequences(lengths, shared_prefixes)
 
 
 def _packed(examples: Sequence[Example]) -> _Layout:
     order, documents = lay_out(examples)
     own = [
-        examples[i].input_ids[shared:] for i, shared in zip(order, documents.borrowed, strict=True)
+        examples[i].input_ids[shared:]
+        for i, shared in zip(order, documents.shared_prefixes, strict=True)
     ]
     arrays = {
         "input_ids": np.concatenate(own)[None],

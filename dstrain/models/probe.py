@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.errors import UserError
+from dstrain.core.errors import Unsupported, UserError
 from dstrain.core.logs import log_file
 from dstrain.core.logs.messages import notice
 from dstrain.core.protocols import Inference
@@ -21,7 +21,6 @@ from dstrain.data.examples import Example
 from dstrain.models.attention import has_flash_attention, suits_flash_attention
 from dstrain.models.kernels import Kernels, compiled, ligers
 from dstrain.models.paths import ForwardPath
-from dstrain.models.unsupported import Unsupported
 
 _LENGTHS = (11, 14, 7)
 # Mean difference allowed between two runs' token losses, as a share of the losses' spread.

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from dstrain.config.consistency import FILTERS
 from dstrain.config.options import RunConfig
-from dstrain.config.sampling_options import FILTERS
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,25 @@
-"""Which files of the source model go into its export unchanged."""
+"""What a checkpoint keeps of the source model's files, so that an export needs no source."""
 
 import fnmatch
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.hf_api import RepoFile
+from transformers.modeling_utils import load_state_dict
 
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG
 from dstrain.checkpoint.card import CARD
 from dstrain.checkpoint.exporter import TOKENIZER_FILES
+from dstrain.checkpoint.hub_weights import refer_to_hub
+from dstrain.checkpoint.naming import SourceNames
 from dstrain.core import run_files
 from dstrain.core.errors import first_line
 from dstrain.core.files import leading_outside
 from dstrain.core.logs.messages import notice
+from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 
 _OTHER_FILES = ("*.json", "*.txt", "*.md", "*.py", "*.jinja", "LICEN[CS]E*", "NOTICE*", "COPYING*")
@@ -90,3 +96,40 @@ def _download(name: str, revision: str | None, wanted: Callable[[str, int], bool
     known = ("config.json", "tokenizer_config.json", "tokenizer.json")
     cached = (hub.try_to_load_from_cache(name, file, revision=revision) for file in known)
     return next(Path(file).parent for file in cached if isinstance(file, str))
+
+
+def describe_source(spec: ModelSpec) -> dict[str, Any]:
+    """Return the names and shapes in the source's files, and the weights that are never loaded.
+
+    Multi-token prediction layers are the usual example of the latter. A model of another class
+    than its source, such as a new classifier, has no use for the source's names or its head.
+    """
+    # `dstrain check` may have cut the model, and the layers that it dropped are not meant here.
+    source = replace(spec.source, config=spec.source.published_config)
+    model = replace(spec, source=source).meta_model()
+    record: dict[str, Any] = {
+        "is_remote_code": bool(model.is_remote_code()),
+        "vocab_size": getattr(source.config.get_text_config(), "vocab_size", None),
+    }
+    if model.is_remote_code():  # which an export does not run, so it cannot ask for these
+        record["parameters"] = list(dict(model.named_parameters(remove_duplicate=False)))
+    classes = source.config.architectures or [type(model).__name__] * (not spec.classes)
+    if source.from_scratch or type(model).__name__ not in classes:
+        return record
+    files = source.weight_files()
+    contents = {file: load_state_dict(file, map_location="meta") for file in files}
+    shapes = {key: list(one.shape) for tensors in contents.values() for key, one in tensors.items()}
+    unloaded = set(SourceNames.match(model, shapes).unloaded)
+    # A pickle lists a tied weight under each of its names, whether or not a reader needs them.
+    record |= {"shapes": shapes, "is_pickled": files[0].suffix != ".safetensors"}
+    if source.commit:
+        record["pinned"] = refer_to_hub(source.base, source.commit, files, sorted(unloaded), "")
+        unloaded -= record["pinned"]["keys"].keys()
+    record["unloaded"] = {
+        key: tensor
+        for file in files
+        if not unloaded.isdisjoint(contents[file])
+        for key, tensor in load_state_dict(file).items()  # mapped, and read at the first save
+        if key in unloaded
+    }
+    return record

@@ -13,10 +13,9 @@ from dstrain.checkpoint.runs.resume import open_named
 from dstrain.checkpoint.saver import Contents, Saver
 from dstrain.config.consistency import tracks_best
 from dstrain.config.planning.run_plan import Plan
-from dstrain.core.distributed.environment import find_launcher
+from dstrain.core.distributed.environment import find_launcher, preemption_check
 from dstrain.core.distributed.peak_flops import peak_flops
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.distributed.ray_train import preemption_check
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
 from dstrain.core.logs.redaction import redacted
@@ -32,10 +31,8 @@ from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.console import Console
 from dstrain.loop.callbacks.diagnostics import EmptyCache, Histograms, PeakMemory, PhaseTimers
 from dstrain.loop.callbacks.divergence import Divergence
-from dstrain.loop.callbacks.folder_guard import FolderGuard
-from dstrain.loop.callbacks.metrics_file import MetricsFile
-from dstrain.loop.callbacks.preemption import STOP_FILE, Preemption
-from dstrain.loop.callbacks.starts import Starts
+from dstrain.loop.callbacks.log_files import MetricsFile, Starts
+from dstrain.loop.callbacks.preemption import STOP_FILE, FolderGuard, Preemption
 from dstrain.loop.loop import Loop, Span
 from dstrain.loop.meter import Meter
 from dstrain.loop.trackers.relay import Relay, Tracker

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from dstrain.checkpoint.runs.folder import RunFolder
-from dstrain.config.commands import options_for_dry_run
+from dstrain.config.consistency import options_for_dry_run
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import Ranks
@@ -21,11 +21,11 @@ from dstrain.core.protocols import Callback, Checkpointer, Progress
 from dstrain.loop.cadence import Cadence, Cadences
 from dstrain.loop.loop import Span
 from dstrain.workflows import memory_guard
-from dstrain.workflows.banner import announce
 from dstrain.workflows.build import build_loop
 from dstrain.workflows.finetune.inputs import Inputs
 from dstrain.workflows.finetune.run import build_workload, open_job, open_run
 from dstrain.workflows.job import Job, Workload
+from dstrain.workflows.summary import announce
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,13 @@ from dstrain.core.files import remove
 from dstrain.core.logs import capture, log_file
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.protocols import Progress
-from dstrain.core.run_files import EPOCHS, METRICS
-from dstrain.core.run_logs import read_log
-from dstrain.core.run_record import tell_of_altered_logs
+from dstrain.core.run_files import EPOCHS, METRICS, read_log, tell_of_altered_logs
 from dstrain.loop.callbacks.divergence import Divergence
 from dstrain.loop.callbacks.epochs import read_epochs
 from dstrain.workflows import memory_guard
-from dstrain.workflows.banner import announce, announce_models, log_path
 from dstrain.workflows.build import build_best, build_cadences, build_loop, restore
 from dstrain.workflows.job import Job, Workload
-from dstrain.workflows.summary import sum_up
+from dstrain.workflows.summary import announce, announce_models, log_path, sum_up
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,69 @@
-"""What a run says of itself after its last step."""
+"""What a run says of itself: the banner before its first step, and the summary after its last."""
 
+import os
 import shlex
+import socket
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
+
+import torch
 
 from dstrain.checkpoint.store import BEST
-from dstrain.core.logs import capture
-from dstrain.core.logs.messages import one_line
+from dstrain.core.logs import capture, log_file
+from dstrain.core.logs.messages import one_line, say
 from dstrain.core.protocols import Progress
-from dstrain.core.run_files import METRICS
-from dstrain.core.run_logs import read_log
+from dstrain.core.run_files import METRICS, read_log
 from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.divergence import Divergence
+from dstrain.models.description import describe_weights, layout_dependence
 from dstrain.models.tasks.task_spec import task_named
-from dstrain.workflows.banner import log_path, row
 from dstrain.workflows.build import watched_metric
-from dstrain.workflows.job import Job
+from dstrain.workflows.job import Job, Workload
+
+
+def log_path(job: Job) -> Path:
+    return job.folder.path / "logs" / f"rank-{job.ranks.rank}.log"
+
+
+def announce(job: Job) -> None:
+    """For every rank, since each names its own device."""
+    plan, ranks, host = job.plan, job.ranks, socket.gethostname()
+    log_file.write(f"Rank {ranks.rank} of {ranks.size}: process {os.getpid()} on {host}")
+    hosts, devices = zip(*ranks.gather([host, _describe(ranks.device)]), strict=True)
+    kinds = ", ".join(f"{count} x {device}" for device, count in Counter(devices).items())
+    machines = len(set(hosts))
+    row(
+        "Run",
+        f"{one_line(plan.options.run_name or str(job.folder.shown))}: {job.subject.model_name}",
+    )
+    row("Devices", f"{kinds} on {host if machines == 1 else f'{machines} machines'}")
+    row("Layout", f"{plan.sharding}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
+    row("Data", job.subject.data_summary)
+    row("Batch", f"{plan.batch}; {plan.total_steps} steps")
+    if checkpoint := job.start.checkpoint:
+        row("Resuming", f"from {checkpoint.folder}, at step {checkpoint.step}")
+
+
+def announce_models(job: Job, work: Workload) -> None:
+    """Say what only the loaded models show."""
+    models = [module.engine.model for module in work.modules.values()]
+    row("Weights", *map(describe_weights, models))
+    row("Exception", *layout_dependence(models, job.plan.options.sync_batchnorm))
+
+
+def row(title: str, *lines: str) -> None:
+    """Print the lines beside their title. Without lines, print nothing."""
+    for number, line in enumerate(lines):
+        say(f"{'' if number else title:11}{line}")
+
+
+def _describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"CPU with {torch.get_num_threads()} thread(s)"
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name} with {card.total_memory / 2**30:.0f} GiB"
 
 
 def sum_up(

@@ -9,10 +9,10 @@ import pytest
 
 from dstrain import UserError
 from dstrain.config.ds import legacy
-from dstrain.config.ds.checking import checked
 from dstrain.config.ds.ds_config import leaves
 from dstrain.config.ds.reading import read_ds_config, shipped_configs
 from dstrain.config.ds.schema import SCHEMA
+from dstrain.config.planning.settings import checked
 
 CLEAN = {
     "train_batch_size": 8,

@@ -45,7 +45,7 @@ def test_a_deal_has_each_example_once_and_no_hand_too_large(
     lengths, prompt, world_size, micro_size, packed
 ):
     examples, longest = examples_of(lengths, prompt), prompt + max(lengths)
-    cost_model = CostModel(32, target=0.3, borrowed=0.1)
+    cost_model = CostModel(32, target=0.3, prefix_share=0.1)
     assignment = MicroBatchScheduler(world_size, micro_size, longest, cost_model, packed).assign(
         examples
     )
@@ -72,20 +72,20 @@ def test_swaps_mend_what_dealing_in_order_leaves_uneven():
 
 
 @given(
-    rooms=st.lists(st.integers(1, 50), min_size=1, max_size=60),
+    sizes=st.lists(st.integers(1, 50), min_size=1, max_size=60),
     count=st.integers(1, 12),
     seed=st.integers(0, 9),
 )
-def test_packing_with_heaps_is_the_plain_greedy_rule(rooms, count, seed):
-    times = [room + random.Random(seed + n).randrange(30) for n, room in enumerate(rooms)]
+def test_packing_with_heaps_is_the_plain_greedy_rule(sizes, count, seed):
+    times = [room + random.Random(seed + n).randrange(30) for n, room in enumerate(sizes)]
     hands = [[] for _ in range(count)]
-    for position in sorted(range(len(rooms)), key=lambda position: -rooms[position]):
-        fitting = [hand for hand in hands if sum(rooms[one] for one in [*hand, position]) <= 120]
+    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+        fitting = [hand for hand in hands if sum(sizes[one] for one in [*hand, position]) <= 120]
         if not fitting:
             hands = None
             break
         min(fitting, key=lambda hand: sum(times[one] for one in hand)).append(position)
-    assert pack(Costs(times, rooms, 0), count, 120) == hands
+    assert pack(Costs(times, sizes, 0), count, 120) == hands
 
 
 @pytest.mark.parametrize(("world_size", "micro_size"), [(512, 8), (64, 2), (2, 4096)])
@@ -116,14 +116,18 @@ def test_a_shared_prompt_takes_room_once_and_then_for_its_keys(borrowed, micro_b
 def test_shared_targets_take_room_in_every_example():
     copies = [Example.of(range(100), untrained=0)] * 8
     assert (
-        len(MicroBatchScheduler(2, 2, 100, CostModel(576, borrowed=0), packed=True).assign(copies))
+        len(
+            MicroBatchScheduler(2, 2, 100, CostModel(576, prefix_share=0), packed=True).assign(
+                copies
+            )
+        )
         == 2
     )
 
 
 def test_prices_follow_the_models_sizes():
     config = tiny.llama_config(vocab_size=420)
-    assert CostModel.of(config, ModelShape(35, 2)) == CostModel(35, target=0.5, borrowed=0.025)
+    assert CostModel.of(config, ModelShape(35, 2)) == CostModel(35, target=0.5, prefix_share=0.025)
 
 
 def test_a_model_whose_layers_differ_in_their_heads_has_prices():
@@ -178,7 +182,7 @@ def conversations(shapes):
 def test_the_turns_of_a_conversation_go_together():
     examples = conversations([(4, 100)] * 4)
     hands = hands_of(
-        MicroBatchScheduler(2, 2, 400, CostModel(576, borrowed=0.05), True).assign(examples),
+        MicroBatchScheduler(2, 2, 400, CostModel(576, prefix_share=0.05), True).assign(examples),
         examples,
     )
     assert [len({example.input_ids[0] for example in hand}) for hand in hands] == [1] * 4
@@ -213,4 +217,4 @@ def test_mixers_save_nothing_on_a_shared_prompt_and_take_room_in_whole_chunks():
         CostModel(576, 0, 0.04, mixer_chunk=64),
     )
     costs = cost_model.costs(examples, longest=140)
-    assert (costs.rooms, costs.shared_room, costs.links) == ([128, 128, 140], 0, ())
+    assert (costs.sizes, costs.shared_size, costs.links) == ([128, 128, 140], 0, ())

@@ -16,11 +16,15 @@ CPU = torch.device("cpu")
 
 @st.composite
 def rows(draw):
-    lengths, borrowed, whole = draw(st.lists(st.integers(1, 40), min_size=1, max_size=7)), [], 0
+    lengths, shared_prefixes, whole = (
+        draw(st.lists(st.integers(1, 40), min_size=1, max_size=7)),
+        [],
+        0,
+    )
     for length in lengths:
-        borrowed.append(draw(st.integers(0, whole)))
-        whole = borrowed[-1] + length
-    return PackedSequences(lengths, borrowed)
+        shared_prefixes.append(draw(st.integers(0, whole)))
+        whole = shared_prefixes[-1] + length
+    return PackedSequences(lengths, shared_prefixes)
 
 
 def sliding(window):

@@ -19,8 +19,17 @@ from dstrain.core.errors import UserError
 from dstrain.core.files import describe_file, write_json
 from dstrain.core.logs.messages import notice
 from dstrain.core.logs.redaction import redacted
-from dstrain.core.run_files import DS_CONFIG, LOGS, METRICS, RECORD, STARTS
-from dstrain.core.run_record import RUN_FORMAT_VERSION, damaged_files, read_record, write_record
+from dstrain.core.run_files import (
+    DS_CONFIG,
+    LOGS,
+    METRICS,
+    RECORD,
+    RUN_FORMAT_VERSION,
+    STARTS,
+    damaged_files,
+    read_record,
+    write_record,
+)
 
 _RESULTS = (
     *(RECORD, METRICS, DS_CONFIG, "checkpoint-*", "config.json", "*.safetensors"),

@@ -22,8 +22,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.files import cache_folder
 from dstrain.core.logs.messages import notice
-from dstrain.core.run_files import RECORD, STARTS
-from dstrain.core.run_record import damaged_files, read_record
+from dstrain.core.run_files import RECORD, STARTS, damaged_files, read_record
 
 # A record has only the class name of rows that were given as a `datasets` object.
 _DATASET_OBJECT = re.compile(r'"(Iterable)?Dataset(Dict)?"')

@@ -10,8 +10,7 @@ from dstrain.config.planning.breakdown import size
 from dstrain.config.planning.choosing import best_of, best_of_each_layout
 from dstrain.config.planning.layouts import layouts, with_any_layout
 from dstrain.config.planning.plan_inputs import PlanInputs
-from dstrain.config.planning.run_plan import Plan
-from dstrain.config.planning.sharding import Sharding
+from dstrain.config.planning.run_plan import Plan, Sharding
 from dstrain.core.errors import UserError
 
 _BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")

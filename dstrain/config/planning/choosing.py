@@ -12,10 +12,9 @@ from dstrain.config.planning.breakdown import MARGIN, Memory, size
 from dstrain.config.planning.estimate import estimate, saves_on_the_way
 from dstrain.config.planning.layouts import CHOSEN, layouts
 from dstrain.config.planning.plan_inputs import PlanInputs
-from dstrain.config.planning.resolver import resolve
+from dstrain.config.planning.resolver import leaves_persistence_open, resolve
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.step_time import step_seconds
-from dstrain.config.planning.zero_sizes import leaves_persistence_open
 
 _TILE_TOKENS = {"cpu": 2048, "cuda": 8192}
 # Beside activations that are only guessed, a copy made for speed gets this share of the memory.

@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 from dstrain.config.consistency import check_consistency
 from dstrain.config.ds.adoption import TRUE_BATCH_KEY, adopt
-from dstrain.config.ds.checking import checked
 from dstrain.config.ds.ds_config import DSConfig
+from dstrain.config.ds.features import screen_features
+from dstrain.config.ds.legacy import translate
+from dstrain.config.ds.schema import check_keys
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.options import Precision, RunConfig
 from dstrain.config.planning.facts import Machine
@@ -124,3 +126,13 @@ def _choose_precision(options: RunConfig, ds: DSConfig | None, machine: Machine)
     if machine.device == "cuda" and fp16 is not False and (fp16 or bf16 is not False):
         return "fp16"
     return "fp32"
+
+
+def checked(written: DSConfig) -> DSConfig:
+    ds = written.copy()
+    problems = translate(ds)
+    mistyped = check_keys(ds)
+    problems += mistyped or screen_features(ds)  # screening relies on the types
+    if problems:
+        raise UserError.listing(f"{ds.name} cannot be run as it is", problems)
+    return ds

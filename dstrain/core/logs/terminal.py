@@ -20,7 +20,7 @@ def is_terminal() -> bool:
     return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def pin(line: str) -> None:
+def refer_to_hub(line: str) -> None:
     global _screen, _line
     _screen, _line = getattr(sys.stdout, "unfiltered", sys.stdout), line
     _draw(_line)

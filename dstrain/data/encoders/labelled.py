@@ -8,12 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from dstrain.core.errors import UserError
-from dstrain.data.cells import Fields, as_text, folded
 from dstrain.data.classes import Classes, as_label
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import Item, Labelled
 from dstrain.data.marks import check_text_row
-from dstrain.data.rows import BadRow
+from dstrain.data.rows import BadRow, Fields, as_text, folded
 from dstrain.data.shapes import no_shape
 
 TEXT_COLUMNS = (

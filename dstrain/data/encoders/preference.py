@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from dstrain.config.options import RunConfig
-from dstrain.data.cells import Fields, as_text, folded, from_json, is_empty
 from dstrain.data.chat import Conversation, Message, shared_length
 from dstrain.data.encoders.language import CHAT_OPTIONS, LanguageEncoder
 from dstrain.data.examples import IGNORED, Example, Item, Preference
 from dstrain.data.marks import REJECTED_COLUMNS, check_preference_row, check_prompt_row
-from dstrain.data.rows import BadRow
+from dstrain.data.rows import BadRow, Fields, as_text, folded, from_json, is_empty
 from dstrain.data.shapes import (
     CHAT_COLUMNS,
     Pair,

@@ -3,11 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from dstrain.data.cells import Fields, as_text, folded, is_empty
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Item, Seq2SeqExample
 from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
-from dstrain.data.rows import BadRow
+from dstrain.data.rows import BadRow, Fields, as_text, folded, is_empty
 from dstrain.data.shapes import alpaca_prompt, as_integers, no_shape
 
 _COLUMNS = (

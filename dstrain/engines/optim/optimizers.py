@@ -1,5 +1,6 @@
-"""Building the optimizer that the options name."""
+"""Building the optimizer that the options name, and its parameter groups."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch.optim import Optimizer
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError, first_line
-from dstrain.engines.optim.parameter_groups import hidden_matrices, parameter_groups
 from dstrain.engines.optim.rules import Lamb, Lion, MuonWithAdamW
 
 _FUSED_IN_TORCH = ("adam", "adamw")
+_NORM = re.compile(r"Norm(Gated|\dd)?$")
 
 
 def hyperparameters(options: RunConfig) -> dict[str, Any]:
@@ -62,3 +63,28 @@ def try_optimizer(options: RunConfig) -> None:
             f"{OPTIMIZERS[options.optim].title} refuses its arguments: {first_line(error)}\n"
             "Fix --optim_args, or optimizer.params in the DeepSpeed config."
         ) from None
+
+
+def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and norms are never decayed. The split is by name, since ZeRO-3 hides shapes."""
+    exempt = {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if "bias" in name or _NORM.search(type(module).__name__)
+    }
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p not in exempt], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The matrices that are neither an embedding nor the output head."""
+    ends: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    ends += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
+    named = model.named_parameters()
+    matrices = {p for name, p in named if p.ndim == 2 and ".trainable_tokens_" not in name}
+    return matrices - {module.weight for module in ends}

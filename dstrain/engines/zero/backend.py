@@ -78,10 +78,10 @@ class DeepSpeedBackend:
         finally:
             hf_deepspeed.unset_hf_deepspeed_config()
 
-    def whole(self, parameter: nn.Parameter) -> contextlib.AbstractContextManager[Any]:
-        from dstrain.engines.zero.engine import whole
+    def gather(self, parameter: nn.Parameter) -> contextlib.AbstractContextManager[Any]:
+        from dstrain.engines.zero.engine import gather
 
-        return whole(parameter)
+        return gather(parameter)
 
     def inference(self, model: nn.Module) -> Inference:
         from dstrain.engines.zero.engine import ShardedInference

@@ -4,8 +4,9 @@ import contextlib
 import copy
 import io
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,12 +24,40 @@ from dstrain.core.protocols import Entry, Slice
 from dstrain.core.tensors import LEAF_MODULE
 from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
-from dstrain.engines.runner import Runner, set_training
-from dstrain.engines.unused import uneven_blocks
+from dstrain.engines.runner import Runner, set_training, uneven_blocks
 from dstrain.engines.zero import internals
-from dstrain.engines.zero.holding import HeldGradients
 
 T = TypeVar("T")
+
+
+class HeldGradients:
+    """In fp32 whatever the weights are, so that the split into micro-batches changes no sum."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.is_holding = False
+        self._sums: dict[nn.Parameter, Tensor] = {}
+        self._hooks = []
+        for parameter in parameters:
+            self._hooks.append(parameter.register_hook(partial(self._give_back, parameter)))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._take))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._sums
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _take(self, parameter: nn.Parameter) -> None:
+        if self.is_holding and (gradient := parameter.grad) is not None:
+            held, parameter.grad = self._sums.get(parameter), None
+            self._sums[parameter] = gradient.float() if held is None else held.add_(gradient)
+
+    def _give_back(self, parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:
+        if self.is_holding or parameter not in self._sums:
+            return None
+        return self._sums.pop(parameter).add_(gradient).to(gradient.dtype)
 
 
 class ZeroEngine(BaseEngine):
@@ -96,8 +125,8 @@ class ZeroEngine(BaseEngine):
             return math.nan
         return float(self._engine.get_global_grad_norm())
 
-    def _whole(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
-        return whole(parameter)
+    def _gather(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
+        return gather(parameter)
 
     def _trained_state(self) -> Iterator[Entry]:
         for flat, pieces in self._shards.partitions(for_writing=False):
@@ -143,7 +172,7 @@ class ShardedInference:
         return _infer(self._engine, compute)
 
 
-def whole(parameter: nn.Parameter) -> AbstractContextManager[Any]:
+def gather(parameter: nn.Parameter) -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(parameter, 0)
     return context
 

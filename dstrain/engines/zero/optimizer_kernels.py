@@ -16,9 +16,9 @@ from dstrain.core.logs.messages import notice
 from dstrain.engines.optim.optimizers import (
     describe_torch_optimizer,
     hyperparameters,
+    parameter_groups,
     torch_optimizer,
 )
-from dstrain.engines.optim.parameter_groups import parameter_groups
 from dstrain.engines.zero.compiling import compile_op
 
 

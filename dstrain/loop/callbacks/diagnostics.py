@@ -14,7 +14,7 @@ from dstrain.core.distributed.hardware import peak_memory
 from dstrain.core.distributed.malloc import release_cached_memory
 from dstrain.core.files import append_if_possible
 from dstrain.core.protocols import Callback, Metrics, Progress
-from dstrain.core.run_logs import forget_steps_after
+from dstrain.core.run_files import forget_steps_after
 
 _BINS = 64
 _SECONDS_BETWEEN_READINGS = 0.1

@@ -1,4 +1,4 @@
-"""Reasons to save and leave. Any one rank may notice; the loop tells the others."""
+"""Reasons to leave a run before its end. Any one rank may notice, and the loop tells the others."""
 
 import signal
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 from dstrain.core.distributed.environment import Launcher
 from dstrain.core.distributed.supervisor import handling_preemption
 from dstrain.core.logs.messages import notice
-from dstrain.core.protocols import Callback, Progress
+from dstrain.core.protocols import Callback, Metrics, Progress
 
 STOP_FILE = "STOP"
 
@@ -53,3 +53,22 @@ class Preemption(Callback):
         if self.deadline is not None and time.monotonic() >= self.deadline:
             return "--max_time"
         return "the death of its launcher" if self.launcher.has_died() else None
+
+
+@dataclass
+class FolderGuard(Callback):
+    """It must come before every callback that writes."""
+
+    check: Callable[[], None]
+
+    def on_start(self, progress: Progress) -> None:
+        self.check()
+
+    def on_log(self, progress: Progress, metrics: Metrics) -> None:
+        self.check()
+
+    def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
+        self.check()
+
+    def on_step(self, progress: Progress) -> None:
+        self.check()

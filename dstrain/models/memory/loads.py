@@ -53,10 +53,10 @@ def heaviest_load(
 
     tokens, targets = _fullest(hands, scheduler)
     unseen = longest - max(len(example) for step in steps for example in step)
-    rooms = (
-        cost_model.costs(step, longest).rooms if is_packed else map(len, step) for step in steps
+    sizes = (
+        cost_model.costs(step, longest).sizes if is_packed else map(len, step) for step in steps
     )
-    in_a_step = max(map(sum, rooms)) / scheduler.data_size * _UNSEEN_STEPS
+    in_a_step = max(map(sum, sizes)) / scheduler.data_size * _UNSEEN_STEPS
     # A lighter step may need a micro-batch less, and so fill the others more.
     heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
     most = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
@@ -78,7 +78,7 @@ def _priced(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     if not scheduler.packed:
         return len(hand) * max(map(len, hand))
     costs = scheduler.cost_model.costs(hand, scheduler.longest)
-    return costs.shared_room + sum(costs.rooms) - sum(link.room for link in costs.links)
+    return costs.shared_size + sum(costs.sizes) - sum(link.room for link in costs.links)
 
 
 def _tokens(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
@@ -88,4 +88,4 @@ def _tokens(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     if scheduler.cost_model.mixer_chunk:
         return _priced(hand, scheduler)
     _, row = lay_out([sequence for example in hand for sequence in example.sequences])
-    return sum(row.lengths) + round(scheduler.cost_model.borrowed * sum(row.borrowed))
+    return sum(row.lengths) + round(scheduler.cost_model.prefix_share * sum(row.shared_prefixes))

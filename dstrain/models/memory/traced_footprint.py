@@ -11,6 +11,7 @@ import torch
 
 from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.footprint import Activations, Load, Weights
+from dstrain.core.errors import Unsupported
 from dstrain.core.logs import log_file
 from dstrain.core.tensors import DTYPES
 from dstrain.data.corpus import Corpus
@@ -21,7 +22,6 @@ from dstrain.models.memory.tracing import Tracer
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 from dstrain.models.scheduling import scheduler_for
-from dstrain.models.unsupported import Unsupported
 
 _WORTH_TRACING = 2**23  # bytes of activations for the longest example, by the rule of thumb
 _COPIES_OF_LOGITS = 3  # the scores, their log-probabilities and the gradient

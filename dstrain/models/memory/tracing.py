@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dstrain.config.planning.footprint import Activations
+from dstrain.core.errors import Unsupported
 from dstrain.models.memory.meta_model import layer_stacks
-from dstrain.models.unsupported import Unsupported
 
 # The first and the last layer are unlike the rest, for which the middle one stands.
 _LAYERS_TRACED = 3

@@ -5,8 +5,8 @@ from typing import Any
 
 from dstrain.config.options import RunConfig
 from dstrain.core.logs import messages
-from dstrain.data.cells import folded
 from dstrain.data.corpus import by_name
+from dstrain.data.rows import folded
 from dstrain.data.sources import SourceOpener
 from dstrain.models.source import ModelSource
 from dstrain.models.tasks.task_spec import all_tasks

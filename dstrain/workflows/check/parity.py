@@ -14,7 +14,7 @@ from dstrain.core.files import fingerprint
 from dstrain.core.protocols import Callback, Metrics, Progress, TrainModule
 from dstrain.core.tensors import DTYPES
 from dstrain.engines.base import BaseEngine
-from dstrain.engines.optim.parameter_groups import parameter_groups
+from dstrain.engines.optim.optimizers import parameter_groups
 from dstrain.models.model_spec import ModelSpec
 from dstrain.workflows.check.agreement import Comparison, Difference
 from dstrain.workflows.check.findings import Finding, within

@@ -127,7 +127,7 @@ def _load(spec: ModelSpec, plan: Plan, ranks: Ranks) -> PreparedModel:
     """Load the weights in the plan's precision, where scoring keeps fp32 ones as training does."""
     backend = build_backend(plan, ranks)
     spec.source.fetch_weights()
-    model, _ = ModelLoader(spec, backend.whole)(DTYPES[plan.precision])
+    model, _ = ModelLoader(spec, backend.gather)(DTYPES[plan.precision])
     return PreparedModel(spec, model, backend.inference(model), plan, ranks)
 
 

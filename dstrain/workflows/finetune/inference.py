@@ -20,7 +20,7 @@ from dstrain.data.loader import EvaluationLoader, StepCollator, in_groups
 from dstrain.data.order import Examples, Joined
 from dstrain.data.predictions import PredictionFile
 from dstrain.data.sources import Source
-from dstrain.loop.callbacks.counter import ExampleCounter
+from dstrain.loop.callbacks.console import ExampleCounter
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.tasks.references import References

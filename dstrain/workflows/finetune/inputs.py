@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from dstrain.checkpoint.runs.identity import default_output_dir
 from dstrain.checkpoint.runs.resume import Start
-from dstrain.config.commands import check_fit_train
+from dstrain.config.consistency import check_fit_train
 from dstrain.config.options import RunConfig, given_options, options_in
 from dstrain.config.planning.facts import DataShape, Machine
 from dstrain.config.planning.footprint import RoughFootprint
@@ -16,9 +16,8 @@ from dstrain.config.planning.settings import Settings
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.process import quiet_transformers
-from dstrain.data.corpus import Corpus, open_corpus
+from dstrain.data.corpus import Corpus, open_corpus, tokens_in
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.vocabulary import tokens_in
 from dstrain.models.memory.meta_model import count_weights
 from dstrain.models.memory.traced_footprint import TracedFootprint
 from dstrain.models.model_spec import ModelSpec

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dstrain.config.sampling_options import asks_to_sample
+from dstrain.config.consistency import asks_to_sample
 from dstrain.core.run_files import SAMPLES
 from dstrain.data.corpus import Corpus
 from dstrain.data.examples import IGNORED, Tokens, unpacked
 from dstrain.data.micro_batches import MicroBatchScheduler
-from dstrain.loop.callbacks.samples import Samples
+from dstrain.loop.callbacks.log_files import Samples
 from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
 from dstrain.models.tasks.references import References

@@ -34,7 +34,7 @@ class PreparedModel:
     @classmethod
     def for_inference(cls, spec: ModelSpec, backend: Backend, plan: Plan, ranks: Ranks) -> Self:
         ranks.one_first(spec.source.fetch_weights)
-        model, _ = backend.load(ModelLoader(spec, backend.whole))
+        model, _ = backend.load(ModelLoader(spec, backend.gather))
         return cls(spec, model, backend.inference(model), plan, ranks)
 
     def build_task(self, references: References) -> CollatingTask:

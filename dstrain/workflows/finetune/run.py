@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.checkpoint.hub_weights import pin
+from dstrain.checkpoint.hub_weights import refer_to_hub
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.resume import find_start, open_named
@@ -34,8 +34,7 @@ from dstrain.models.converters import Conversion
 from dstrain.models.layers import checkpoint_activations
 from dstrain.models.loading import ModelLoader
 from dstrain.models.serving import ready_to_serve
-from dstrain.models.source_files import source_files
-from dstrain.models.source_weights import describe_source
+from dstrain.models.source_files import describe_source, source_files
 from dstrain.workflows import memory_guard
 from dstrain.workflows.build import build_backend, build_engine, start_weights, watched_metric
 from dstrain.workflows.finetune import demo
@@ -135,7 +134,7 @@ def build_workload(
     references = TrainingReferences(job, inputs, tests.values())
     references.score_with_ref_model(backend)  # First, so that two models never share the memory.
 
-    model, conversion = backend.load(ModelLoader(spec, backend.whole))
+    model, conversion = backend.load(ModelLoader(spec, backend.gather))
     engine = build_engine(backend, model, plan, backend.make_optimizer(backend.place(model)))
     if weights:
         engine.load_state(weights)
@@ -231,7 +230,9 @@ def _frozen_state(engine: BaseEngine, conversion: Conversion, described: Any) ->
     source, on_hub = conversion.spec.source, {}
     if engine.frozen and source.commit and not conversion.spec.options.load_weights_from:
         names, prefix = engine.frozen.keys() - conversion.new, str(engine.model.base_model_prefix)
-        on_hub = pin(source.base, source.commit, source.fetch_weights(), sorted(names), prefix)
+        on_hub = refer_to_hub(
+            source.base, source.commit, source.fetch_weights(), sorted(names), prefix
+        )
         yield ("model", "pinned"), on_hub
     if conversion.adapter:
         yield ("model", "adapter"), conversion.adapter

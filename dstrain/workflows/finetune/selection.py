@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dstrain.checkpoint.runs.trained import RecordedRun, check_weights, is_checkpoint, loadable
-from dstrain.config.commands import tell_of_unread
+from dstrain.config.consistency import check_sampling, tell_of_unread
 from dstrain.config.options import RunConfig, given_options, options_in, options_with
 from dstrain.config.run_file import Described, overlay, read_run_file
-from dstrain.config.sampling_options import check_sampling
 from dstrain.config.spellings import usual_spelling
 from dstrain.config.traits import Trait
 from dstrain.core.distributed.ranks import Ranks

@@ -12,8 +12,15 @@ from typing import Any
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice
 from dstrain.core.logs.redaction import redacted
-from dstrain.core.run_files import DS_CONFIG, METRICS, RECORD, SAMPLES, STARTS
-from dstrain.core.run_record import read_record, tell_of_altered_logs
+from dstrain.core.run_files import (
+    DS_CONFIG,
+    METRICS,
+    RECORD,
+    SAMPLES,
+    STARTS,
+    read_record,
+    tell_of_altered_logs,
+)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ class PreparedModules:
             rate = plan.describe_rate(optimizer.param_groups[0]["lr"] if factory else None)
             say(f"Optimizer  {kernel}, {schedule} schedule, lr {rate}")
             self.engines[name] = build_engine(backend, one, plan, optimizer)
-        self._whole = backend.whole
+        self._gather = backend.gather
         first = next(iter(self.engines.values()), None)
         self.inference: Inference = first or backend.inference(model)
         for parameter in model.parameters() if not (first or plan.sharding.shards_weights) else ():
@@ -186,7 +186,7 @@ class PreparedModules:
         """Every parameter of the model as the user sees it, whole and on the CPU."""
         weights = {}
         for name, parameter in () if self.engines else self._model.named_parameters():
-            with self._whole(parameter):
+            with self._gather(parameter):
                 weights[name] = parameter.detach().to("cpu", copy=True)
         for model, engine in self.engines.items():
             prefix = f"{model}." if self._recipe.has_phases else ""

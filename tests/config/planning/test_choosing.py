@@ -10,9 +10,8 @@ from dstrain.cli.plan import _parser
 from dstrain.config.ds.reading import read_ds_config
 from dstrain.config.planning.advice import after_running_out, refusal
 from dstrain.config.planning.choosing import choose
-from dstrain.config.planning.facts import DataShape, Machine, ModelShape
+from dstrain.config.planning.facts import DataShape, Machine, ModelShape, with_gpu
 from dstrain.config.planning.footprint import RoughFootprint, Weights
-from dstrain.config.planning.gpus import with_gpu
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.settings import settle
 from tests.rig.runs import shipped

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from dstrain import UserError
-from dstrain.engines.optim.parameter_groups import parameter_groups
+from dstrain.engines.optim.optimizers import parameter_groups
 from tests.rig import oracle
 from tests.rig.runs import (
     DDP1,

@@ -1,7 +1,6 @@
 from dstrain.core.protocols import Progress
-from dstrain.core.run_logs import read_log
-from dstrain.loop.callbacks.metrics_file import MetricsFile
-from dstrain.loop.callbacks.starts import Starts
+from dstrain.core.run_files import read_log
+from dstrain.loop.callbacks.log_files import MetricsFile, Starts
 
 
 def test_a_resume_drops_later_and_torn_lines(tmp_path):

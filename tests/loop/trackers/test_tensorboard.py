@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from dstrain import UserError
-from dstrain.core.run_logs import read_log
+from dstrain.core.run_files import read_log
 from tests.rig.runs import DDP1, metrics, stop_after
 from tests.rig.trackers import with_time_to_close
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import psutil
 
-from dstrain.core.run_logs import read_log
+from dstrain.core.run_files import read_log
 from dstrain.loop.trackers.wandb import _has_credentials
 from tests.rig.runs import DDP1, DDP2, after_step, metrics, stop_after
 from tests.rig.trackers import as_dict, private_wandb, wandb_records, with_time_to_close

@@ -15,7 +15,7 @@ from dstrain.config.planning.run_plan import Plan
 from dstrain.core.errors import UserError, metric_in
 from dstrain.core.logs.messages import notice
 from dstrain.core.protocols import GROUP, GROUPS, Callback, Metrics, Progress, Schedule, Stateful
-from dstrain.engines.optim.parameter_groups import parameter_groups
+from dstrain.engines.optim.optimizers import parameter_groups
 
 
 def is_optimizer_class(factory: Any) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from dstrain.checkpoint.runs.resume import Start
-from dstrain.config.commands import check_fit_trainer
+from dstrain.config.consistency import check_fit_trainer
 from dstrain.config.options import RunConfig, given_options
 from dstrain.config.planning.batch import global_batch_size, micro_sizes
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape, Position

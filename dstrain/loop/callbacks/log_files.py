@@ -1,16 +1,21 @@
-"""Writing metrics.jsonl. A checkpoint holds its checksum, so that a resume notices damage."""
+"""The callbacks that write a run's JSON Lines logs: its metrics, its starts and its samples."""
 
 import json
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from dstrain.core.logs.messages import notice
+from dstrain.core.files import append_if_possible
+from dstrain.core.logs.messages import notice, one_line, say
 from dstrain.core.protocols import Callback, Metrics, Progress
-from dstrain.core.run_logs import forget_steps_after
+from dstrain.core.run_files import forget_steps_after
+
+_CHARACTERS_SHOWN = 200
 
 
 @dataclass
@@ -51,3 +56,39 @@ class MetricsFile(Callback):
             progress.interruption = f"a failed write to {self.path}"
         else:
             self._digest.update(text.encode())
+
+
+@dataclass
+class Starts(Callback):
+    path: Path
+    layout: str
+
+    def on_start(self, progress: Progress) -> None:
+        forget_steps_after(progress.step, self.path)
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        line = {"step": progress.step, "time": now, "layout": self.layout}
+        append_if_possible(self.path, line)
+
+
+@dataclass
+class Samples(Callback):
+    """For every rank, since generating is a collective."""
+
+    prompts: Sequence[str]
+    references: Sequence[str]  # the answers that the rows give
+    generate: Callable[[], Sequence[str]]
+    path: Path | None  # on the rank that writes
+
+    def on_start(self, progress: Progress) -> None:
+        if self.path:
+            forget_steps_after(progress.step, self.path)
+
+    def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
+        samples = zip(self.prompts, self.generate(), self.references, strict=True)
+        for prompt, reply, reference in samples:
+            say(f"  prompt:    {one_line(prompt)[-_CHARACTERS_SHOWN:]}")
+            say(f"  reply:     {one_line(reply)[:_CHARACTERS_SHOWN]}")
+            say(f"  reference: {one_line(reference)[:_CHARACTERS_SHOWN]}")
+            if self.path:
+                texts = {"prompt": prompt, "prediction": reply, "reference": reference}
+                append_if_possible(self.path, {"step": progress.step, **texts})
