@@ -1,4 +1,4 @@
-"""A callback that reads a whole gradient, keeps state across resumes, and stops the run."""
+"""A callback that reads a full gradient, keeps state across resumes, and stops the run."""
 
 from typing import Any
 

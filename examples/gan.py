@@ -26,7 +26,7 @@ def network(outputs: int) -> nn.Module:
 
 
 torch.manual_seed(0)
-# Noise that comes with the data is the same on any layout. Drawn in the step, it would not be.
+# The noise is part of the data, so that it does not depend on the number of ranks.
 points, noise = torch.randn(4096, 2) * 0.5 + torch.tensor([2.0, -1.0]), torch.randn(4096, 2)
 config = dstrain.RunConfig(
     global_batch_size=64,

@@ -2,7 +2,7 @@
 
     python examples/ray_train.py run.yaml --workers 4 --gpus
 
-Ray starts the workers and their process group, which dstrain adopts. If a worker is lost, Ray
+Ray starts the workers and their process group, which dstrain uses. If a worker is lost, Ray
 starts them all again, and they resume from the checkpoint in output_dir.
 """
 
@@ -19,7 +19,7 @@ from dstrain.config.run_file import read_run_file
 
 
 def train_on_a_worker(job: dict[str, Any]) -> None:
-    os.chdir(job["folder"])  # Ray starts a worker in a folder of its own
+    os.chdir(job["folder"])  # Ray starts a worker in a folder of its own.
     result = dstrain.train(**job["options"])
     ray.train.report(result.metrics)
 
@@ -31,8 +31,8 @@ parser.add_argument("--gpus", action="store_true", help="Give each worker a GPU.
 args = parser.parse_args()
 
 options = read_run_file(args.run_file)
-dstrain.RunConfig(**options)  # a misspelt option shows before any worker starts
-here = Path.cwd()  # which every machine must have
+dstrain.RunConfig(**options)  # Catch a misspelt option before any worker starts.
+here = Path.cwd()  # Every machine must have this folder.
 TorchTrainer(
     train_on_a_worker,
     train_loop_config={"folder": here, "options": options},
