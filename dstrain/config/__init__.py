@@ -1,1 +1,1 @@
-"""Options and DeepSpeed configs: reading, checking and reconciling them. No torch here."""
+"""This package reads, checks and reconciles run options and DeepSpeed configs, without torch."""

@@ -1,4 +1,4 @@
-"""Reading YAML whose aliases or nesting cannot blow it up."""
+"""A YAML loader with limits on alias expansion and nesting depth."""
 
 import functools
 from typing import Any
@@ -9,18 +9,18 @@ from dstrain.core import limits
 
 
 def load_yaml(text: str, loader: type[Any]) -> Any:
-    """Raise yaml.YAMLError for text that is too large or too deep once its aliases are expanded."""
+    """Parse YAML. Raise yaml.YAMLError if it is too large or deep with its aliases expanded."""
     reader = loader(text)
     try:
         root = reader.get_single_node()
-        return root and _checked(reader, root, max(len(text), limits.CONFIG_BYTES))
+        return root and _construct(reader, root, max(len(text), limits.CONFIG_BYTES))
     except RecursionError:
         raise _too_deep(None) from None
     finally:
         reader.dispose()
 
 
-def _checked(reader: Any, root: yaml.Node, most_characters: int) -> Any:
+def _construct(reader: Any, root: yaml.Node, max_characters: int) -> Any:
     @functools.cache
     def size_of(node: yaml.Node, depth: int) -> int:
         if isinstance(node, yaml.ScalarNode):
@@ -30,8 +30,8 @@ def _checked(reader: Any, root: yaml.Node, most_characters: int) -> Any:
         is_mapping = isinstance(node, yaml.MappingNode)
         children = [one for pair in node.value for one in pair] if is_mapping else node.value
         size = 1 + sum(size_of(child, depth + 1) for child in children)
-        if size > most_characters:
-            problem = f"its aliases expand to over {most_characters:,} characters"
+        if size > max_characters:
+            problem = f"its aliases expand to over {max_characters:,} characters"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return size
 

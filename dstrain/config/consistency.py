@@ -1,4 +1,4 @@
-"""Refusing options that would be ignored, given the other options or the command."""
+"""Checks that refuse options which the other options or the command would leave unused."""
 
 from collections.abc import Iterator
 
@@ -9,8 +9,8 @@ from dstrain.config.traits import Trait
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
 
-_ABOUT_THE_BEST = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
-_ABOUT_EVALUATION = (
+_BEST_MODEL_OPTIONS = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
+_EVAL_OPTIONS = (
     *("eval_steps", "eval_strategy", "eval_on_start", "eval_samples"),
     *("per_device_eval_batch_size", "max_eval_batches"),
 )
@@ -28,7 +28,7 @@ def check_consistency(options: RunConfig, evaluates: bool) -> None:
 
 
 def tracks_best(options: RunConfig) -> bool:
-    return any(getattr(options, name) for name in _ABOUT_THE_BEST)
+    return any(getattr(options, name) for name in _BEST_MODEL_OPTIONS)
 
 
 def _model_problems(options: RunConfig) -> Iterator[str]:
@@ -46,7 +46,7 @@ def _layout_problems(options: RunConfig) -> Iterator[str]:
     if options.gradient_checkpointing_layers and is_stated:
         yield (
             f"--gradient_checkpointing {str(asked).lower()} and --gradient_checkpointing_layers "
-            "both say how many layers recompute; keep one"
+            "both say how many layers to checkpoint; keep one"
         )
 
 
@@ -119,7 +119,7 @@ def _data_problems(options: RunConfig) -> Iterator[str]:
 
 def _output_problems(options: RunConfig, evaluates: bool) -> Iterator[str]:
     if not evaluates:
-        for name in (*_ABOUT_EVALUATION, *_ABOUT_THE_BEST):
+        for name in (*_EVAL_OPTIONS, *_BEST_MODEL_OPTIONS):
             if getattr(options, name):
                 yield f"--{name} needs --eval_dataset or --validation_split (a Trainer: eval_data)"
     for action in ("eval", "save"):
@@ -172,7 +172,7 @@ def check_fit_trainer(options: RunConfig) -> None:
     names = {*options_with(Trait.FINETUNE)} - {*options_with(Trait.TRAINER)}
     if given := sorted(filter(options.is_changed, names)):
         raise UserError(
-            f"a Trainer has no use for {', '.join(given)}: it is handed its model and data\n"
+            f"a Trainer has no use for {', '.join(given)}: it is given its model and data\n"
             "Leave that out, or call dstrain.train() for a Hugging Face model."
         )
 

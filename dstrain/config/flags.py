@@ -1,4 +1,4 @@
-"""Command-line flags, made from RunConfig."""
+"""The command-line flags, which are generated from RunConfig."""
 
 import argparse
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,7 +15,7 @@ _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "true|false
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake like any other, and takes --max-steps for --max_steps."""
+    """This parser raises UserError on a mistake, and accepts --max-steps for --max_steps."""
 
     def __init__(self, command: str, description: str | None, takes_folder: bool = False) -> None:
         """With `takes_folder`, the folder of a run or a model may stand in for a run file."""
@@ -27,19 +27,14 @@ class Parser(argparse.ArgumentParser):
 
     def add_run_options(self) -> None:
         self.usage = "%(prog)s [RUN_FILE] [--option VALUE ...]"
-        forms = (
-            "YAML or JSON, or a run's folder or checkpoint"
-            if self._takes_folder
-            else "YAML or JSON"
-        )
-        self.add_argument(
-            "run_file", nargs="?", type=Path, metavar="RUN_FILE", help=f"{forms}; flags win."
-        )
+        folder = ", or a run's folder or checkpoint" if self._takes_folder else ""
+        text = f"YAML or JSON{folder}; flags win."
+        self.add_argument("run_file", nargs="?", type=Path, metavar="RUN_FILE", help=text)
         self.add_argument("--local_rank", help=argparse.SUPPRESS)
         self.add_options(RunConfig.model_fields)
 
     def add_options(self, wanted: Collection[str], helps: Mapping[str, str] | None = None) -> None:
-        """Add a flag for each of these options of RunConfig, with other help for some."""
+        """Add a flag for each wanted option of RunConfig. `helps` overrides help texts."""
         groups: dict[str, Any] = {}
         for name in filter(wanted.__contains__, RunConfig.model_fields):
             title, kind = declared(name, "group"), RunConfig.model_fields[name].annotation
@@ -47,7 +42,8 @@ class Parser(argparse.ArgumentParser):
                 groups[title] = self.add_argument_group(title)
             names = [name, *(alias for alias, meant in ALIASES.items() if meant == name)]
             choices = TASK_NAMES if name == "task" else _choices(kind)
-            style = _SWITCH if _is_switch(kind) else {"metavar": "|".join(choices) or "VALUE"}
+            is_switch = kind is bool or bool in get_args(kind)
+            style = _SWITCH if is_switch else {"metavar": "|".join(choices) or "VALUE"}
             text = (helps or {}).get(name, describe(name)).replace("%", "%%")
             groups[title].add_argument(*(f"--{name}" for name in names), help=text, **style)
         for name in PRECISION_SWITCHES:
@@ -59,14 +55,14 @@ class Parser(argparse.ArgumentParser):
 
     def parse_options(self, arguments: Sequence[str]) -> tuple[dict[str, Any], argparse.Namespace]:
         """Return the options that flags give, and the namespace with the command's own flags."""
-        parsed, strays = self.parse_known_args([_usual_flag(word) for word in arguments])
-        unknown = [word[2:].partition("=")[0] for word in strays if word.startswith("--")]
+        parsed, extras = self.parse_known_args([_usual_flag(word) for word in arguments])
+        unknown = [word[2:].partition("=")[0] for word in extras if word.startswith("--")]
         if others := [name for name in unknown if name in RunConfig.model_fields]:
             self.error(f"{self.command} has no use for --{others[0]}")
         if unknown:
             RunConfig(**dict.fromkeys(unknown, ""))  # raises, with the nearest real option
-        if strays:
-            self.error(f"{strays[0]} belongs to no option; separate several values with commas")
+        if extras:
+            self.error(f"{extras[0]} belongs to no option; separate several values with commas")
         names = (*RunConfig.model_fields, *PRECISION_SWITCHES, *MASK_SWITCHES)
         flags = {name: getattr(parsed, name, None) for name in names}
         return {name: value for name, value in flags.items() if value is not None}, parsed
@@ -95,10 +91,6 @@ def _usual_flag(word: str) -> str:
     return f"--{usual_name(name)}{equals}{value}"
 
 
-def _is_switch(annotation: Any) -> bool:
-    return annotation is bool or bool in get_args(annotation)
-
-
 def _choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
@@ -110,9 +102,8 @@ def count_up_to(most: int) -> Callable[[str], int]:
 
     def count(text: str) -> int:
         if not text.isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} should be a whole number from 1 to {most:,}"
-            )
+            problem = f"{text!r} should be a whole number from 1 to {most:,}"
+            raise argparse.ArgumentTypeError(problem)
         return int(text)
 
     return count

@@ -1,4 +1,4 @@
-"""The optimizers that can be named, and what each one takes."""
+"""The optimizers that --optim can name, and the arguments that each one takes."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class OptimizerKind:
     eps: float | None = None
     arguments: tuple[str, ...] = ()  # what optim_args may hold
     decays: bool = True
-    # ZeRO hands an optimizer flat shards, which only an elementwise rule cannot tell from tensors.
+    # Why it cannot run on ZeRO's flat shards, which only suit an elementwise update rule.
     needs_full_tensors: str | None = None
 
 
@@ -60,7 +60,7 @@ OPTIMIZERS = {
                 *("tolerance_grad", "tolerance_change"),
             ),
             decays=False,
-            needs_full_tensors="searches along the whole gradient",
+            needs_full_tensors="searches along the full gradient",
         ),
     )
 }
@@ -74,7 +74,7 @@ _OTHER_SPELLINGS = {
 
 
 def squash(name: str) -> str:
-    """A name without its case and separators."""
+    """Return the name in lower case, without separators."""
     return re.sub(r"[\s_-]", "", name.lower())
 
 

@@ -1,4 +1,4 @@
-"""RunConfig: every option of a run, declared once. Flags and reference docs are made from it."""
+"""RunConfig declares every option once. The flags and docs/options.md are generated from it."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -42,6 +42,7 @@ _lora = _group("LoRA", T.RESULT | T.FINETUNE)
 _preferences = _group("Preferences", T.RESULT | T.EVAL | T.FINETUNE)
 _classification = _group("Classification", T.RESULT | T.FINETUNE | T.FIXED)
 _generation = _group("Generation", T.OUTPUT | T.NO_DRY_RUN | T.FINETUNE)
+_decoding = _group("Generation", T.OUTPUT | T.NO_DRY_RUN | T.FINETUNE | T.PREDICT | T.CHAT)
 _data = _group("Data", T.RESULT | T.FINETUNE)
 _examples = _group("Examples", T.RESULT | T.SCORING | T.FINETUNE)
 _batch = _group("Batch", T.LAYOUT)
@@ -58,14 +59,24 @@ _checkpoints = _group("Checkpoints", T.OUTPUT)
 
 
 class RunConfig(BaseModel):
-    """The options of a run. An option that is None counts as not given."""
+    """The options of a run: immutable, validated, and named as the flags of `dstrain train` are.
+
+    Most names are those of transformers' TrainingArguments and TRL; `dstrain train --help` lists
+    them all. A value may be a string as on the command line ("15m", "6GiB", "q_proj,v_proj"), and
+    None counts as not given. An unknown name or an invalid value raises UserError. Options are
+    checked against each other and against the DeepSpeed config when the run starts.
+
+    Example:
+        >>> config = dstrain.RunConfig(
+        ...     model_name_or_path="HuggingFaceTB/SmolLM2-135M-Instruct", dataset="rows.jsonl"
+        ... )
+        >>> dstrain.train(config.with_options({"ds_config": "zero3", "global_batch_size": 64}))
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     model_name_or_path: v.Location | None = _model(
-        None,
-        "A model or LoRA adapter: a Hugging Face hub name or a folder.",
-        T.INFERENCE | T.PATH | T.FIXED,
+        None, "A model or LoRA adapter: a hub name or a folder.", T.INFERENCE | T.PATH | T.FIXED
     )
     model_revision: str | None = _model(
         None, "A branch, tag or commit on the hub.", T.INFERENCE | T.PATH | T.EXPORTED
@@ -73,15 +84,13 @@ class RunConfig(BaseModel):
     task: Annotated[str, v.FoldCase, AfterValidator(_task_named)] | None = _model(
         None, "What is learnt. Default: what the model and rows suggest.", T.SCORING | T.FIXED
     )
-    from_scratch: bool = _model(
-        False, "Take only the model's config, and draw weights from the seed.", T.FIXED
-    )
+    from_scratch: bool = _model(False, "Pre-train: start from seeded random weights.", T.FIXED)
     tokenizer_name_or_path: v.Location | None = _model(
         None, "Default: the model's.", T.INFERENCE | T.PATH | T.EXPORTED
     )
-    disable_dropout: bool | None = _model(None, "Turn the model's own off. Default: only for DPO.")
+    disable_dropout: bool | None = _model(None, "Turn off dropout. Default: only for DPO.")
     router_aux_loss_coef: v.Amount | None = _model(
-        None, "The weight of a mixture of experts' balance loss. Default: the model's."
+        None, "The weight of the MoE router auxiliary loss. Default: the model's."
     )
     freeze: v.Words = _model(
         (), "Patterns of parameters to leave untrained, such as *embed*.", T.FIXED | T.TRAINER
@@ -89,31 +98,23 @@ class RunConfig(BaseModel):
     load_weights_from: v.Location | None = _model(
         None, "A checkpoint to take the weights from, with a fresh optimizer at step 0.", T.TRAINER
     )
-    trust_remote_code: bool = _model(
-        False, "Run the Python code that comes with a model.", T.LAYOUT | T.INFERENCE
-    )
+    trust_remote_code: bool = _model(False, "Run a model's custom code.", T.LAYOUT | T.INFERENCE)
 
-    use_peft: bool = _lora(
-        False, "Train a LoRA adapter, and leave the model's weights as they are.", T.FIXED
-    )
+    use_peft: bool = _lora(False, "Train a LoRA adapter, and freeze the base model.", T.FIXED)
     lora_r: Annotated[v.Count, Field(le=limits.LORA_RANK)] = _lora(
         16, "The adapter's rank.", T.FIXED
     )
     lora_alpha: v.Count = _lora(32, "Its output is scaled by this over the rank.", T.FIXED)
     lora_dropout: v.Beta = _lora(0.0, "Dropout on its input.")
     lora_target_modules: v.Words = _lora(
-        (),
-        "The modules to adapt, such as q_proj,v_proj. Default: every linear layer but the head.",
-        T.FIXED,
+        (), "Modules to adapt, such as q_proj,v_proj. Default: all linear but the head.", T.FIXED
     )
     lora_target_parameters: v.Words = _lora(
-        (),
-        "Fused weights of experts to adapt, such as experts.gate_up_proj,experts.down_proj.",
-        T.FIXED,
+        (), "Fused MoE weights, such as experts.gate_up_proj,experts.down_proj.", T.FIXED
     )
     lora_modules_to_save: v.Words = _lora((), "Modules to train in full, such as lm_head.", T.FIXED)
-    use_rslora: bool = _lora(False, "Scale by the root of the rank instead.", T.FIXED)
-    use_dora: bool = _lora(False, "Learn each row's length apart from its direction.", T.FIXED)
+    use_rslora: bool = _lora(False, "rsLoRA: scale by alpha / sqrt(rank).", T.FIXED)
+    use_dora: bool = _lora(False, "DoRA: learn magnitude and direction separately.", T.FIXED)
 
     beta: v.Positive = _preferences(0.1, "The higher, the closer DPO stays to the reference.")
     loss_type: Annotated[tuple[PreferenceLoss, ...], Field(min_length=1), v.Commas] = _preferences(
@@ -126,55 +127,39 @@ class RunConfig(BaseModel):
         0.0, "The share of preferences taken to be wrong, for the sigmoid loss."
     )
     ref_model: v.Location | None = _preferences(
-        None,
-        "The reference. Default: the starting weights; for eval, those that training had.",
-        T.FIXED,
+        None, "Default: the starting weights; for eval, the reference of training.", T.FIXED
     )
 
     class_names: v.Words = _classification(
         (), "The classes in order. Default: the model's if they fit, else the labels, sorted."
     )
     problem_type: ProblemType | None = _classification(
-        None, "Default: regression if the labels are numbers and not all are whole."
+        None, "Default: regression if the labels are numbers, not all integers."
     )
 
-    max_new_tokens: v.Length | None = _generation(
-        None,
-        "Most tokens to generate. Default: 256, or half the model's limit if that is less.",
-        T.PREDICT | T.CHAT,
+    max_new_tokens: v.Length | None = _decoding(
+        None, "Most tokens to generate. Default: 256, or half the model's limit if that is less."
     )
-    do_sample: bool | None = _generation(
-        None,
-        "Sample, not take the likeliest token. Default: if one of the next three is given.",
-        T.PREDICT | T.CHAT,
+    do_sample: bool | None = _decoding(
+        None, "Sample instead of greedy decoding. Default: if one of the next three is given."
     )
-    temperature: v.Amount | None = _generation(
-        None, "Divide the logits by this; 0 is greedy.", T.PREDICT | T.CHAT
+    temperature: v.Amount | None = _decoding(None, "Divide the logits by this; 0 is greedy.")
+    top_p: Annotated[v.Positive, Field(le=1)] | None = _decoding(
+        None, "Nucleus sampling: keep the top tokens up to this total probability."
     )
-    top_p: Annotated[v.Positive, Field(le=1)] | None = _generation(
-        None,
-        "Sample from the likeliest tokens whose probabilities add up to this.",
-        T.PREDICT | T.CHAT,
+    top_k: v.Natural | None = _decoding(
+        None, "Sample from this many of the likeliest tokens, or list this many classes; 0 is all."
     )
-    top_k: v.Gather | None = _generation(
-        None,
-        "Sample from this many of the likeliest tokens, or list this many classes; 0 is all.",
-        T.PREDICT | T.CHAT,
-    )
-    eval_samples: v.Gather = _generation(0, "Generate for this many rows at each evaluation.")
+    eval_samples: v.Natural = _generation(0, "Generate for this many rows at each evaluation.")
 
     dataset: v.Sources = _data(
-        None,
-        "The training rows: a file, folder, glob or hub name; several with commas between.",
-        T.PATH | T.STREAM,
+        None, "Training files, folders, globs or hub names, with commas between.", T.PATH | T.STREAM
     )
     dataset_weights: Annotated[tuple[v.Positive, ...], v.Commas] = _data(
         (), "Each source's share of the examples, such as 3,1. Default: its size.", T.STREAM
     )
     max_samples: v.Count | None = _data(
-        None,
-        "Use only the first this many rows of each training and evaluation source.",
-        T.SCORING | T.STREAM,
+        None, "Use only this many first rows of each train and eval source.", T.SCORING | T.STREAM
     )
     ignore_columns: v.Words = _data(
         (), "Columns to leave out of every row, such as label,images.", T.SCORING | T.STREAM
@@ -189,23 +174,15 @@ class RunConfig(BaseModel):
         None, "The configuration of a hub data set, or of a downloaded copy.", T.SCORING | T.PATH
     )
     dataset_train_split: str = _data(
-        "train",
-        "The split to train on, or slices such as train[:1%] and train+test.",
-        T.PREDICT | T.PATH,
+        "train", "The training split, or slices like train[:1%] or train+test.", T.PREDICT | T.PATH
     )
     dataset_test_split: str = _data(
         "test", "The split to evaluate on, or slices of it.", T.OUTPUT | T.SCORING
     )
-    streaming: bool = _data(
-        False, "Read and tokenise as training goes, keeping nothing on disk.", T.FIXED
-    )
-    shuffle: bool = _data(
-        True, "Give every epoch its own order, drawn from the seed.", T.STREAM | T.TRAINER
-    )
-    shuffle_window: v.Count = _data(10_000, "Rows that a stream shuffles at a time.", T.STREAM)
-    skip_bad_rows: bool = _data(
-        False, "Count a bad row and go on, instead of stopping.", T.OUTPUT | T.EVAL
-    )
+    streaming: bool = _data(False, "Read and tokenise on the fly, with no disk cache.", T.FIXED)
+    shuffle: bool = _data(True, "Reshuffle every epoch, from the seed.", T.STREAM | T.TRAINER)
+    shuffle_window: v.Count = _data(10_000, "A stream's shuffle buffer, in rows.", T.STREAM)
+    skip_bad_rows: bool = _data(False, "Skip and count bad rows; do not stop.", T.OUTPUT | T.EVAL)
     dataset_num_proc: Annotated[v.Count, Field(le=limits.PROCESSES)] | None = _data(
         None, "Processes that tokenise. Default: one for each core, up to 16.", T.LAYOUT | T.SCORING
     )
@@ -229,9 +206,7 @@ class RunConfig(BaseModel):
         )
     )
     chat_template_path: v.Location | None = _examples(
-        None,
-        "Another chat template: a Jinja file, a model to take it from, or chatml.",
-        T.CHAT | T.PATH | T.EXPORTED,
+        None, "A Jinja file, a model to take it from, or chatml.", T.CHAT | T.PATH | T.EXPORTED
     )
     added_tokens: v.Words = _examples(
         (), "Tokens to add to the vocabulary, such as <think>,</think>.", T.FIXED | T.EXPORTED
@@ -242,13 +217,13 @@ class RunConfig(BaseModel):
     truncation_mode: Annotated[Literal["keep_start", "keep_end", "drop"], v.FoldCase] = _examples(
         "keep_start", "What becomes of a longer row. Plain text is cut into blocks instead."
     )
-    packing: bool = _examples(True, "Lay examples end to end instead of padding them.", T.LAYOUT)
+    packing: bool = _examples(True, "Pack examples end to end instead of padding.", T.LAYOUT)
 
     global_batch_size: v.BatchSize | None = _batch(
-        None, "Examples in a step. Default: the next two times the ranks, else 32.", T.RESULT
+        None, "Effective batch size in examples. Default: next two x ranks, or 32.", T.RESULT
     )
     per_device_train_batch_size: v.BatchSize | None = _batch(
-        None, "A micro-batch holds at most this many of the longest example. Default: what fits."
+        None, "The micro-batch size, in longest examples; lower it on OOM. Default: what fits."
     )
     gradient_accumulation_steps: v.BatchSize | None = _batch(
         None, "Most micro-batches a rank runs in a step. Default: as many as needed."
@@ -271,18 +246,16 @@ class RunConfig(BaseModel):
     adam_beta1: v.Beta | None = _optimizer(None, "Default: 0.9.")
     adam_beta2: v.Beta | None = _optimizer(None, "Default: 0.999; 0.99 for Lion.")
     adam_epsilon: v.Amount | None = _optimizer(None, "Default: the optimizer's; 1e-8 for Adam.")
-    max_grad_norm: v.Amount = _optimizer(1.0, "Clip the gradient to this norm; 0 turns it off.")
+    max_grad_norm: v.Amount = _optimizer(1.0, "The norm for gradient clipping; 0 turns it off.")
     max_grad_value: v.Positive | None = _optimizer(None, "Then clip each element to this size.")
     lr_scheduler_type: Annotated[str, AfterValidator(schedule_named)] = _optimizer(
         "linear", "The schedule, such as linear, cosine or constant_with_warmup."
     )
     lr_scheduler_kwargs: v.Keywords = _optimizer({}, "Its further arguments, such as min_lr=1e-6.")
-    warmup_steps: v.Gather = _optimizer(0, "Steps over which the learning rate rises.")
-    warmup_ratio: v.Fraction = _optimizer(0.0, "The same, as a share of all steps.")
+    warmup_steps: v.Natural = _optimizer(0, "Steps of learning-rate warm-up.")
+    warmup_ratio: v.Fraction = _optimizer(0.0, "Warm-up as a share of all steps.")
     seed: v.Seed = _optimizer(
-        42,
-        "Decides the order of the data, dropout, new weights and sampling.",
-        T.PREDICT | T.CHAT | T.STREAM,
+        42, "Seeds data order, dropout, new weights and sampling.", T.PREDICT | T.CHAT | T.STREAM
     )
 
     random_seed: bool = _optimizer(
@@ -295,30 +268,26 @@ class RunConfig(BaseModel):
         "linear", "How it is scaled."
     )
     ema_decay: Annotated[v.Positive, Field(lt=1)] | None = _optimizer(
-        None, "Keep a moving average of the weights, and evaluate and export that.", T.FIXED
+        None, "Keep an EMA (moving average) of the weights to evaluate and export.", T.FIXED
     )
 
     ds_config: v.Location | dict[str, Any] | None = _layout(
-        None,
-        "A DeepSpeed config: a path, a shipped name such as zero3, inline JSON, or auto.",
-        T.SCORING,
+        None, "A DeepSpeed config: a path, a name such as zero3, inline JSON, or auto.", T.SCORING
     )
     backend: Annotated[Literal["auto", "deepspeed", "ddp"], v.FoldCase] = _layout(
         "auto", "auto is DeepSpeed if there is a ds_config and DeepSpeed is installed.", T.SCORING
     )
     precision: Annotated[Literal["auto", Precision], v.FoldCase] = _layout(
-        "auto",
-        "auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU.",
-        T.INFERENCE,
+        "auto", "Mixed precision. auto: bf16 if native, else fp16 (GPU) or fp32 (CPU).", T.INFERENCE
     )
     memory_limit: v.Bytes | None = _layout(
-        None, "The most memory a rank may use, such as 6GiB. Default: what its device has."
+        None, "Memory per rank, such as 6GiB; lower it on OOM. Default: the device's."
     )
     gradient_checkpointing: Annotated[bool | Literal["auto"], v.FoldCase] = _layout(
-        False, "Recompute activations to save memory; auto, in as few layers as memory demands."
+        False, "Activation checkpointing; auto uses it in the fewest layers that avoid an OOM."
     )
     gradient_checkpointing_layers: v.Count | None = _layout(
-        None, "Recompute them in only this many layers."
+        None, "Use it in only this many layers."
     )
     torch_optimizer: bool = _layout(False, "Use torch's optimizer, not a DeepSpeed kernel.")
     deterministic: bool = _layout(
@@ -329,28 +298,22 @@ class RunConfig(BaseModel):
         None, "The process group's backend. Default: nccl on GPUs, else gloo.", T.SCORING
     )
     ddp_init_method: str | None = _layout(
-        None,
-        "Where ranks meet, such as file:///shared/x. Default: the launcher's address.",
-        T.SCORING,
+        None, "The rendezvous, such as file:///shared/x. Default: the launcher's.", T.SCORING
     )
     ddp_timeout: v.Seconds = _layout(
-        1800.0,
-        "End the job when a rank keeps the others waiting this long, such as 10m.",
-        T.SCORING,
+        1800.0, "The watchdog ends the job if a rank hangs this long, such as 10m.", T.SCORING
     )
     torch_empty_cache_steps: v.Count | None = _layout(
-        None, "Return cached memory every this many steps."
+        None, "Free cached memory every this many steps."
     )
 
     fused_kernels: bool = _speed(
         True, "Fuse a decoder's norms, rotary embedding and activation.", T.EVAL | T.FINETUNE
     )
     torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.", T.FINETUNE)
-    tf32: bool = _speed(
-        False, "Multiply fp32 matrices in TensorFloat-32, on an Ampere or later.", T.SCORING
-    )
+    tf32: bool = _speed(False, "Use TF32 for fp32 matmuls, on Ampere or later.", T.SCORING)
 
-    dataloader_num_workers: Annotated[v.Gather, Field(le=limits.PROCESSES)] = _trainer(
+    dataloader_num_workers: Annotated[v.Natural, Field(le=limits.PROCESSES)] = _trainer(
         0, "Processes on each rank that load examples."
     )
     sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", T.RESULT)
@@ -358,9 +321,7 @@ class RunConfig(BaseModel):
         False, "Give a weight that a batch leaves unused a gradient of zero.", T.RESULT
     )
 
-    output_dir: v.Location | None = _output(
-        None, "Default: runs/<model>-<hash of the result options>."
-    )
+    output_dir: v.Location | None = _output(None, "Default: runs/<model>-<hash of result options>.")
     logging_steps: v.Count = _output(1, "Log every this many steps.")
     eval_steps: v.Count | None = _output(None, "Evaluate every this many steps, and at the last.")
     eval_strategy: Annotated[Literal["steps", "epoch"], v.FoldCase] | None = _output(
@@ -388,9 +349,7 @@ class RunConfig(BaseModel):
     fast_dev_run: bool = _diagnostics(
         False, "Try one step, one evaluation batch and a save; keep nothing.", T.NO_DRY_RUN
     )
-    model_summary: bool = _diagnostics(
-        False, "Print the parameters of each of the model's children."
-    )
+    model_summary: bool = _diagnostics(False, "Print the parameters of each child module.")
     histogram_steps: v.Count | None = _diagnostics(
         None, "Write histograms of weights and gradients every this many steps.", T.NO_DRY_RUN
     )
@@ -408,9 +367,7 @@ class RunConfig(BaseModel):
         None, "Save and exit after this long, such as 3h50m.", T.NO_DRY_RUN
     )
     resume_from_checkpoint: v.Location | None = _checkpoints(
-        None,
-        "The checkpoint to go on from. Default: the newest whole one in output_dir.",
-        T.NO_DRY_RUN,
+        None, "A checkpoint. Default: the newest complete one in output_dir.", T.NO_DRY_RUN
     )
     allow_changed: v.Words = _checkpoints(
         (), "Result options that may differ from the checkpoint.", T.NO_DRY_RUN
@@ -434,28 +391,26 @@ class RunConfig(BaseModel):
             ) from None
 
     def is_given(self, name: str) -> bool:
-        """Whether the option was set, even if to its default."""
+        """Return whether the option was set, even if to its default."""
         return name in self.model_fields_set
 
     def is_changed(self, name: str) -> bool:
-        """Whether the option asks for anything, which one that spells out its default does not."""
+        """Return whether the option differs from its default."""
         return bool(getattr(self, name) != type(self).model_fields[name].default)
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        """A copy in which these options are given too."""
+        """Return a copy with these options set on top of the ones already given."""
         return type(self)(**given_options(self) | usual_spelling(options))
 
     def as_json(self) -> dict[str, Any]:
-        """Every option, with a `datasets` object reduced to the name of its class."""
+        """Return every option as JSON data, with a `datasets` object reduced to its class name."""
         options = json.dumps(dict(self), default=lambda value: type(value).__name__)
         return dict(json.loads(options))
 
 
 def given_options(options: RunConfig, names: Iterable[str] | None = None) -> dict[str, Any]:
     """Return the options that were set, even if to their defaults; of `names`, if that is given."""
-    kept = options.model_fields_set.intersection(
-        options.model_fields_set if names is None else names
-    )
+    kept = options.model_fields_set if names is None else options.model_fields_set & set(names)
     return {name: getattr(options, name) for name in kept}
 
 

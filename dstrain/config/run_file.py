@@ -1,5 +1,6 @@
-"""Reading options from a YAML or JSON run file."""
+"""Run files hold a run's options, as YAML or JSON."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ Described = RunConfig | str | os.PathLike[str] | None
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Leaves scalars as text for RunConfig to type: YAML reads `no` as false and `007` as 7."""
+    """Leave scalars as text for RunConfig to type, as YAML reads `no` as false and `007` as 7."""
 
     def construct_scalar(self, node: Any) -> Any:
         text = super().construct_scalar(node)
@@ -29,9 +30,8 @@ class _TextLoader(yaml.BaseLoader):
         seen = set()
         for key, _ in node.value:
             if (name := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{name} is given twice", problem_mark=key.start_mark
-                )
+                problem = f"{name} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
 
@@ -39,14 +39,15 @@ class _TextLoader(yaml.BaseLoader):
 def read_run_file(path: Path) -> dict[str, Any]:
     """Return the options in a YAML or JSON run file, as RunConfig takes them."""
     text = read_config_text(path)
-    if _is_json(text):
-        text = text.replace("\t", " ")  # tab indents are all that keeps JSON from being YAML
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text)
+        text = text.replace("\t", " ")  # JSON is valid YAML, except for tab indents.
     try:
         options = load_yaml(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
-            f"{path}{line}: {error.problem}\nMend the file; it is read as YAML."
+            f"{path}{line}: {error.problem}\nFix the file; it is read as YAML."
         ) from None
     except yaml.YAMLError:
         options = None
@@ -71,31 +72,23 @@ def as_config(config: Described, options: Mapping[str, Any]) -> RunConfig:
 def overlay(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> RunConfig:
     """Return a run file's options with the flags on top."""
     given = {name: value for name, value in flags.items() if value is not None}
-    # A flag also displaces the file's other way of saying the same thing.
-    rivals = [
+    # A flag also overrides the file's other way of saying the same thing.
+    alternatives = [
         {"precision", *PRECISION_SWITCHES},
         {"train_on", *MASK_SWITCHES},
         {"max_steps", "num_train_epochs"},
         {"warmup_steps", "warmup_ratio"},
     ]
-    displaced = {name for names in rivals if names & given.keys() for name in names}
+    overridden = {name for names in alternatives if names & given.keys() for name in names}
     # The file's dataset_config goes with the data sets that it was written for.
     if (sources := from_file.keys() & {"dataset", "eval_dataset"}) and sources <= given.keys():
-        displaced.add("dataset_config")
-    # Flags that turn sampling on or off displace the file's opposite choice.
+        overridden.add("dataset_config")
+    # Flags that turn sampling on or off override the file's opposite choice.
     if {_asks_to_sample(from_file), _asks_to_sample(given)} == {True, False}:
-        displaced.update(SAMPLING)
-    kept = {name: from_file[name] for name in from_file.keys() - displaced}
+        overridden.update(SAMPLING)
+    kept = {name: from_file[name] for name in from_file.keys() - overridden}
     return RunConfig(**kept | usual_spelling(given))
 
 
 def _asks_to_sample(options: Mapping[str, Any]) -> bool | None:
     return asks_to_sample(RunConfig(**{name: options.get(name) for name in SAMPLING}))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

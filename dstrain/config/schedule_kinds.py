@@ -1,4 +1,4 @@
-"""The learning-rate schedules that can be named, and what each one takes."""
+"""The schedules that --lr_scheduler_type can name, and the arguments that each one takes."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Other ways to write an option, as transformers and TRL do, and words for a wrong one."""
+"""Aliases for options, as transformers and TRL spell them, and messages for invalid options."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def usual_name(name: str) -> str:
 
 
 def usual_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The same options under their usual names, without those that say "not given"."""
+    """Return the options under their canonical names, without values that mean "not given"."""
     options: dict[str, Any] = {}
     for name, value in given.items():
         if usual_name(name) in options:
@@ -38,12 +38,15 @@ def usual_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
             options[usual_name(name)] = value
 
     _switches_to_precision(options)
-    _switches_to_mask(options)
+    if switches := _take_switches(options, MASK_SWITCHES):
+        if "train_on" in options:
+            raise UserError(f"--train_on and --{min(switches)} say the same thing\nKeep one.")
+        options["train_on"] = "assistant" if any(switches.values()) else "all"
     if str(options.get("precision")).lower() == "auto":
         del options["precision"]
     if parse_scalar(options.get("max_steps")) == -1:
         del options["max_steps"]
-    # Resuming from the newest checkpoint is what happens anyway.
+    # Resuming from the newest checkpoint is the default.
     if parse_scalar(options.get("resume_from_checkpoint")) is True:
         del options["resume_from_checkpoint"]
     warmup = parse_scalar(options.get("warmup_steps"))
@@ -64,13 +67,6 @@ def _take_switches(options: dict[str, Any], names: Iterable[str]) -> dict[str, b
     return switches
 
 
-def _switches_to_mask(options: dict[str, Any]) -> None:
-    if switches := _take_switches(options, MASK_SWITCHES):
-        if "train_on" in options:
-            raise UserError(f"--train_on and --{min(switches)} say the same thing\nKeep one.")
-        options["train_on"] = "assistant" if any(switches.values()) else "all"
-
-
 def _switches_to_precision(options: dict[str, Any]) -> None:
     switches = _take_switches(options, PRECISION_SWITCHES)
     if not switches:
@@ -85,7 +81,7 @@ def _switches_to_precision(options: dict[str, Any]) -> None:
 
 
 def describe_invalid(error: ValidationError, known: Iterable[str]) -> list[str]:
-    """One line for each option that failed validation."""
+    """Return one line for each option that failed validation."""
     problems: dict[str, str] = {}
     for detail in error.errors():
         name = str(detail["loc"][0])

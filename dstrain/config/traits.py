@@ -1,4 +1,4 @@
-"""What the rest of the package needs to know of an option. Each is declared on its field."""
+"""Traits tell the rest of dstrain how to treat an option. RunConfig declares them per field."""
 
 from enum import IntFlag, auto
 
@@ -10,7 +10,7 @@ class Trait(IntFlag):
     OUTPUT = auto()
     DECIDES = RESULT | LAYOUT | OUTPUT
 
-    # The commands, besides `train`, that read it.
+    # These are the commands, besides `train`, that read the option.
     EVAL = auto()
     PREDICT = auto()
     CHAT = auto()
@@ -21,6 +21,6 @@ class Trait(IntFlag):
     FINETUNE = auto()  # A Trainer refuses it, unless it is also marked TRAINER.
     TRAINER = auto()
     PATH = auto()  # A resume compares what it points to, since paths differ between machines.
-    FIXED = auto()  # With it changed, a checkpoint's tensors would mean something else.
-    STREAM = auto()  # With it changed, a position in a stream would mean something else.
-    EXPORTED = auto()  # An exported model already has what it did to the source model.
+    FIXED = auto()  # Changing it would invalidate a checkpoint's tensors.
+    STREAM = auto()  # Changing it would invalidate a saved position in a stream.
+    EXPORTED = auto()  # Its effect is already part of an exported model.

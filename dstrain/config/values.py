@@ -1,4 +1,4 @@
-"""Types for options, lenient about how a shell or an editor spells the value."""
+"""The pydantic types of options, which accept the ways that a shell or an editor spells them."""
 
 import glob
 import itertools
@@ -14,7 +14,7 @@ from dstrain.core import limits
 
 
 def parse_scalar(value: Any) -> Any:
-    """The number, boolean, null or list that a string spells; anything else as it is."""
+    """Return the number, boolean, null or list that a string spells, or else the value itself."""
     if isinstance(value, list | tuple):
         return [parse_scalar(item) for item in value]
     if not isinstance(value, str):
@@ -35,19 +35,13 @@ def _number(value: Any) -> Any:
     return number
 
 
-def _path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def _expand_home(text: str) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 - Path would rewrite "./x" and URLs
 
 
 def _json(text: str) -> Any:
-    if (
-        max(itertools.accumulate((c in "[{") - (c in "]}") for c in text), default=0)
-        > limits.NESTING
-    ):
+    depths = itertools.accumulate((c in "[{") - (c in "]}") for c in text)
+    if max(depths, default=0) > limits.NESTING:
         raise ValueError(f"is nested more than {limits.NESTING} levels deep")
     return json.loads(text)
 
@@ -98,7 +92,7 @@ def _bytes(value: Any) -> Any:
 
 
 def _sources(value: Any) -> Any:
-    """One source, a list of them, or a mapping of them by name."""
+    """Parse one data source, a list of them, or a mapping of them by name."""
     if isinstance(value, str) and not _names_files(_expand_home(value)):
         words = _words(value)
         if words and all(re.match(r"\w+=", word) for word in words):
@@ -107,9 +101,7 @@ def _sources(value: Any) -> Any:
             value = words
     if type(value) is dict:
         return {str(name): _source(source) for name, source in value.items()}
-    return (
-        [_source(source) for source in value] if isinstance(value, list | tuple) else _source(value)
-    )
+    return list(map(_source, value)) if isinstance(value, list | tuple) else _source(value)
 
 
 def _names_files(text: str) -> bool:
@@ -127,7 +119,7 @@ def _source(value: Any) -> Any:
 
 Sources = Annotated[Any, BeforeValidator(_sources)]
 FoldCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Gather = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 BatchSize = Annotated[Count, Field(le=limits.BATCH_SIZE)]
 Length = Annotated[Count, Field(le=limits.TOKENS)]
@@ -138,9 +130,8 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Seconds = Annotated[float, Field(gt=0, le=limits.SECONDS), BeforeValidator(_seconds)]
 Bytes = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_bytes)]
-Location = Annotated[
-    str, Field(min_length=1), BeforeValidator(_path_text), AfterValidator(_expand_home)
-]
+_PathAsText = BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)
+Location = Annotated[str, Field(min_length=1), _PathAsText, AfterValidator(_expand_home)]
 Commas = BeforeValidator(_words)
 Words = Annotated[tuple[str, ...], Commas]
 Keywords = Annotated[dict[str, Any], BeforeValidator(_keywords)]

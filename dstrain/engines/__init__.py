@@ -1,1 +1,1 @@
-"""Engines: a model and its optimizer spread over the ranks, by DDP or by DeepSpeed."""
+"""An engine trains a model and its optimizer across the ranks, with DDP or with DeepSpeed."""

@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, of which a rank holds what it holds of them."""
+"""This keeps an exponential moving average (EMA) of the weights, sharded as they are."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,10 +1,10 @@
-"""What both engines do alike: guard each update, and name their state."""
+"""BaseEngine is what DDP and ZeRO share: overflow handling, the EMA, and checkpoint state."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +28,13 @@ from dstrain.engines.runner import (
     uneven_blocks,
 )
 
-T = TypeVar("T")
 MAX_SKIPS_IN_A_ROW = 3
-# The numbers in an optimizer's state that torch keeps as tensors.
+# These entries of an optimizer's state are scalars, which torch keeps as tensors.
 COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 class BaseEngine(Engine, ABC):
-    optimizer: Optimizer  # the one that does the arithmetic
+    optimizer: Optimizer  # the inner one, not DeepSpeed's wrapper
     is_replicated: bool  # whether every rank owns all of the fp32 weights
 
     def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks, loss_scale: LossScale) -> None:
@@ -72,10 +71,10 @@ class BaseEngine(Engine, ABC):
             inspect()
             self._is_inspected = False
 
-        # The norm is over all ranks, so they all take the same way through this method.
-        while (
-            not math.isfinite(norm := self._update(again, inspecting)) and self.loss_scale.lower()
-        ):
+        # The norm is global, so every rank takes the same branches here.
+        while not math.isfinite(norm := self._update(again, inspecting)):
+            if not self.loss_scale.lower():
+                break
             notice(f"fp16 overflow; running the step again at loss scale {self.loss_scale.value:g}")
             again()
         if math.isfinite(norm):
@@ -88,8 +87,7 @@ class BaseEngine(Engine, ABC):
         if self.loss_scale.is_dynamic:
             raise UserError(
                 f"the gradient{self._culprit(again)} overflows fp16 even at the minimum "
-                "loss scale\n"
-                "Train with --precision bf16 or fp32."
+                "loss scale\nTrain with --precision bf16 or fp32."
             )
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UserError(
@@ -105,11 +103,11 @@ class BaseEngine(Engine, ABC):
             with self._gather(self.frozen[name]):
                 weight = self.frozen[name].detach().to("cpu", copy=True)
                 return weight.float() if weight.is_floating_point() else weight
-        (whole,) = [self._assembled(own) for key, own in self._owned(False) if key == name]
-        return whole
+        (full,) = [self._assembled(own) for key, own in self._owned(False) if key == name]
+        return full
 
     def weights(self) -> dict[str, Tensor]:
-        """All parameters, whole."""
+        """Return every parameter, unsharded, on the CPU. Every rank must call this."""
         trained = {name: self._assembled(own) for name, own in self._owned(for_writing=False)}
         return trained | {name: self.parameter(name) for name in self.frozen}
 
@@ -131,7 +129,7 @@ class BaseEngine(Engine, ABC):
         try:
             yield
         except BaseException:
-            if self.is_replicated or self.ranks.size == 1:  # else it would be a collective
+            if self.is_replicated or self.ranks.size == 1:  # Otherwise the swap is a collective.
                 self._swap_average()
             raise
         self._swap_average()
@@ -139,9 +137,10 @@ class BaseEngine(Engine, ABC):
     def state(self) -> Iterator[Entry]:
         self._check_not_averaged()
         yield from self._trained_state()
-        for name, own in self._average.slices.items() if self._average else ():
-            share = even_share(own.values, self.ranks) if self.is_replicated else own
-            yield ("average", "parameters", name), share
+        if self._average:
+            for name, own in self._average.slices.items():
+                share = even_share(own.values, self.ranks) if self.is_replicated else own
+                yield ("average", "parameters", name), share
         scale = self.loss_scale
         yield ("optimizer", "skips_in_a_row"), self._skips_in_a_row
         if scale.is_dynamic:
@@ -154,7 +153,7 @@ class BaseEngine(Engine, ABC):
             yield ("model", "buffers", name), buffer
 
     def frozen_state(self, without: Collection[str] = ()) -> Iterator[Entry]:
-        """This rank's share of the weights that are not trained, and so are saved only once."""
+        """Yield this rank's shard of each frozen weight. These are saved only once in a run."""
         for name, parameter in self.frozen.items():
             if name not in without:
                 with self._gather(parameter):
@@ -165,7 +164,7 @@ class BaseEngine(Engine, ABC):
         weights, optimizer = state["model"]["parameters"], state.get("optimizer", {})
         self._check_fit(weights)
         if optimizer and not optimizer.get("state") and self._has_stepped:
-            self.optimizer.state.clear()  # the state is from before the first step
+            self.optimizer.state.clear()  # The checkpoint is from before the first step.
         self._load_trained(weights, optimizer.get("state", {}))
         for name, parameter in self.frozen.items():
             if name in weights:
@@ -190,7 +189,7 @@ class BaseEngine(Engine, ABC):
 
     @abstractmethod
     def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
-        """Views of the fp32 weights that this rank updates. Go through them to the end."""
+        """Yield views of the fp32 weights that this rank updates. The caller must exhaust it."""
 
     @abstractmethod
     def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor: ...
@@ -202,7 +201,7 @@ class BaseEngine(Engine, ABC):
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None: ...
 
     def _gather(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
-        """While inside, the parameter has all its elements, and may be written to."""
+        """Return a context in which the parameter is unsharded and may be written to."""
         return nullcontext()
 
     def _swap_average(self) -> None:
@@ -230,30 +229,28 @@ class BaseEngine(Engine, ABC):
         for name in (*self.trained, *weights):
             stored = weights[name].shape if name in weights else None
             if stored != shapes.get(name):
-                raise UserError(
-                    f"the checkpoint does not fit this model: {name} is {stored or 'absent'} there "
-                    f"and {shapes.get(name) or 'absent'} here\n"
-                    "Name the model that it was trained from."
-                )
-            there, here = weights[name].dtype, parameters[name].dtype
-            if there.is_floating_point != here.is_floating_point:
-                raise UserError(
-                    f"the checkpoint does not fit this model: {name} is {there} there and {here} "
-                    "here\nName the model that it was trained from."
-                )
+                problem = f"{stored or 'absent'} there and {shapes.get(name) or 'absent'} here"
+            elif weights[name].dtype.is_floating_point != parameters[name].is_floating_point():
+                problem = f"{weights[name].dtype} there and {parameters[name].dtype} here"
+            else:
+                continue
+            raise UserError(
+                f"the checkpoint does not fit this model: {name} is {problem}\n"
+                "Name the model that it was trained from."
+            )
 
     def _persistent_buffers(self) -> dict[str, Tensor]:
         persistent = self.model.state_dict(keep_vars=True)
         return {name: buffer for name, buffer in self.model.named_buffers() if name in persistent}
 
     def _culprit(self, again: Callable[[], object]) -> str:
-        """Run the step once more, watching: the first gradient to go bad is nearest the cause."""
+        """Rerun the step, and return " of <name>" for the first weight with a bad gradient."""
         bad: list[str] = []
 
-        def watch(name: str) -> Callable[[Tensor], None]:
+        def check(name: str) -> Callable[[Tensor], None]:
             return lambda grad: None if grad.isfinite().all() else bad.append(name)
 
-        hooks = [parameter.register_hook(watch(name)) for name, parameter in self.trained.items()]
+        hooks = [parameter.register_hook(check(name)) for name, parameter in self.trained.items()]
         again()
         for hook in hooks:
             hook.remove()
@@ -262,19 +259,19 @@ class BaseEngine(Engine, ABC):
 
 
 def even_share(tensor: Tensor, ranks: Ranks) -> Slice:
-    """This rank's part of a tensor that every rank holds."""
+    """Return this rank's shard of a tensor that every rank holds in full."""
     size = math.ceil(tensor.numel() / ranks.mesh.data.size)
     start = min(size * ranks.mesh.data.rank, tensor.numel())
     return Slice(tuple(tensor.shape), start, tensor.detach().flatten()[start : start + size])
 
 
 def plain_scalar(value: Any) -> Any:
-    """Counters are stored as numbers, since kernels differ on whether they are tensors."""
+    """Return a 0-d tensor as a number, since kernels differ on whether counters are tensors."""
     return value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
 
 
 def torch_scalar(key: str, value: Any, optimizer: Optimizer, device: torch.device) -> Any:
-    """The reverse of `plain_scalar`, for torch's optimizers."""
+    """Return a stored counter as the tensor that torch's optimizers expect."""
     if key not in COUNTERS:
         return value
     on_device = optimizer.defaults.get("fused") or key in ("eta", "mu")

@@ -1,4 +1,4 @@
-"""The plain engine: every rank holds the whole model, in fp32, and autocast does the rest."""
+"""In the DDP engine every rank holds the full model in fp32, and autocast lowers precision."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -77,14 +77,9 @@ class DDPEngine(BaseEngine):
     is_replicated = True
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        plan: Plan,
-        ranks: Ranks,
-        loss_scale: LossScale,
+        self, model: nn.Module, optimizer: Optimizer, plan: Plan, ranks: Ranks, scale: LossScale
     ) -> None:
-        super().__init__(model, plan, ranks, loss_scale)
+        super().__init__(model, plan, ranks, scale)
         self.optimizer = optimizer
         self._inference = PlainInference(model, plan, ranks)
         self._max_norm = plan.options.max_grad_norm
@@ -94,12 +89,12 @@ class DDPEngine(BaseEngine):
             self._runner = DistributedDataParallel(
                 self._runner, process_group=self._data.group, gradient_as_bucket_view=True
             )
-        self._loss: Tensor | None = None  # this rank's share of the step's
+        self._loss: Tensor | None = None  # this rank's share of the step's loss
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
         set_training(self.model, True)
-        hold_gradients = nullcontext if last else getattr(self._runner, "no_sync", nullcontext)
-        with hold_gradients(), self._inference.autocast():
+        no_sync = nullcontext if last else getattr(self._runner, "no_sync", nullcontext)
+        with no_sync(), self._inference.autocast():
             output: T = self._runner(compute)
         return output
 
@@ -108,7 +103,7 @@ class DDPEngine(BaseEngine):
 
     def backward(self, loss: Tensor) -> None:
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
-        # DDP averages over ranks, where shares must add up.
+        # DDP averages gradients over the ranks, but these losses are shares that must be summed.
         loss.backward(torch.full_like(loss, self._data.size * self.loss_scale.value))
 
     def close(self) -> None:
@@ -123,9 +118,9 @@ class DDPEngine(BaseEngine):
         return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
     def _check_all_reduced(self) -> None:
-        """DDP says so only at the next step, by when the ranks' weights differ."""
-        for name, parameter in self.trained.items() if self._data.size > 1 else ():
-            if parameter.grad is None:
+        """Refuse an unused weight now; DDP notices a step later, when the ranks have diverged."""
+        for name, parameter in self.trained.items():
+            if parameter.grad is None and self._data.size > 1:
                 raise UserError(
                     f"{name} got no gradient on rank {self.ranks.rank}\n"
                     "Freeze it, or set ddp_find_unused_parameters."
@@ -157,7 +152,7 @@ class DDPEngine(BaseEngine):
 
     def _loss_closure(self, again: Callable[[], object]) -> Callable[[], float]:
         def loss_with_gradient() -> float:
-            if self._loss is None:  # the first call finds the step's gradient ready
+            if self._loss is None:  # The first call reuses the gradient of the step.
                 self._clear()
                 again()
                 self._unscale_and_clip()
@@ -184,14 +179,13 @@ class DDPEngine(BaseEngine):
         device = self.ranks.device
         for name, parameter in self.trained.items():
             parameter.copy_(weights[name].read_full())
-            for key, value in materialise(state.get(name, {}), device).items():
-                self.optimizer.state[parameter][key] = torch_scalar(
-                    key, value, self.optimizer, device
-                )
+            for key, stored in materialise(state.get(name, {}), device).items():
+                value = torch_scalar(key, stored, self.optimizer, device)
+                self.optimizer.state[parameter][key] = value
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
-    """On a CPU, fp32 sums a large tensor's squares so roughly that DDP would clip unlike ZeRO."""
+    """Return the gradient norm. A CPU sums in fp64, or DDP would clip differently from ZeRO."""
     if gradients[0].device.type != "cpu":
         return nn.utils.get_total_norm(gradients)
     norms = [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]

@@ -1,4 +1,4 @@
-"""fp16 loss scaling, done by dstrain so that it is the same on every backend."""
+"""dstrain does fp16 loss scaling itself, so that it is the same on every backend."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class LossScale:
-    """By default a fixed scale of 1, which is what fp32 and bf16 use."""
+    """This is a loss scale. The default, a fixed scale of 1, is what fp32 and bf16 use."""
 
     value: float = 1.0
     is_dynamic: bool = False
@@ -17,7 +17,7 @@ class LossScale:
 
     @classmethod
     def for_fp16(cls, section: Mapping[str, Any]) -> "LossScale":
-        """From the "fp16" section of a DeepSpeed config, with DeepSpeed's defaults."""
+        """Return the scale that a DeepSpeed config's "fp16" section sets, with its defaults."""
         if section.get("loss_scale"):
             return cls(section["loss_scale"])
         return cls(
@@ -28,7 +28,7 @@ class LossScale:
         )
 
     def lower(self) -> bool:
-        """Halve the scale after an overflow; false if it can go no lower."""
+        """Halve the scale after an overflow. Return False if it can go no lower."""
         if not self.is_dynamic or self.value <= self.minimum:
             return False
         self.value, self.clean_updates = max(self.minimum, self.value / 2), 0

@@ -1,6 +1,7 @@
-"""Running any function of a model as one forward pass, in which every rank uses every weight."""
+"""Runners wrap any function of a model as one forward pass, which DDP and ZeRO can hook."""
 
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class Runner(nn.Module):
 
 
 class RunnerInOneBlock(nn.Module):
-    """The whole computation is a block whose outputs are its losses, as backward hooks need."""
+    """This runner makes the computation one module that outputs the losses, for backward hooks."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -46,24 +47,20 @@ def set_training(model: nn.Module, is_training: bool) -> None:
 
 
 def uneven_blocks(runner: nn.Module) -> list[nn.Module]:
-    """The blocks that may use other weights on each rank: those with a module for each expert."""
+    """Return the blocks whose used weights may differ by rank: MoE with a module per expert."""
     if isinstance(runner, RunnerInOneBlock):
         return [runner.block]
-    containers = (nn.ModuleList, nn.ModuleDict)
-    return [
-        block
-        for block in runner.modules()
-        if any(
-            "experts" in name and isinstance(child, containers)
-            for name, child in block.named_children()
-        )
-    ]
+
+    def is_experts(name: str, child: nn.Module) -> bool:
+        return "experts" in name and isinstance(child, nn.ModuleList | nn.ModuleDict)
+
+    return [one for one in runner.modules() if any(starmap(is_experts, one.named_children()))]
 
 
 def give_every_weight_a_gradient(block: nn.Module) -> Callable[[], None]:
-    """Gradients are reduced in the order they arrive, so all must arrive, and in one order.
+    """Give a block's unused weights zero gradients, and return a function that undoes this.
 
-    Returns a function that undoes it.
+    Gradients are reduced as they arrive, so every rank must produce all of them in the same order.
     """
     forward = block.forward
 
@@ -72,9 +69,9 @@ def give_every_weight_a_gradient(block: nn.Module) -> Callable[[], None]:
         device = next(block.parameters()).device
         return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled()), *arguments
 
-    def touching(anchor: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    def anchored(anchor: Tensor, *arguments: Any, **keywords: Any) -> Any:
         trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
-        zero = _ZeroGradients.apply(anchor, *trained)  # made first, so that it runs last
+        zero = _ZeroGradients.apply(anchor, *trained)  # Made first, so its backward runs last.
         output = forward(*arguments, **keywords)
         if isinstance(output, tuple) and output:
             return output[0] + zero, *output[1:]
@@ -84,7 +81,7 @@ def give_every_weight_a_gradient(block: nn.Module) -> Callable[[], None]:
         hook.remove()
         vars(block).pop("forward", None)
 
-    hook, block.forward = block.register_forward_pre_hook(add_anchor), touching
+    hook, block.forward = block.register_forward_pre_hook(add_anchor), anchored
     return undo
 
 

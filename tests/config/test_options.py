@@ -148,7 +148,7 @@ def test_a_wrong_run_file_is_named(tmp_path, text, message):
 )
 def test_no_option_is_accepted_and_ignored(options, message):
     with pytest.raises(UserError, match=message):
-        check_consistency(RunConfig(**options))
+        check_consistency(RunConfig(**options), evaluates=False)
 
 
 @pytest.mark.parametrize("command", ["", "train", "plan", "data", "export"])

@@ -184,7 +184,7 @@ def building_in(folder, variables=(), tools=None):
 
     with (
         mock.patch.dict(os.environ, {"TORCH_EXTENSIONS_DIR": str(folder), **dict(variables)}),
-        mock.patch.object(compiling, "LOCK_PATIENCE_SECONDS", 0.5),
+        mock.patch.object(compiling, "LOCK_TIMEOUT_SECONDS", 0.5),
         mock.patch.object(compiling.shutil, "which", tools or compiling.shutil.which),
     ):
         yield

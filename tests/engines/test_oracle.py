@@ -84,7 +84,7 @@ def test_bf16_follows_the_oracle(train, job, expected, layout, micro_batch):
     The loss is a mean of many such errors, and gets that much. The gradient has been through
     several roundings in a row, and gets five times it. A lost micro-batch or a wrong factor is
     off by tens of percent. Adam moves each weight by about lr whatever its gradient, so single
-    weights may go opposite ways; the directions of the whole updates are compared instead.
+    weights may go opposite ways; the directions of the full updates are compared instead.
     """
     options = {"precision": "bf16", "per_device_train_batch_size": micro_batch, "packing": False}
     actual = outcome_of(train(layout, job | options | {"packing": micro_batch == 5}).output_dir)
@@ -128,7 +128,7 @@ def test_every_micro_batch_reaches_the_update(train, job, tmp_path, layout):
 
 
 @on(DDP2, ZERO1, ZERO2, ZERO3)
-def test_a_rank_with_no_example_runs_a_filler(train, job, layout):
+def test_a_rank_with_no_example_runs_a_dummy_batch(train, job, layout):
     job = job | {"global_batch_size": 1}
     assert_same(outcome_of(train(layout, job).output_dir), oracle.train(**job))
 
@@ -149,7 +149,7 @@ def test_evaluation_counts_each_row_once_and_leaves_training_alone(
 
 @pytest.mark.deepspeed
 @pytest.mark.parametrize("gather", [True, False, "auto"])
-def test_the_export_is_whole_whatever_the_gather_flag(train, job, expected, gather):
+def test_the_export_is_unsharded_whatever_the_gather_flag(train, job, expected, gather):
     layout = Layout(2, "zero3", {"stage3_gather_16bit_weights_on_model_save": gather})
     assert_same(outcome_of(train(layout, job).output_dir), expected)
 

@@ -114,9 +114,9 @@ def test_reducing_once_sends_what_one_micro_batch_would(traffic, layout):
     def reduced(micro_size, **tradeoffs):
         return traffic(layout, micro_size, **tradeoffs) | {"all_gather": 0}
 
-    whole = reduced(5)
-    assert reduced(1, reduces_once=True) == whole
-    assert sum(reduced(1).values()) > 1.5 * sum(whole.values())
+    unsplit = reduced(5)
+    assert reduced(1, reduces_once=True) == unsplit
+    assert sum(reduced(1).values()) > 1.5 * sum(unsplit.values())
 
 
 @on(KEEPING)
@@ -151,5 +151,5 @@ def test_each_checkpointed_layer_saves_as_much():
 
 
 def test_the_last_layer_keeps_nothing_for_positions_with_no_target():
-    feed_forward = 118 * 4 * 47 * 4  # four vectors of the inner width, for each such position
-    assert saved_bytes(Tradeoffs()) - saved_bytes(Tradeoffs(), skips_rows=True) > feed_forward
+    mlp = 118 * 4 * 47 * 4  # four vectors of the inner width, for each such position
+    assert saved_bytes(Tradeoffs()) - saved_bytes(Tradeoffs(), skips_rows=True) > mlp

@@ -1,1 +1,1 @@
-"""DeepSpeed configs: read, translated, checked, adopted into the options, and filled in."""
+"""This package reads and validates DeepSpeed configs, and turns their values into options."""

@@ -1,4 +1,4 @@
-"""Literals in a DeepSpeed config become run options, unless the user gave others."""
+"""Literal values in a DeepSpeed config become run options, and must agree with those given."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ BATCH_KEYS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
 }
-# Written beside batch numbers that had to be rounded up to multiply out.
+# This keeps the true global batch when train_batch_size is rounded up to micro x steps x ranks.
 TRUE_BATCH_KEY = "dstrain.global_batch_size"
 # Keys that choose a kernel or repeat a default; none reaches the optimizer as an argument.
 _KERNEL_KEYS = (
@@ -28,7 +28,7 @@ _LINKED_SCHEDULE_KEYS = ("warmup_max_lr", "warmup_num_steps", "total_num_steps",
 
 @dataclass(frozen=True)
 class Claim:
-    """What a literal says that an option is. For keyword options, one `keyword` of it."""
+    """A config literal gives this value to an option, or to one `keyword` of a dict option."""
 
     path: str
     option: str
@@ -37,7 +37,7 @@ class Claim:
 
 
 def adopt(ds: DSConfig, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
-    """The options with the config's literals added, and the key that each came from."""
+    """Return the options with the config's literals added, and the key that each came from."""
     claims = [*_batch_claims(ds), *_precision_claims(ds)]
     claims += _claims_at(ds, "gradient_clipping", "max_grad_norm")
     claims += _claims_at(ds, "deterministic_mode", "deterministic")
@@ -46,7 +46,10 @@ def adopt(ds: DSConfig, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
 
     adopted: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    conflicts = list(_precision_conflicts(ds, options))
+    conflicts = []
+    switch = f"{options.precision}.enabled"
+    if ds.literal(switch) is False and not ds.literal("torch_autocast.enabled"):
+        conflicts.append(f"{switch} is false, but --precision is {options.precision}")
     for claim in claims:
         value = _typed(claim, ds)
         given = getattr(options, claim.option) if options.is_given(claim.option) else None
@@ -56,7 +59,9 @@ def adopt(ds: DSConfig, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
             given, flag = (given or {}).get(claim.keyword), f"{flag} {claim.keyword}"
         elif given is None:
             adopted[claim.option], sources[claim.option] = value, claim.path
-        if given is not None and not _agree(claim, value, given):
+        # DeepSpeed's schedules cannot be given 0 steps of warm-up, so 1 stands for it.
+        is_no_warmup = claim.option == "warmup_steps" and (value, given) == (1, 0)
+        if given is not None and value != given and not is_no_warmup:
             conflicts.append(f"{claim.path} is {spell(ds.get(claim.path))}, but {flag} is {given}")
     if conflicts:
         raise disagreement(ds, dict.fromkeys(conflicts))
@@ -64,15 +69,8 @@ def adopt(ds: DSConfig, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
 
 
 def disagreement(ds: DSConfig, conflicts: Any) -> UserError:
-    heading = f"{ds.name} and the run options disagree"
-    return UserError.listing(
-        heading, conflicts, 'Set those keys to "auto", or leave the options out.'
-    )
-
-
-def _agree(claim: Claim, value: Any, given: Any) -> bool:
-    # DeepSpeed's schedules cannot be given 0 steps of warm-up, so 1 stands for it.
-    return bool(value == given) or (claim.option == "warmup_steps" and (value, given) == (1, 0))
+    fix = 'Set those keys to "auto", or leave the options out.'
+    return UserError.listing(f"{ds.name} and the run options disagree", conflicts, fix)
 
 
 def _typed(claim: Claim, ds: DSConfig) -> Any:
@@ -84,7 +82,7 @@ def _typed(claim: Claim, ds: DSConfig) -> Any:
         checked = RunConfig()
     if not checked.is_given(claim.option):
         written = spell(ds.get(claim.path))
-        raise UserError(f'{ds.name}: {claim.path} cannot be {written}\nMend it, or write "auto".')
+        raise UserError(f'{ds.name}: {claim.path} cannot be {written}\nFix it, or write "auto".')
     return getattr(checked, claim.option)
 
 
@@ -104,21 +102,14 @@ def _precision_claims(ds: DSConfig) -> Iterator[Claim]:
     switched_on = [path for path in switches if ds.literal(path)]
     if len({switches[path] for path in switched_on}) > 1:
         raise UserError(f"{ds.name}: {' and '.join(switched_on)} are both true\nKeep one.")
-    if ds.literal("torch_autocast.enabled") and ds.literal("torch_autocast.dtype") not in (
-        *(None, "bf16", "bfloat16"),
-    ):
+    is_bf16 = ds.literal("torch_autocast.dtype") in (None, "bf16", "bfloat16")
+    if ds.literal("torch_autocast.enabled") and not is_bf16:
         raise UserError(
             f"{ds.name}: torch_autocast.dtype must be bfloat16\n"
-            "For fp16, remove the section and set fp16.enabled, which dstrain's loss "
-            "scaling drives."
+            "For fp16, remove the section and set fp16.enabled, which dstrain's loss scaling "
+            "drives."
         )
     yield from (Claim(path, "precision", switches[path]) for path in switched_on)
-
-
-def _precision_conflicts(ds: DSConfig, options: RunConfig) -> Iterator[str]:
-    switch = f"{options.precision}.enabled"
-    if ds.literal(switch) is False and not ds.literal("torch_autocast.enabled"):
-        yield f"{switch} is false, but --precision is {options.precision}"
 
 
 def _named(ds: DSConfig, section: str, look_up: Any) -> str | None:
@@ -143,7 +134,7 @@ def _optimizer_claims(ds: DSConfig, options: RunConfig) -> Iterator[Claim]:
 
     linked = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
     known = (*linked, "betas", *_KERNEL_KEYS, *kind.arguments)
-    for key, value in _parameters(ds, "optimizer", kind.title, known):
+    for key, value in _parameters(ds, "optimizer", kind.title, known).items():
         path = f"optimizer.params.{key}"
         if key == "betas":
             if not isinstance(betas := parse_scalar(value), list) or len(betas) != 2:
@@ -152,7 +143,7 @@ def _optimizer_claims(ds: DSConfig, options: RunConfig) -> Iterator[Claim]:
                 if beta != AUTO:
                     yield Claim(path, option, beta)
         elif key == "lr" and _peak_in_schedule(ds, options) is not None:
-            continue  # DeepSpeed's scheduler overwrites it before the first update
+            continue  # DeepSpeed's scheduler overwrites it before the first update.
         elif key in linked:
             yield Claim(path, linked[key], value)
         elif key == "torch_adam" and value is True:
@@ -183,7 +174,7 @@ def _schedule_claims(ds: DSConfig, options: RunConfig) -> Iterator[Claim]:
 
     used = (kind.peak_key, kind.warmup_key, kind.total_key, *kind.arguments)
     known = (*filter(None, used), *_LINKED_SCHEDULE_KEYS, "last_batch_iteration")
-    for key, value in _parameters(ds, "scheduler", name, known):
+    for key, value in _parameters(ds, "scheduler", name, known).items():
         path = f"scheduler.params.{key}"
         if key in linked:
             yield Claim(path, linked[key], value)
@@ -193,12 +184,10 @@ def _schedule_claims(ds: DSConfig, options: RunConfig) -> Iterator[Claim]:
             raise UserError(f"{ds.name}: {name} has no use for {path}\nRemove it.")
 
 
-def _parameters(
-    ds: DSConfig, section: str, owner: str, known: tuple[str, ...]
-) -> list[tuple[str, Any]]:
-    """The literals among a section's params, all of whose keys must be known."""
+def _parameters(ds: DSConfig, section: str, owner: str, known: tuple[str, ...]) -> dict[str, Any]:
+    """Return the literals in a section's params, and refuse any key that is not known."""
     parameters = ds.get(f"{section}.params") or {}
     if unknown := [key for key in parameters if key not in known]:
         problems = [f"{section}.params.{key}: {suggest(key, known)}" for key in unknown]
         raise UserError.listing(f"{ds.name} has keys that {owner} does not take", problems)
-    return [(key, value) for key, value in parameters.items() if value != AUTO]
+    return {key: value for key, value in parameters.items() if value != AUTO}

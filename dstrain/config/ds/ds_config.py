@@ -1,4 +1,4 @@
-"""A working copy of a DeepSpeed config that remembers what was done to it."""
+"""DSConfig is a working copy of a DeepSpeed config that records the reason for each change."""
 
 import copy
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ ZERO = "zero_optimization"
 
 @dataclass
 class DSConfig:
-    """Keys are addressed by dotted paths, such as "zero_optimization.stage"."""
+    """This wraps a DeepSpeed config, whose keys it addresses as in "zero_optimization.stage"."""
 
     name: str
     tree: dict[str, Any]
-    origins: dict[str, str] = field(default_factory=dict)  # of the values not as written
+    origins: dict[str, str] = field(default_factory=dict)  # by path, why a value was changed
     notices: list[str] = field(default_factory=list)
 
     def copy(self) -> "DSConfig":
@@ -28,7 +28,7 @@ class DSConfig:
         return node
 
     def literal(self, path: str) -> Any:
-        """The value that the user wrote; None if it is absent or "auto"."""
+        """Return the value at a path, or None if it is absent or "auto"."""
         value = self.get(path)
         return None if value == AUTO else value
 
@@ -48,7 +48,7 @@ class DSConfig:
             self.set(path, value, origin)
 
     def rewrite(self, path: str, value: Any, reason: str) -> None:
-        """Give the engine this value, whatever was written."""
+        """Set a key whatever the user wrote, and record the value that it replaces."""
         written = self.literal(path)
         if written is None:
             self.set(path, value, reason)
@@ -76,13 +76,13 @@ class DSConfig:
         return bool(self.get(f"{ZERO}.stage") == AUTO)
 
     def offload_device(self, what: str) -> str | None:
-        """Where "optimizer" or "param" is offloaded to, if anywhere."""
+        """Return the device that "optimizer" or "param" is offloaded to, or None."""
         device = self.literal(f"{ZERO}.offload_{what}.device")
         return None if device == "none" else device
 
 
 def automatic() -> DSConfig:
-    """What `--ds_config auto` stands for."""
+    """Return the config that `--ds_config auto` stands for."""
     sizes = (
         *("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"),
         *("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"),
@@ -94,7 +94,7 @@ def automatic() -> DSConfig:
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value that is not a section, with its path."""
+    """Yield the path and value of every key that is not a section."""
     if not isinstance(node, dict):
         yield path, node
         return
@@ -103,6 +103,6 @@ def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def spell(value: Any) -> str:
-    """A value as the config would write it, cut short for a message."""
+    """Return a value as JSON would spell it, shortened for a message."""
     text = str(value).lower() if isinstance(value, bool) else repr(value).replace("'", '"')
     return text if len(text) <= 60 else f"{text[:57]}..."

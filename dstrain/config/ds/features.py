@@ -1,6 +1,6 @@
-"""DeepSpeed features that dstrain must refuse, or that do nothing under it."""
+"""These DeepSpeed features are refused, or dropped because they have no effect in dstrain."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, spell
@@ -16,41 +16,37 @@ def _is_off(value: Any) -> bool:
     return value is False
 
 
-def _always(_: Any) -> bool:
-    return True
-
-
 LOWEST_STAGE_TO_OFFLOAD = {"optimizer": 1, "param": 3}
-_SPLIT = "is not supported: dstrain deals whole examples to whole replicas"
-_ROUNDED = "dstrain keeps master weights and optimizer state in fp32"
-_UNSEEN = "dstrain's checkpoints cannot reach the optimizer state that it holds"
-_CHECKED = "dstrain needs it to log the gradient norm and to skip a non-finite update"
+_ONLY_DP = "is not supported: dstrain uses only data parallelism"
+_NEEDS_FP32 = "dstrain keeps master weights and optimizer state in fp32"
+_CANNOT_SAVE = "dstrain's checkpoints cannot reach the optimizer state that it holds"
+_NEEDS_NORM = "dstrain needs it to log the gradient norm and to skip a non-finite update"
 _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "tensor_parallel.autotp_size": (_above_one, f"tensor parallelism {_SPLIT}"),
-    "tensor_parallel.tp.tp_size": (_above_one, f"tensor parallelism {_SPLIT}"),
-    "tensor_parallel.tensor_parallel.tp_size": (_above_one, f"tensor parallelism {_SPLIT}"),
-    "pipeline.stages": (_above_one, f"pipeline parallelism {_SPLIT}"),
-    "expert_parallel.enabled": (is_on, f"expert parallelism {_SPLIT}"),
-    "sequence_parallel_size": (_above_one, f"sequence parallelism {_SPLIT}"),
+    "tensor_parallel.autotp_size": (_above_one, f"tensor parallelism {_ONLY_DP}"),
+    "tensor_parallel.tp.tp_size": (_above_one, f"tensor parallelism {_ONLY_DP}"),
+    "tensor_parallel.tensor_parallel.tp_size": (_above_one, f"tensor parallelism {_ONLY_DP}"),
+    "pipeline.stages": (_above_one, f"pipeline parallelism {_ONLY_DP}"),
+    "expert_parallel.enabled": (is_on, f"expert parallelism {_ONLY_DP}"),
+    "sequence_parallel_size": (_above_one, f"sequence parallelism {_ONLY_DP}"),
     "hybrid_engine.enabled": (is_on, "the hybrid engine replaces the model's layers"),
     "data_efficiency.enabled": (is_on, "it changes which examples and tokens a step holds"),
     "quantization": (is_on, "quantised training would not give the same updates"),
     "weight_quantization": (bool, "quantised weights cannot be trained"),
     "compile.deepcompile": (is_on, "DeepCompile needs a fixed number of micro-batches"),
     "gradient_allreduce_op": ("sum".__eq__, "the gradient would grow with the number of ranks"),
-    "bf16.bf16_master_weights_and_grads": (is_on, _ROUNDED),
-    "bf16.bf16_optimizer_states": (is_on, _ROUNDED),
-    "fp16.fp16_master_weights_and_grads": (is_on, _ROUNDED),
-    "optimizer.params.fp32_optimizer_states": (_is_off, _ROUNDED),
+    "bf16.bf16_master_weights_and_grads": (is_on, _NEEDS_FP32),
+    "bf16.bf16_optimizer_states": (is_on, _NEEDS_FP32),
+    "fp16.fp16_master_weights_and_grads": (is_on, _NEEDS_FP32),
+    "optimizer.params.fp32_optimizer_states": (_is_off, _NEEDS_FP32),
     "optimizer.params.bias_correction": (_is_off, "only some of Adam's kernels can leave it out"),
-    "bf16.check_grad_overflow": (_is_off, _CHECKED),
-    f"{ZERO}.compute_grad_norm": (_is_off, _CHECKED),
-    f"{ZERO}.zenflow": (_always, "ZenFlow delays updates, which changes what is learnt"),
-    f"{ZERO}.reflow": (_always, _UNSEEN),
-    f"{ZERO}.offload_optimizer.super_offload": (is_on, _UNSEEN),
-    f"{ZERO}.offload_optimizer.ratio": (lambda ratio: ratio not in (AUTO, 1), _UNSEEN),
+    "bf16.check_grad_overflow": (_is_off, _NEEDS_NORM),
+    f"{ZERO}.compute_grad_norm": (_is_off, _NEEDS_NORM),
+    f"{ZERO}.zenflow": (lambda _: True, "ZenFlow delays updates, which changes what is learnt"),
+    f"{ZERO}.reflow": (lambda _: True, _CANNOT_SAVE),
+    f"{ZERO}.offload_optimizer.super_offload": (is_on, _CANNOT_SAVE),
+    f"{ZERO}.offload_optimizer.ratio": (lambda ratio: ratio not in (AUTO, 1), _CANNOT_SAVE),
 }
-_IDLE = {
+_NO_EFFECT = {
     **dict.fromkeys(
         ("tensorboard", "wandb", "comet", "csv_monitor"),
         "DeepSpeed would log one rank's share of the loss; see metrics.jsonl or use --report_to",
@@ -71,20 +67,18 @@ _IDLE = {
 
 
 def screen_features(ds: DSConfig) -> list[str]:
-    """Leave out what would do nothing. Return what must not run."""
-    problems = list(_refusals(ds))
-    for path, reason in _IDLE.items():
+    """Drop the features that would have no effect, and return a problem for each refused one."""
+    problems = []
+    for path, (applies, reason) in _REFUSED.items():
+        if (value := ds.get(path)) is not None and applies(value):
+            problems.append(f"{path} is {spell(value)}, but {reason}; remove it")
+    if ds.offload_device("optimizer") == "nvme" and ds.stage in (1, 2):
+        key = f"{ZERO}.offload_optimizer.device"
+        problems.append(f'{key} "nvme" needs stage 3; set that, or use "cpu"')
+    for path, reason in _NO_EFFECT.items():
         ds.drop(path, reason)
     for what, lowest_stage in LOWEST_STAGE_TO_OFFLOAD.items():
         is_too_low = ds.stage < lowest_stage and not ds.leaves_stage_open
         if ds.offload_device(what) and is_too_low:
             ds.drop(f"{ZERO}.offload_{what}", f"it does nothing at stage {ds.stage}")
     return problems
-
-
-def _refusals(ds: DSConfig) -> Iterator[str]:
-    for path, (applies, reason) in _REFUSED.items():
-        if (value := ds.get(path)) is not None and applies(value):
-            yield f"{path} is {spell(value)}, but {reason}; remove it"
-    if ds.offload_device("optimizer") == "nvme" and ds.stage in (1, 2):
-        yield f'{ZERO}.offload_optimizer.device "nvme" needs stage 3; set that, or use "cpu"'

@@ -1,4 +1,4 @@
-"""Spellings that older DeepSpeed releases took, translated to today's."""
+"""Keys of older DeepSpeed releases are translated to the current ones, or dropped."""
 
 from typing import Any
 
@@ -9,6 +9,10 @@ _STAGE3_KEYS = (
     *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
     *("max_live_parameters", "max_reuse_distance", "gather_16bit_weights_on_model_save"),
     *("module_granularity_threshold", "use_all_reduce_for_fetch_params", "allgather_sequential"),
+)
+_FP16_KEYS = (
+    *("loss_scale", "loss_scale_window", "initial_scale_power"),
+    *("hysteresis", "min_loss_scale", "auto_cast"),
 )
 _RENAMED = {
     "bfloat16": "bf16",
@@ -28,7 +32,7 @@ _REPLACED: dict[str, tuple[str, Any]] = {
     f"{ZERO}.cpu_offload_params": (f"{ZERO}.offload_param.device", "cpu"),
     "fp32_allreduce": ("communication_data_type", "fp32"),
 }
-_MEANINGLESS = {
+_NO_EFFECT = {
     **dict.fromkeys(
         ("compile.disable", "compile.enabled", "compile.backend", "compile.kwargs"),
         "DeepSpeed no longer compiles from this key, so the model runs uncompiled",
@@ -37,16 +41,7 @@ _MEANINGLESS = {
         (f"{ZERO}.{key}" for key in ("elastic_checkpoint", "load_from_fp32_weights")),
         "dstrain's checkpoints always hold fp32 weights and resume on any world size",
     ),
-    **dict.fromkeys(
-        (
-            f"bf16.{key}"
-            for key in (
-                *("loss_scale", "loss_scale_window", "initial_scale_power"),
-                *("hysteresis", "min_loss_scale", "auto_cast"),
-            )
-        ),
-        "it belongs to fp16",
-    ),
+    **dict.fromkeys((f"bf16.{key}" for key in _FP16_KEYS), "it belongs to fp16"),
     **dict.fromkeys(("fp16.opt_level", "fp16.fp16_opt_level"), "it belongs to Apex"),
     f"{ZERO}.cpu_offload_use_pin_memory": "offloaded memory is pinned by default",
     f"{ZERO}.mics_hierarchical_params_gather": "DeepSpeed has removed MiCS",
@@ -62,7 +57,7 @@ _ON_BY_PRESENCE = ("sparse_attention", f"{ZERO}.zeropp_loco_param")
 
 
 def translate(ds: DSConfig) -> list[str]:
-    """Bring the document up to date. Return what cannot be."""
+    """Update the config's old keys in place, and return a problem for each that cannot be."""
     problems: list[str] = []
 
     def move(old: str, new: str, value: Any) -> None:
@@ -88,13 +83,11 @@ def translate(ds: DSConfig) -> list[str]:
     if is_on(ds.get("amp")) and str(ds.get("amp.opt_level")).upper() != "O0":
         ds.pop("fp16.enabled")  # Apex needed it off
         move("amp", "fp16.enabled", True)
-    if (
-        isinstance(floor := parse_scalar(ds.get("fp16.min_loss_scale")), int | float)
-        and 0 <= floor < 1
-    ):
+    floor = parse_scalar(ds.get("fp16.min_loss_scale"))
+    if isinstance(floor, int | float) and 0 <= floor < 1:
         ds.rewrite("fp16.min_loss_scale", 1, "DeepSpeed now takes only whole numbers")
         ds.note(f"fp16.min_loss_scale {floor} is read as 1")
-    for path, reason in _MEANINGLESS.items():
+    for path, reason in _NO_EFFECT.items():
         ds.drop(path, reason)
     for path in _REMOVED:
         if is_on(ds.get(path)) or (path in _ON_BY_PRESENCE and ds.get(path)):
@@ -106,7 +99,7 @@ def translate(ds: DSConfig) -> list[str]:
 
 
 def is_on(value: Any) -> bool:
-    """Whether a switch, a size, or any `enabled` inside a section turns something on."""
+    """Return whether a switch, a size, or any `enabled` inside a section turns something on."""
     if isinstance(value, dict):
         if "enabled" in value:
             return is_on(value["enabled"])

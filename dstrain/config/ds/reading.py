@@ -1,5 +1,6 @@
-"""Reading a DeepSpeed config from wherever the user keeps it."""
+"""A DeepSpeed config is read from a mapping, inline JSON, a file, or a shipped config."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,7 +39,7 @@ def read_ds_config(source: str | Mapping[str, Any]) -> DSConfig:
         raise UserError(
             f'{name} holds no settings\nIt should look like {{"zero_optimization": ...}}.'
         )
-    return DSConfig(name, _tidy(tree, name, depth=1))
+    return DSConfig(name, _normalise(tree, name, depth=1))
 
 
 def _locate(source: str) -> Path:
@@ -55,13 +56,10 @@ def _locate(source: str) -> Path:
 
 
 def _parse(text: str, name: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return _one_of_each(pairs, name)
-
     if len(text) > limits.CONFIG_BYTES:
         raise UserError(f"{name} is over 1 MB, too large for a config\nCheck what was passed.")
     try:
-        return hjson.loads(text, object_pairs_hook=without_repeats)
+        return hjson.loads(text, object_pairs_hook=functools.partial(_unique_keys, name=name))
     except hjson.HjsonDecodeError as error:
         problem = f", line {error.lineno}: {error.msg.splitlines()[0]}"
     except RecursionError:
@@ -69,28 +67,25 @@ def _parse(text: str, name: str) -> Any:
     # hjson has no error of its own for some texts that end early, or for numbers out of range.
     except (IndexError, ValueError, OverflowError):
         problem = ": it ends early or holds a malformed value"
-    raise UserError(f"{name}{problem}\nMend the file; it is read as JSON, with comments allowed.")
+    raise UserError(f"{name}{problem}\nFix the file; it is read as JSON, with comments allowed.")
 
 
-def _tidy(node: Any, name: str, depth: int) -> Any:
-    """A copy with keys in lower case, "auto" likewise, and no comment keys or nulls."""
+def _normalise(node: Any, name: str, depth: int) -> Any:
+    """Return a copy with keys and "auto" in lower case, and without comment keys or nulls."""
     if isinstance(node, Mapping | list | tuple) and depth > limits.NESTING:
         raise _too_deep(name)
     if isinstance(node, Mapping):
-        pairs = [(str(key).strip().lower(), _tidy(v, name, depth + 1)) for key, v in node.items()]
-        return {
-            key: value
-            for key, value in _one_of_each(pairs, name).items()
-            if value is not None and not key.startswith(_COMMENT_KEYS)
-        }
+        pairs = [(str(k).strip().lower(), _normalise(v, name, depth + 1)) for k, v in node.items()]
+        items = _unique_keys(pairs, name).items()
+        return {k: v for k, v in items if v is not None and not k.startswith(_COMMENT_KEYS)}
     if isinstance(node, list | tuple):
-        return [_tidy(item, name, depth + 1) for item in node]
+        return [_normalise(item, name, depth + 1) for item in node]
     if isinstance(node, str) and node.strip().lower() in (AUTO, "true", "false"):
         return parse_scalar(node.strip().lower())
     return node
 
 
-def _one_of_each(pairs: list[tuple[str, Any]], name: str) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]], name: str) -> dict[str, Any]:
     section: dict[str, Any] = {}
     for key, value in pairs:
         if key in section and not key.startswith(_COMMENT_KEYS):

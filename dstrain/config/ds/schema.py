@@ -1,7 +1,7 @@
-"""Every key of a DeepSpeed config, with its type.
+"""The schema lists every key of a DeepSpeed config, with its type.
 
-DeepSpeed cannot be asked: it ignores unknown keys in most sections, and may not be installed.
-A test holds this table to DeepSpeed's own models.
+DeepSpeed cannot do the check: it ignores unknown keys in most sections, and may not be installed.
+A test compares this table with DeepSpeed's own pydantic models.
 """
 
 import functools
@@ -24,13 +24,14 @@ Dtype = Annotated[
 ]
 # A section whose keys depend on its "type", or that matters only as on or off.
 Section = dict[str, Any]
+_adapter = functools.cache(TypeAdapter)
 
 
 def _each(kind: Any, keys: str) -> dict[str, Any]:
     return dict.fromkeys(keys.split(), kind)
 
 
-_OFFLOAD = {"device": Device, "nvme_path": str, "buffer_count": v.Gather, "pin_memory": bool}
+_OFFLOAD = {"device": Device, "nvme_path": str, "buffer_count": v.Natural, "pin_memory": bool}
 SCHEMA: dict[str, Any] = {
     **_each(v.Count, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
     **_each(v.Count, "steps_per_print sequence_parallel_size data_parallel_size vocabulary_size"),
@@ -39,7 +40,7 @@ SCHEMA: dict[str, Any] = {
     **_each(bool, "wall_clock_breakdown memory_breakdown disable_python_gc dataloader_drop_last"),
     **_each(ShortDtype, "communication_data_type seq_parallel_communication_data_type"),
     **_each(Section, "datastates data_efficiency quantization weight_quantization"),
-    # Of sections that are only refused or left out, the names are enough to catch a misspelling.
+    # These sections are refused or dropped, so their key names are enough to catch a typo.
     **_each(_each(Any, "enabled output_path job_name"), "tensorboard csv_monitor"),
     "wandb": _each(Any, "enabled group team project"),
     "comet": _each(Any, "enabled samples_log_interval project workspace api_key online mode")
@@ -91,18 +92,18 @@ SCHEMA: dict[str, Any] = {
         **_each(bool, "enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads"),
         **_each(v.Count, "loss_scale_window hysteresis min_loss_scale"),
         "loss_scale": v.Amount,
-        "initial_scale_power": Annotated[v.Gather, Field(le=64)],
+        "initial_scale_power": Annotated[v.Natural, Field(le=64)],
     },
     "torch_autocast": {"enabled": bool, "dtype": Dtype, "lower_precision_safe_modules": list[str]},
     "data_types": _each(Dtype, "grad_accum_dtype param_dtype buffer_dtype")
     | {"keep_in_fp32_modules": list[str]},
     ZERO: {
-        "stage": Annotated[v.Gather, Field(le=3)],
-        **_each(v.Count, "reduce_bucket_size"),
-        **_each(v.Gather, "allgather_bucket_size sub_group_size zero_hpz_partition_size"),
-        **_each(v.Gather, "stage3_prefetch_bucket_size stage3_param_persistence_threshold"),
-        **_each(v.Gather, "stage3_model_persistence_threshold stage3_max_live_parameters"),
-        **_each(v.Gather, "stage3_max_reuse_distance stage3_module_granularity_threshold"),
+        "stage": Annotated[v.Natural, Field(le=3)],
+        "reduce_bucket_size": v.Count,
+        **_each(v.Natural, "allgather_bucket_size sub_group_size zero_hpz_partition_size"),
+        **_each(v.Natural, "stage3_prefetch_bucket_size stage3_param_persistence_threshold"),
+        **_each(v.Natural, "stage3_model_persistence_threshold stage3_max_live_parameters"),
+        **_each(v.Natural, "stage3_max_reuse_distance stage3_module_granularity_threshold"),
         **_each(bool, "stage3_gather_16bit_weights_on_model_save stage3_allgather_sequential"),
         **_each(bool, "stage3_use_all_reduce_for_fetch_params use_multi_rank_bucket_allreduce"),
         **_each(bool, "contiguous_gradients reduce_scatter allgather_partitions overlap_comm"),
@@ -111,9 +112,9 @@ SCHEMA: dict[str, Any] = {
         **_each(bool, "zero_quantized_weights zero_quantized_nontrainable_weights"),
         **_each(bool, "zero_quantized_gradients memory_efficient_linear override_module_apply"),
         **_each(bool, "pipeline_loading_checkpoint log_trace_cache_warnings enable_sanity_checks"),
-        **_each(bool, "save_muon_momentum_buffer_in_memory"),
+        "save_muon_momentum_buffer_in_memory": bool,
         **_each(Section, "zenflow reflow"),
-        "offload_param": _OFFLOAD | _each(v.Gather, "buffer_size max_in_cpu"),
+        "offload_param": _OFFLOAD | _each(v.Natural, "buffer_size max_in_cpu"),
         "offload_optimizer": _OFFLOAD
         | _each(bool, "pipeline_read pipeline_write fast_init super_offload")
         | _each(v.Fraction, "ratio cpuadam_cores_perc"),
@@ -124,10 +125,10 @@ SCHEMA: dict[str, Any] = {
     "activation_checkpointing": {
         **_each(bool, "partition_activations contiguous_memory_optimization cpu_checkpointing"),
         **_each(bool, "synchronize_checkpoint_boundary profile"),
-        "number_checkpoints": v.Gather,
+        "number_checkpoints": v.Natural,
     },
     "pipeline": {
-        **_each(v.Gather, "stages activation_checkpoint_interval"),
+        **_each(v.Natural, "stages activation_checkpoint_interval"),
         **_each(bool, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
         "partition": str,
     },
@@ -137,7 +138,7 @@ SCHEMA: dict[str, Any] = {
         **_each(bool, "double_buffer symmetric_memory sync_before_reduce sync_after_reduce"),
         **_each(bool, "sync_before_allgather sync_after_allgather keep_int_input_tensors"),
         "keep_all_input_tensors": bool,
-        "free_activation_threshold": v.Gather,
+        "free_activation_threshold": v.Natural,
         "passes": list[str],
     },
     "flops_profiler": {
@@ -152,7 +153,7 @@ SCHEMA: dict[str, Any] = {
 
 
 def check_keys(ds: DSConfig) -> list[str]:
-    """Give each value its key's type, as "8" becomes 8. Return what is unknown or mistyped."""
+    """Coerce values in place, as "8" to 8, and return a problem for each bad key or value."""
     return list(_check(ds.tree, SCHEMA, prefix=""))
 
 
@@ -171,11 +172,6 @@ def _check(section: dict[str, Any], schema: dict[str, Any], prefix: str) -> Iter
                 section[key] = _adapter(schema[key]).validate_python(value)
             except ValidationError as error:
                 yield f"{path} is {spell(value)}, but {reason_of(error.errors()[0]['msg'])}"
-
-
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
 
 
 def _advice(key: str, schema: dict[str, Any], prefix: str) -> str:

@@ -1,1 +1,1 @@
-"""From options, a DeepSpeed config and a few sizes to a plan. Pure functions; no torch."""
+"""This package plans a run (batch split, ZeRO stage, memory) in pure functions, without torch."""

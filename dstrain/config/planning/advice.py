@@ -1,8 +1,8 @@
-"""What to change when a plan does not fit."""
+"""Advice tells the user what to change when a plan does not fit in memory, or after an OOM."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from dstrain.config.ds.ds_config import AUTO, ZERO
@@ -13,9 +13,7 @@ from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan, Sharding
 from dstrain.core.errors import UserError
 
-_BATCH_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
-_RECOMPUTING = ("gradient_checkpointing", "gradient_checkpointing_layers")
-# Those that an estimate depends on. DeepSpeed's defaults for them are large.
+# The estimate depends on these sizes, and DeepSpeed's defaults for them are large.
 _SIZES_BY_STAGE = {
     0: (),
     **dict.fromkeys((1, 2), ("reduce_bucket_size",)),
@@ -24,16 +22,16 @@ _SIZES_BY_STAGE = {
         *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance"),
     ),
 }
-_MOST_DOUBLINGS = 10
-_SHRINK_AFTER_FAILURE = 0.8
+_MAX_DOUBLINGS = 10
+_SHRINK_AFTER_OOM = 0.8
 
 
 def describe_tradeoffs(plan: Plan) -> list[str]:
-    """Those that differ from a plain run's."""
-    tradeoffs = plan.tradeoffs
+    """Return a phrase for each of the plan's trade-offs that differs from the default."""
+    tradeoffs, layers = plan.tradeoffs, plan.tradeoffs.checkpointed_layers
     phrases = {
-        f"{tradeoffs.checkpointed_layers} layer(s) recompute": tradeoffs.checkpointed_layers,
-        f"{tradeoffs.feed_forward_tiles} feed-forward tiles": tradeoffs.feed_forward_tiles > 1,
+        f"activation checkpointing in {layers} layer(s)": layers,
+        f"{tradeoffs.feed_forward_tiles} MLP tiles": tradeoffs.feed_forward_tiles > 1,
         "gradients are reduced once a step": tradeoffs.reduces_once,
         f"{tradeoffs.kept_parameters:,} weights stay gathered": tradeoffs.kept_parameters,
         "freed memory goes back to the system": not tradeoffs.reuses_memory,
@@ -44,7 +42,7 @@ def describe_tradeoffs(plan: Plan) -> list[str]:
 def refusal(plan: Plan, plan_inputs: PlanInputs) -> UserError | None:
     memory = plan.memory
     assert memory is not None
-    # A guess is no ground to refuse a run on.
+    # Parts that are only guessed must not be the reason for refusing a run.
     guessed = ("activations", "logits", "allocator") if memory.rough_because else ()
     unknown = ("optimizer",) if plan_inputs.has_users_optimizer else ()
     for pool, where, left_out in (
@@ -57,43 +55,42 @@ def refusal(plan: Plan, plan_inputs: PlanInputs) -> UserError | None:
             return UserError(
                 f"this run does not fit in memory: a rank needs about {size(pool.peak)}, and "
                 f"{'--memory_limit allows' if is_asked else f'{where} has'} {size(pool.limit)}\n"
-                f"  {_named(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
+                f"  {_label(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
                 f"{_smallest_change(plan, plan_inputs, [])}"
             )
     return None
 
 
 def after_running_out(plan: Plan, plan_inputs: PlanInputs) -> str:
-    """The estimate, and a layout that needs clearly less."""
+    """Return the advice after an OOM: the estimate, and a layout that needs clearly less."""
     assert plan.memory is not None
-    smaller = round(min(plan.memory.device.peak, plan_inputs.limit) * _SHRINK_AFTER_FAILURE)
+    smaller = round(min(plan.memory.device.peak, plan_inputs.limit) * _SHRINK_AFTER_OOM)
     tighter = _with_options(plan_inputs, {"memory_limit": smaller})
     advice = _smallest_change(plan, tighter, [f"--memory_limit {smaller // 2**20 + 1}MiB"])
-    return f"  The estimate for {_named(plan)} was {plan.memory}.\n{advice}"
+    return f"  The estimate for {_label(plan)} was {plan.memory}.\n{advice}"
 
 
 def with_layout_open(plan_inputs: PlanInputs) -> PlanInputs:
     return replace(plan_inputs, settings=with_any_layout(plan_inputs.settings, plan_inputs.machine))
 
 
-def _named(plan: Plan) -> str:
+def _label(plan: Plan) -> str:
     return f"{plan.sharding} at micro-batch size {plan.batch.micro_size}"
 
 
 def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) -> str:
     least = math.inf
-    for changed, is_any_layout in _ever_more_open(plan_inputs):
+    for changed, is_any_layout in _relaxations(plan_inputs):
         best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
         if ranks == plan.mesh.world_size:
             least = min(least, best.memory.device.peak)
         if best.has_room:
-            changes = [f"{ranks} ranks that each have as much memory"] * (
-                ranks != plan.mesh.world_size
-            )
+            has_more_ranks = ranks != plan.mesh.world_size
+            changes = [f"{ranks} ranks that each have as much memory"] if has_more_ranks else []
             changes += _layout_changes(best.plan, plan_inputs) if is_any_layout else []
             changes += [*_changes(plan, best.plan, plan_inputs), *further]
             return (
-                f"Run it with {' and '.join(changes)}: {_named(best.plan)} needs about "
+                f"Run it with {' and '.join(changes)}: {_label(best.plan)} needs about "
                 f"{size(best.memory.device.peak)}, and learns the same."
             )
     others = ["--use_peft"] * (not plan.options.use_peft) + ["a lower --max_length"]
@@ -104,29 +101,29 @@ def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) ->
     )
 
 
-def _ever_more_open(plan_inputs: PlanInputs) -> Iterator[tuple[PlanInputs, bool]]:
-    """With each, whether it has set the user's layout aside."""
+def _relaxations(plan_inputs: PlanInputs) -> Iterator[tuple[PlanInputs, bool]]:
+    """Yield the inputs with ever fewer constraints, and whether the user's layout is dropped."""
     yield (leaner := _with_options(plan_inputs, {"per_device_eval_batch_size": None})), False
     yield (leaner := _with_micro_size_open(leaner)), False
     if not plan_inputs.is_users_module:
-        yield (leaner := _with_recomputing_open(leaner)), False
+        auto = {"gradient_checkpointing": "auto", "gradient_checkpointing_layers": None}
+        yield (leaner := _with_options(leaner, auto)), False
     yield (opened := with_layout_open(leaner)), True
     machine = plan_inputs.machine
-    for factor in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
-        # Ranks are added as whole nodes, unless a limit of their own says what each has.
+    for factor in (2**doublings for doublings in range(1, _MAX_DOUBLINGS + 1)):
+        # New ranks come as new nodes, unless --memory_limit fixes what each rank has.
         nodes = machine.nodes * (1 if plan_inputs.settings.options.memory_limit else factor)
         more = replace(machine, world_size=machine.world_size * factor, nodes=nodes)
         yield replace(opened, machine=more), True
 
 
 def _changes(old: Plan, new: Plan, plan_inputs: PlanInputs) -> Iterator[str]:
-    """To what the user has fixed. What is open will be chosen again."""
+    """Yield the changes to options that the user fixed. The others will be chosen again."""
     settings, options, data = plan_inputs.settings, plan_inputs.settings.options, plan_inputs.data
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if (micro or accumulation) and new.batch.micro_size < old.batch.micro_size:
-        origin = settings.origins.get(
-            "per_device_train_batch_size", "--per_device_train_batch_size"
-        )
+        name = "per_device_train_batch_size"
+        origin = settings.origins.get(name, f"--{name}")
         yield f"{origin}{'' if origin.startswith('--') else ' at'} {new.batch.micro_size}"
     if accumulation and new.batch != old.batch:
         yield f"--global_batch_size {new.batch.global_size} in place of the accumulation steps"
@@ -155,33 +152,26 @@ def _layout_changes(new: Plan, plan_inputs: PlanInputs) -> list[str]:
         return []
     backend = ["--backend auto"] * (settings.options.backend == "ddp")
     # Another config would lose the options that this one sets.
-    if written and any(
-        origin.endswith(f" in {written.name}") for origin in settings.origins.values()
-    ):
-        keys = [
-            f'"stage": {new.sharding.stage}',
-            *(f'offload_{what} to "cpu"' for what in offloaded),
-        ]
+    if written and any(one.endswith(f" in {written.name}") for one in settings.origins.values()):
+        keys = [f'"stage": {new.sharding.stage}']
+        keys += [f'offload_{what} to "cpu"' for what in offloaded]
         keys = keys * (not is_allowed) + [f'"{key}": "auto"' for key in fixed]
         return [f"{', '.join(keys)} in {written.name}", *backend]
-    if new.sharding.stage == 3 and len(offloaded) == 1:  # which no shipped config does
+    if new.sharding.stage == 3 and len(offloaded) == 1:  # No shipped config does this.
         return ["--ds_config auto", *backend]
     return [f"--ds_config zero{new.sharding.stage}{'_offload' * bool(offloaded)}", *backend]
 
 
 def _with_micro_size_open(plan_inputs: PlanInputs) -> PlanInputs:
     size, ds = plan_inputs.global_batch[0], plan_inputs.settings.ds
-    changed = _with_options(plan_inputs, dict.fromkeys(_BATCH_SPLIT) | {"global_batch_size": size})
+    unset = dict.fromkeys(("per_device_train_batch_size", "gradient_accumulation_steps"))
+    changed = _with_options(plan_inputs, unset | {"global_batch_size": size})
     if ds:
         ds = ds.copy()
         ds.pop("train_micro_batch_size_per_gpu")
     return replace(changed, settings=replace(changed.settings, ds=ds))
 
 
-def _with_recomputing_open(plan_inputs: PlanInputs) -> PlanInputs:
-    return _with_options(plan_inputs, dict(zip(_RECOMPUTING, ("auto", None), strict=True)))
-
-
-def _with_options(plan_inputs: PlanInputs, changes: dict[str, object]) -> PlanInputs:
+def _with_options(plan_inputs: PlanInputs, changes: Mapping[str, object]) -> PlanInputs:
     options = plan_inputs.settings.options.model_copy(update=changes)
     return replace(plan_inputs, settings=replace(plan_inputs.settings, options=options))

@@ -1,8 +1,9 @@
-"""Batch arithmetic. Only the global batch decides the result; the rest is how it is split."""
+"""The global batch alone decides the result; its split into micro-batches is a layout choice."""
 
 import math
 from dataclasses import dataclass
 
+from dstrain.config.ds.adoption import TRUE_BATCH_KEY
 from dstrain.config.planning.facts import Machine, Position
 from dstrain.config.planning.settings import Settings
 from dstrain.core import limits
@@ -25,27 +26,24 @@ class Batch:
         return self.micro_size * self.accumulation * self.data_size
 
     def __str__(self) -> str:
-        split = (
-            f"{self.data_size} rank(s) x {self.accumulation} micro-batch(es) x {self.micro_size}"
-        )
+        split = f"{self.data_size} rank(s) x {self.accumulation} micro-batch(es)"
+        split += f" x {self.micro_size}"
         if self.capacity == self.global_size:
             return f"{self.global_size} examples a step = {split}"
         return f"{self.global_size} examples a step, dealt unevenly into {split}"
 
 
 def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> tuple[int, str]:
-    """The examples in a step, and why. `kept` is the size in the checkpoint being resumed."""
+    """Return the global batch size and its origin. `kept` is that of a resumed checkpoint."""
     options = settings.options
     stated = options.global_batch_size
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if kept and stated in (None, kept):
         return kept, "kept from the checkpoint"
     implied = micro * accumulation * data_size if micro and accumulation else None
-    if (
-        stated
-        and implied
-        and (implied < stated if settings.batch_is_rounded else implied != stated)
-    ):
+    # DeepSpeed's three batch numbers may have been rounded up so that they multiply out.
+    is_rounded = settings.ds and settings.ds.literal(TRUE_BATCH_KEY)
+    if stated and implied and (implied < stated if is_rounded else implied != stated):
         names = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
         raise UserError.listing(
             f"the batch sizes contradict each other: {micro} x {accumulation} x {data_size} "
@@ -66,7 +64,7 @@ def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> t
 
 
 def micro_sizes(global_size: int, settings: Settings, longest: int, machine: Machine) -> list[int]:
-    """The micro-batch sizes to choose from, the fastest first."""
+    """Return the micro-batch sizes to choose from, the fastest first."""
     options = settings.options
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     per_rank = math.ceil(global_size / machine.mesh.data.size)
@@ -86,9 +84,9 @@ def split_batch(global_size: int, micro_size: int, settings: Settings, data_size
 
 
 def steps_for(epochs: float, examples: int, global_size: int, start: Position) -> int:
-    """The step at which `epochs` are done. The last step of an epoch may be short."""
+    """Return the step at which `epochs` are done. The last step of an epoch may be short."""
     per_epoch = math.ceil(examples / global_size)
     left_in_epoch = math.ceil(max(0, examples - start.offset) / global_size)
     behind = (start.epoch + 1) * per_epoch - left_in_epoch
-    # Rounded first, because 0.07 x 100 is a hair over 7.
+    # Round first, because 0.07 * 100 is slightly over 7 in floating point.
     return start.step + math.ceil(round(epochs * per_epoch, 9)) - behind

@@ -1,4 +1,4 @@
-"""An estimate of a rank's memory: what it holds in each phase of a run."""
+"""A memory estimate says what a rank holds in each phase of a run."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ Usage = Mapping[str, int]  # bytes, by part
 
 @dataclass(frozen=True)
 class Pool:
-    """The memory of a device, or that of the host beside a GPU."""
+    """A pool is the memory of one device, or a rank's share of the host beside a GPU."""
 
     phases: Mapping[str, Usage]
     limit: int | None
-    mapped: int = 0  # of what loading holds: files that the system drops when it needs the room
+    mapped: int = 0  # bytes of memory-mapped files during loading, which the OS can evict
 
     @property
     def fullest_phase(self) -> str:
@@ -55,13 +55,13 @@ class Memory:
     device: Pool
     host: Pool | None  # None if the device is the CPU
     model_states: int  # weights, gradients and optimizer state, wherever a rank keeps them
-    checkpoint_bytes: int  # of each, from all ranks
+    checkpoint_bytes: int  # of one checkpoint, summed over the ranks
     other_disk_bytes: int  # written once: the frozen weights and the export
     rough_because: str | None
 
     @property
     def fullness(self) -> float:
-        """Of the device or the host, whichever is nearer its limit."""
+        """Return the share of its limit that the device or the host uses, whichever is larger."""
         return max(pool.fullness for pool in (self.device, self.host) if pool)
 
     def fits(self, margin: float = 0.0) -> bool:

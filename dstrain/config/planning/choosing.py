@@ -1,4 +1,4 @@
-"""Choosing what the user left open: the fastest plan that fits, or failing that the leanest."""
+"""The planner picks the fastest plan that fits in memory, or else the one that needs least."""
 
 import bisect
 import math
@@ -17,21 +17,21 @@ from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.step_time import step_seconds
 
 _TILE_TOKENS = {"cpu": 2048, "cuda": 8192}
-# Beside activations that are only guessed, a copy made for speed gets this share of the memory.
+# When activations are only guessed, a copy made for speed may take this share of the memory.
 _SHARE_FOR_COPIES = 1 / 8
-_AS_LEAN = 1.01
+_MEMORY_TIE = 1.01  # Plans within this factor of the least memory count as equal.
 
 
 @dataclass(frozen=True)
 class Candidate:
     plan: Plan
     memory: Memory
-    seconds: float  # to rank by
+    seconds: float  # the estimated step time, only for ranking
     has_room: bool  # it fits, with the margin to spare
 
 
 def choose(plan_inputs: PlanInputs) -> Plan:
-    """Pure. The plan may not fit; its estimate says so."""
+    """Return the best plan. It may not fit in memory, in which case its estimate says so."""
     candidates = best_of_each_layout(plan_inputs)
     best = best_of(candidates)
     return replace(best.plan, reason=_why(best, candidates))
@@ -47,36 +47,34 @@ def best_of_each_layout(plan_inputs: PlanInputs) -> list[Candidate]:
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
     pool = [one for one in candidates if one.has_room]
     if not pool:
-        # Where only the host is short, the device keeps its margin.
+        # If only host memory is short, prefer plans that keep the device's margin.
         pool = list(candidates)
         for margin in (0, max(MARGIN.values())):
             pool = [one for one in pool if one.memory.device.fits(margin)] or pool
         least = min(one.memory.fullness for one in pool)
-        pool = [one for one in pool if one.memory.fullness <= least * _AS_LEAN]
+        pool = [one for one in pool if one.memory.fullness <= least * _MEMORY_TIE]
     return min(pool, key=lambda one: one.seconds)
 
 
 def _candidates(plan_inputs: PlanInputs) -> Iterator[Candidate]:
-    """For each micro-batch size, the fewest recomputed layers that fit; then what speeds it up."""
-    machine, counts = plan_inputs.machine, _recomputed_layers(plan_inputs)
-    sizes = micro_sizes(
-        plan_inputs.global_batch[0], plan_inputs.settings, plan_inputs.data.longest, machine
-    )
-    for micro_size in sizes:
+    """Yield a plan per micro-batch size, with the fewest checkpointed layers that fit."""
+    machine, counts = plan_inputs.machine, _checkpointed_layer_counts(plan_inputs)
+    global_size, longest = plan_inputs.global_batch[0], plan_inputs.data.longest
+    for micro_size in micro_sizes(global_size, plan_inputs.settings, longest, machine):
         for reuses_memory in (True, False) if machine.device == "cpu" else (True,):
             base = Tradeoffs(reuses_memory=reuses_memory, saves_in_background=False)
-            fitting = _with_fewest_recomputed(plan_inputs, micro_size, base, counts)
+            fitting = _fewest_checkpointed(plan_inputs, micro_size, base, counts)
             if not fitting.has_room:
                 yield fitting
                 continue
-            hastened, has_all = _hastened(plan_inputs, fitting)
-            yield hastened
+            faster, has_all = _with_speedups(plan_inputs, fitting)
+            yield faster
             is_least = fitting.plan.tradeoffs.checkpointed_layers == counts[0]
             if has_all and is_least and reuses_memory:
-                return  # nothing was given up, so no smaller micro-batch is faster
+                return  # Nothing was given up, so no smaller micro-batch is faster.
 
 
-def _recomputed_layers(plan_inputs: PlanInputs) -> range:
+def _checkpointed_layer_counts(plan_inputs: PlanInputs) -> range:
     options, ds = plan_inputs.settings.options, plan_inputs.settings.ds
     layers, asked = plan_inputs.layers, options.gradient_checkpointing
     if options.gradient_checkpointing_layers or asked is True:
@@ -89,35 +87,37 @@ def _recomputed_layers(plan_inputs: PlanInputs) -> range:
     return range(layers + 1 if is_open and plan_inputs.footprint.weights.layers else 1)
 
 
-def _with_fewest_recomputed(
+def _fewest_checkpointed(
     plan_inputs: PlanInputs, micro_size: int, base: Tradeoffs, counts: range
 ) -> Candidate:
     tile, longest = _TILE_TOKENS[plan_inputs.machine.device], plan_inputs.data.longest
     tiles = math.ceil(micro_size * longest / tile) if longest >= 2 * tile else 1
 
-    def recomputing(layers: int) -> Candidate:
+    def with_layers(layers: int) -> Candidate:
         pieces = tiles if layers else 1
         tradeoffs = replace(base, checkpointed_layers=layers, feed_forward_tiles=pieces)
-        return _sized(plan_inputs, micro_size, tradeoffs)
+        return _candidate(plan_inputs, micro_size, tradeoffs)
 
-    fewest = recomputing(counts[0])
+    fewest = with_layers(counts[0])
     if fewest.has_room or len(counts) == 1:
         return fewest
-    most = recomputing(counts[-1])
+    most = with_layers(counts[-1])
     if not most.has_room:
         is_device_short = not fewest.memory.device.fits(MARGIN[plan_inputs.machine.device])
         is_leaner = most.memory.device.peak < fewest.memory.device.peak
         return most if is_device_short and is_leaner else fewest
-    return recomputing(counts[bisect.bisect(counts, False, key=lambda n: recomputing(n).has_room)])
+    return with_layers(counts[bisect.bisect(counts, False, key=lambda n: with_layers(n).has_room)])
 
 
-def _hastened(plan_inputs: PlanInputs, candidate: Candidate) -> tuple[Candidate, bool]:
-    """With each use of spare memory that fits, and whether all did."""
+def _with_speedups(plan_inputs: PlanInputs, candidate: Candidate) -> tuple[Candidate, bool]:
+    """Apply each speed-up that fits in the spare memory, and return whether all did."""
     has_all = True
-    for wishes in _wishes(plan_inputs, candidate):
-        for wish in wishes:
+    for alternatives in _speedups(plan_inputs, candidate):
+        for change in alternatives:
             plan = candidate.plan
-            tried = _sized(plan_inputs, plan.batch.micro_size, replace(plan.tradeoffs, **wish))
+            tried = _candidate(
+                plan_inputs, plan.batch.micro_size, replace(plan.tradeoffs, **change)
+            )
             if tried.has_room:
                 candidate = tried
                 break
@@ -125,8 +125,8 @@ def _hastened(plan_inputs: PlanInputs, candidate: Candidate) -> tuple[Candidate,
     return candidate, has_all
 
 
-def _wishes(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[dict[str, Any]]]:
-    """Changes to the trade-offs. Of each list, the first that fits is taken."""
+def _speedups(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[dict[str, Any]]]:
+    """Yield lists of changes to the trade-offs. The first of each list that fits is applied."""
     plan, weights = candidate.plan, plan_inputs.footprint.weights
     is_guess = candidate.memory.rough_because
     is_affordable = not is_guess or 4 * weights.total < plan_inputs.limit * _SHARE_FOR_COPIES
@@ -134,21 +134,19 @@ def _wishes(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[dict
         if plan.sharding.shards_weights and leaves_persistence_open(plan_inputs.settings):
             yield [{"kept_parameters": weights.total // parts} for parts in (1, 2, 4, 8)]
         # A user's loss may give some weight no gradient in a step's last micro-batch.
-        may_wait = plan.sharding.stage >= 2 and not plan_inputs.is_users_module
-        if may_wait and plan_inputs.load(plan).micro_batches > 1:
+        may_defer = plan.sharding.stage >= 2 and not plan_inputs.is_users_module
+        if may_defer and plan_inputs.load(plan).micro_batches > 1:
             yield [{"reduces_once": True}]
-    # On a CPU the copy competes with training, which a save every quarter hour is not worth.
+    # On a CPU the copy competes with training, which does not pay for a save every 15 minutes.
     if plan_inputs.machine.device != "cpu" or saves_on_the_way(plan):
         yield [{"saves_in_background": True}]
 
 
-def _sized(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> Candidate:
+def _candidate(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> Candidate:
     plan = resolve(plan_inputs, micro_size, tradeoffs)
     memory = estimate(plan, plan_inputs)
-    has_room = memory.fits(MARGIN[plan_inputs.machine.device])
-    return Candidate(
-        replace(plan, memory=memory), memory, step_seconds(plan, plan_inputs), has_room
-    )
+    fits = memory.fits(MARGIN[plan_inputs.machine.device])
+    return Candidate(replace(plan, memory=memory), memory, step_seconds(plan, plan_inputs), fits)
 
 
 def _why(best: Candidate, candidates: Sequence[Candidate]) -> str | None:

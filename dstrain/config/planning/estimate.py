@@ -1,4 +1,4 @@
-"""A plan's memory, phase by phase. benchmarks/memory.py holds it to real runs."""
+"""This estimates a plan's memory by phase. benchmarks/memory.py compares it with real runs."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ _Phases = dict[str, dict[str, float]]
 # Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, assumed.
 _RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
-# Allowed for gaps, as a share of what a step allocates and frees. A CPU rank is held to it.
-_GAPS = {"cpu": 0.15, "cuda": 0.1}
-_SPARE_GAPS = 0.07  # of all that a rank holds
+# Heap fragmentation, as a share of what a step allocates and frees. A CPU rank is capped at it.
+_FRAGMENTATION = {"cpu": 0.15, "cuda": 0.1}
+_SLACK = 0.07  # further fragmentation if memory is spare, as a share of all that a rank holds
 _UNKNOWN_LENGTHS = "every example is taken to be as long as it can be"
 _CHECKPOINT_FILE_BYTES = 512 * _MIB
 _EXPORT_FILE_BYTES = 2 * 10**9
@@ -32,49 +32,49 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
     device = _training(plan, on_device, activations, load, weights)
     if plan_inputs.settings.evaluates:
         evaluating = _evaluating(plan, on_device, activations, load, plan_inputs.data)
-        device["evaluation"] = _added(_resting(on_device), evaluating)
-    host = {phase: _resting(offloaded) for phase in device}
-    for phase, usage in _moving_files(plan, weights, machine).items():
+        device["evaluation"] = _added(_between_steps(on_device), evaluating)
+    host = {phase: _between_steps(offloaded) for phase in device}
+    for phase, usage in _file_io(plan, weights, machine).items():
         host[phase] = _added(host[phase], usage)
 
     if plan.tradeoffs.reuses_memory:
         for usage in device.values():
-            freed = sum(usage.values()) - sum(_resting(on_device).values())
-            usage["allocator"] = _GAPS[machine.device] * max(0, freed)
+            freed = sum(usage.values()) - sum(_between_steps(on_device).values())
+            usage["allocator"] = _FRAGMENTATION[machine.device] * max(0, freed)
     runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.sharding.stage)
     if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
         device_pool, host_pool = _pool(merged, runtime, plan_inputs.limit), None
         if plan.tradeoffs.reuses_memory:
-            device_pool = _with_spare_gaps(device_pool)
+            device_pool = _with_slack(device_pool)
     else:
         context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
         device_pool = _pool(device, context, plan_inputs.limit)
         host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
         host_pool = replace(host_pool, mapped=host_pool.phases["loading"]["files"])
+    frozen_bytes = weights.stored_frozen * (2 if plan.casts_weights else 4)
     return Memory(
         device=device_pool,
         host=host_pool,
         model_states=round(on_device.total + offloaded.total),
         checkpoint_bytes=_checkpoint_bytes(plan, weights),
-        other_disk_bytes=_other_disk_bytes(plan, weights),
+        other_disk_bytes=_export_bytes(plan, weights) + frozen_bytes,
         rough_because=activations.untraced_because or (_UNKNOWN_LENGTHS if load.is_bound else None),
     )
 
 
-def _with_spare_gaps(pool: Pool) -> Pool:
-    """Pages that a CPU rank gives back must be faulted in again, so spare memory goes to gaps."""
-    if pool.fullness * (1 + _SPARE_GAPS) * (1 + MARGIN["cpu"]) > 1:
+def _with_slack(pool: Pool) -> Pool:
+    """Allow more heap fragmentation if memory is spare, since trimming costs page faults."""
+    if pool.fullness * (1 + _SLACK) * (1 + MARGIN["cpu"]) > 1:
         return pool
     phases = {
-        phase: {**usage, "allocator": usage["allocator"] + round(_SPARE_GAPS * pool.total(phase))}
+        phase: {**usage, "allocator": usage["allocator"] + round(_SLACK * pool.total(phase))}
         for phase, usage in pool.phases.items()
     }
     return replace(pool, phases=phases)
 
 
-def _resting(states: States) -> dict[str, float]:
-    """What is there between steps."""
+def _between_steps(states: States) -> dict[str, float]:
     return {
         "weights": states.weights + states.kept,
         "optimizer": states.optimizer,
@@ -100,10 +100,10 @@ def _training(
             "logits": logits,
         }
 
-    # The first update is what makes the optimizer's moments.
+    # The optimizer's moments do not exist until the first update.
     owners = plan.mesh.data.size if plan.sharding.stage else 1
-    unmade = min(states.optimizer, 4 * moments(plan.options) * weights.trained / owners)
-    first = forward(*load.first_step) | {"optimizer": -unmade}
+    unallocated = min(states.optimizer, 4 * moments(plan.options) * weights.trained / owners)
+    first = forward(*load.first_step) | {"optimizer": -unallocated}
     most_tokens = max(load.tokens, load.first_step[0])
     phases: _Phases = {
         "forward": max(forward(load.tokens, load.targets), first, key=lambda u: sum(u.values())),
@@ -116,13 +116,13 @@ def _training(
         "saving": {},
     }
     loading = {"loading": {"weights": states.weights}}
-    return loading | {phase: _added(_resting(states), more) for phase, more in phases.items()}
+    return loading | {phase: _added(_between_steps(states), more) for phase, more in phases.items()}
 
 
 def _evaluating(
     plan: Plan, states: States, activations: Activations, load: Load, data: DataShape
 ) -> dict[str, float]:
-    """Nothing is kept for a backward pass, but the rows may be longer."""
+    """Return evaluation's memory: it saves no activations, but its rows may be longer."""
     longest, size = data.longest_in_evaluation, plan.options.per_device_eval_batch_size
     tokens = size * longest if size else max(plan.batch.micro_size * data.longest, longest)
     targets = tokens if activations.logit_rows else round(tokens * load.share_of_targets)
@@ -136,42 +136,40 @@ def _evaluating(
 def _activation_bytes(
     plan: Plan, activations: Activations, weights: Weights, tokens: int
 ) -> tuple[float, float]:
-    """What a forward pass keeps, and what a layer needs for a moment beyond that."""
-    recomputed = min(1.0, plan.tradeoffs.checkpointed_layers / max(1, weights.layers))
-    kept = (1 - recomputed) * activations.layers + recomputed * activations.layer_inputs
+    """Return the bytes saved for the backward pass, and a layer's temporary bytes on top."""
+    checkpointed = min(1.0, plan.tradeoffs.checkpointed_layers / max(1, weights.layers))
+    kept = (1 - checkpointed) * activations.layers + checkpointed * activations.layer_inputs
     # Autocast caches its copies of trained weights; those of frozen ones go with the activations.
-    copies = activations.weight_copies * (1 - recomputed * (1 - weights.trained / weights.total))
+    frozen = 1 - weights.trained / weights.total
+    copies = activations.weight_copies * (1 - checkpointed * frozen)
     working = activations.working
-    if recomputed:
+    if checkpointed:
         untiled = 1 - 1 / plan.tradeoffs.feed_forward_tiles
         saved = untiled * activations.feed_forward / (activations.one_layer or 1)
-        # The layers that keep their activations have let go of them by the time that one reruns.
-        freed = (1 - recomputed) * activations.layers
-        working = max(
-            working * (1 - saved), (working + activations.one_layer) * (1 - saved) - freed
-        )
+        # The other layers have freed their activations by the time that a checkpointed one reruns.
+        freed = (1 - checkpointed) * activations.layers
+        rerun = (working + activations.one_layer) * (1 - saved) - freed
+        working = max(working * (1 - saved), rerun)
     return (kept + activations.outside) * tokens + copies, working * tokens
 
 
 def _unreduced(plan: Plan, weights: Weights) -> int:
-    """Whole gradients that wait for the step's last micro-batch, beside a layout's own."""
+    """Return the extra bytes of full gradients held until the step's last micro-batch."""
     is_beside_buckets = not plan.sharding.stage and plan.mesh.data.size > 1
     return 4 * weights.trained if plan.tradeoffs.reduces_once or is_beside_buckets else 0
 
 
-def _moving_files(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
-    """What reading the model and writing checkpoints take on the host."""
+def _file_io(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
+    """Return the host memory that loading the model and writing checkpoints take."""
     width = 2 if plan.casts_weights else 4
-    staged = (
-        width * weights.total if machine.device != "cpu" and not plan.sharding.shards_weights else 0
-    )
+    is_staged = machine.device != "cpu" and not plan.sharding.shards_weights
     # A machine holds a mapped file once, though it counts in full in each rank's resident size.
     is_by_process = machine.device == "cpu" and plan.options.memory_limit
     mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
     share = _checkpoint_bytes(plan, weights) / plan.mesh.data.size
     exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
     phases: _Phases = {
-        "loading": {"weights": staged, "files": mapped},
+        "loading": {"weights": width * weights.total if is_staged else 0, "files": mapped},
         "saving": {"files": max(min(share, _CHECKPOINT_FILE_BYTES), exported)},
     }
     if plan.tradeoffs.saves_in_background and saves_on_the_way(plan):
@@ -180,12 +178,11 @@ def _moving_files(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
 
 
 def saves_on_the_way(plan: Plan) -> bool:
-    """Whether the options ask for a save before the last step."""
+    """Return whether the options ask for a save before the last step."""
     options = plan.options
     by_steps = options.save_steps and options.save_steps < plan.total_steps
-    by_epochs = options.save_strategy == "epoch" and (
-        options.max_steps or options.num_train_epochs > 1
-    )
+    may_span_epochs = options.max_steps or options.num_train_epochs > 1
+    by_epochs = options.save_strategy == "epoch" and may_span_epochs
     return bool(by_steps or by_epochs or options.save_interval)
 
 
@@ -198,10 +195,6 @@ def _export_bytes(plan: Plan, weights: Weights) -> int:
     return exported * (4 if plan.precision == "fp32" else 2)
 
 
-def _other_disk_bytes(plan: Plan, weights: Weights) -> int:
-    return _export_bytes(plan, weights) + weights.stored_frozen * (2 if plan.casts_weights else 4)
-
-
 def _added(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
     total = Counter(one)
     total.update(other)
@@ -209,7 +202,7 @@ def _added(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, fl
 
 
 def _pool(phases: _Phases, runtime: int, limit: int | None) -> Pool:
-    def whole(usage: Mapping[str, float]) -> Usage:
+    def rounded(usage: Mapping[str, float]) -> Usage:
         return {part: round(usage.get(part, 0)) for part in PARTS} | {"runtime": runtime}
 
-    return Pool({phase: whole(usage) for phase, usage in phases.items()}, limit)
+    return Pool({phase: rounded(usage) for phase, usage in phases.items()}, limit)

@@ -1,4 +1,4 @@
-"""What planning needs to know of the machine, the model, the data and the run so far."""
+"""These are the facts about the machine, the model, the data and the run that planning uses."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -42,13 +42,13 @@ class ModelShape:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "ModelShape | None":
-        """The largest sizes anywhere in a Hugging Face config; None if it names no width."""
+        """Return the largest sizes anywhere in a Hugging Face config, or None without a width."""
         width = max(_sizes(config, _WIDTH_KEYS), default=None)
         return cls(width, max(_sizes(config, _DEPTH_KEYS), default=1)) if width else None
 
     @classmethod
     def from_parameters(cls, shapes: Iterable[Sequence[int]]) -> "ModelShape":
-        """The shape of a transformer with as wide a matrix, and as many weights, as a module."""
+        """Return the shape of a transformer with the same width and weight count as a module."""
         # A matrix's shorter side is the width; the longer may be a vocabulary.
         matrices = [(shape[0], shape[1]) for shape in shapes if len(shape) >= 2] or [(1, 1)]
         width = max(map(min, matrices))
@@ -65,12 +65,12 @@ class DataShape:
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come, in terms that hold on any layout."""
+    """A position says how far a run has come, independently of the layout."""
 
     step: int = 0
     epoch: int = 0
     offset: int = 0  # examples taken from this epoch
-    streams: Sequence[Any] = ()  # where each stream reads on from
+    streams: Sequence[Any] = ()  # where each stream resumes
 
 
 def _sizes(config: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[int]:

@@ -1,41 +1,41 @@
-"""What an estimate needs to know of a model at work on its data."""
+"""A footprint gives the memory estimate a model's weights, activations and token counts."""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from dstrain.config.planning.batch import Batch
 from dstrain.config.planning.facts import DataShape, ModelShape
 
 # A transformer layer keeps about this many vectors of the hidden size for each token.
 _VECTORS_PER_LAYER = 24
-_VECTORS_IN_FEED_FORWARD = 14
+_VECTORS_IN_MLP = 14
 _VECTORS_OUTSIDE_LAYERS = 4
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Counted in elements."""
+    """These are the sizes of a model's weights, in elements unless a name says bytes."""
 
     total: int
     trained: int
-    largest: int  # the tensor; often the embedding
+    largest: int  # the largest tensor, often the embedding
     largest_trained: int
-    file_bytes: int = 0  # that loading maps into memory
-    stored_frozen: int = 0  # that a checkpoint holds, because the hub does not
-    layers: int = 0  # that can recompute their activations
+    file_bytes: int = 0  # memory-mapped during loading
+    stored_frozen: int = 0  # frozen weights that a checkpoint must hold, as the hub lacks them
+    layers: int = 0  # those that support activation checkpointing
 
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes for each token of a micro-batch, unless a field says otherwise."""
+    """These are bytes per token of a micro-batch, unless a field says otherwise."""
 
-    layers: float  # kept by all of them for the backward pass
-    layer_inputs: float  # kept instead, if all recompute
+    layers: float  # saved by all layers for the backward pass
+    layer_inputs: float  # saved instead, if all layers use activation checkpointing
     one_layer: float
-    feed_forward: float  # the part of that which tiles divide
-    outside: float  # kept before and after the layers
-    working: float  # needed for a moment, beyond what is kept
+    feed_forward: float  # the MLP's part of one_layer, which a tiled MLP divides
+    outside: float  # saved before and after the layers
+    working: float  # temporary, on top of what is saved
     logits: float = 0  # for each target
     logit_rows: int | None = None  # the most targets whose logits exist at once
     weight_copies: int = 0  # bytes in all: autocast's copies of the layers' weights
@@ -46,15 +46,13 @@ class Activations:
         return self.logits * min(targets, self.logit_rows or targets)
 
     @classmethod
-    def by_rule_of_thumb(
-        cls, model: ModelShape, element_bytes: int, why: str | None
-    ) -> "Activations":
+    def by_rule_of_thumb(cls, model: ModelShape, element_bytes: int, why: str | None) -> Self:
         vector = model.hidden_size * element_bytes
         return cls(
             layers=model.num_layers * _VECTORS_PER_LAYER * vector,
             layer_inputs=model.num_layers * vector,
             one_layer=_VECTORS_PER_LAYER * vector,
-            feed_forward=_VECTORS_IN_FEED_FORWARD * vector,
+            feed_forward=_VECTORS_IN_MLP * vector,
             outside=_VECTORS_OUTSIDE_LAYERS * vector,
             working=_VECTORS_PER_LAYER * vector / 2,
             untraced_because=why,
@@ -63,15 +61,15 @@ class Activations:
 
 @dataclass(frozen=True)
 class Load:
-    """A rank's work in a step, at its heaviest."""
+    """A load is a rank's work in its heaviest step."""
 
     tokens: int  # in its fullest micro-batch, with any padding
-    targets: int  # in the same
+    targets: int  # in that micro-batch
     micro_batches: int
-    step_tokens: int  # in all of them
-    # The tokens and targets of a short run's first step, which the first two then leave out.
+    step_tokens: int  # in all of its micro-batches
+    # The tokens and targets of a short run's first step, left out of `tokens` and `targets`.
     first_step: tuple[int, int] = (0, 0)
-    is_bound: bool = False  # the examples' lengths are not known
+    is_bound: bool = False  # an upper bound, since the examples' lengths are not known
 
     @property
     def share_of_targets(self) -> float:
@@ -79,8 +77,8 @@ class Load:
         return targets / tokens
 
     @classmethod
-    def at_most(cls, batch: Batch, longest: int) -> "Load":
-        """As if every example were the longest."""
+    def at_most(cls, batch: Batch, longest: int) -> Self:
+        """Return the load if every example were as long as the longest."""
         per_rank = math.ceil(batch.global_size / batch.data_size)
         tokens = min(batch.micro_size, per_rank) * longest
         return cls(tokens, tokens, math.ceil(per_rank / batch.micro_size), per_rank * longest)
@@ -97,7 +95,7 @@ class Footprint(Protocol):
 
 @dataclass(frozen=True)
 class RoughFootprint:
-    """For a model that is known only by its shape."""
+    """This is the footprint of a model that is known only by its shape."""
 
     weights: Weights
     model: ModelShape

@@ -1,4 +1,4 @@
-"""The stages and offload devices that a config's "auto" may stand for."""
+"""A layout is a ZeRO stage with offload devices. This lists those that "auto" may stand for."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ CHOSEN = "chosen to fit"
 
 
 def layouts(settings: Settings, machine: Machine) -> list[Settings]:
-    """The same settings with each allowed layout written in, the least sharded first."""
+    """Return a copy of the settings for each allowed layout, the least sharded first."""
     ds = settings.ds
     if ds is None:
         return [settings]
@@ -23,7 +23,7 @@ def layouts(settings: Settings, machine: Machine) -> list[Settings]:
         choices = (_devices(ds, what, stage, machine) for what in LOWEST_STAGE_TO_OFFLOAD)
         for optimizer, param in itertools.product(*choices):
             if param == "cpu" and optimizer == "none":
-                continue  # the weights would go, and their larger state stay
+                continue  # This would offload the weights and keep the larger optimizer state.
             chosen = ds.copy()
             chosen.fill(f"{ZERO}.stage", stage, CHOSEN)
             for what, device in (("optimizer", optimizer), ("param", param)):
@@ -35,7 +35,7 @@ def layouts(settings: Settings, machine: Machine) -> list[Settings]:
 
 
 def with_any_layout(settings: Settings, machine: Machine) -> Settings:
-    """As if `--ds_config auto` had been given, with all that decides the result kept."""
+    """Return the settings as with `--ds_config auto`, keeping all that decides the result."""
     ds = settings.ds.copy() if settings.ds else automatic()
     ds.tree[ZERO] = automatic().tree[ZERO]
     may_shard = machine.has_deepspeed and not OPTIMIZERS[settings.options.optim].needs_full_tensors
@@ -52,13 +52,13 @@ def _stages(settings: Settings, ds: DSConfig, machine: Machine) -> Iterator[int]
     for what, stage in LOWEST_STAGE_TO_OFFLOAD.items():
         if device := ds.offload_device(what):
             lowest = max(lowest, 3 if device == "nvme" else stage)
-    # DeepSpeed refuses fp16 on most processors.
+    # DeepSpeed refuses fp16 on most CPUs.
     is_refused = settings.precision == "fp16" and machine.device == "cpu" and not lowest
     yield from [0] if settings.backend == "ddp" or is_refused else range(lowest, 4)
 
 
 def _devices(ds: DSConfig, what: str, stage: int, machine: Machine) -> list[str | None]:
-    """None stands for a device that is not left open."""
+    """Return the offload devices to try, or [None] if the config does not say "auto"."""
     if ds.get(f"{ZERO}.offload_{what}.device") != AUTO:
         return [None]
     # Offloading from a CPU frees nothing, and stage 2 offloads with less memory than stage 1.

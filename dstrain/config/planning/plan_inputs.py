@@ -1,4 +1,4 @@
-"""Everything that a plan is made from."""
+"""PlanInputs holds everything that a plan is made from."""
 
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ class PlanInputs:
 
     @property
     def global_batch(self) -> tuple[int, str]:
-        """The examples in a step, and why."""
+        """Return the global batch size and where it comes from."""
         return global_batch_size(self.settings, self.machine.mesh.data.size, self.kept_batch_size)
 
     @property
@@ -34,12 +34,12 @@ class PlanInputs:
 
     @property
     def layers(self) -> int:
-        """That can recompute; of an encoder and a decoder, the deeper one's."""
+        """Return the layers that can be checkpointed; of an encoder-decoder, the deeper side's."""
         return self.footprint.weights.layers or self.model.num_layers
 
     @property
     def limit(self) -> int:
-        """The bytes that a rank may use on its device."""
+        """Return the bytes that a rank may use on its device."""
         return self.settings.options.memory_limit or self.machine.memory_per_rank
 
     def load(self, plan: Plan) -> Load:

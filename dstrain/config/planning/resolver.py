@@ -1,4 +1,4 @@
-"""The second half of resolving: sizes in, a plan and a DeepSpeed config without "auto" out."""
+"""Once sizes are known, the resolver makes a plan and fills in the config's "auto" values."""
 
 import math
 from collections.abc import Iterator
@@ -17,21 +17,18 @@ from dstrain.config.schedule_kinds import SCHEDULES
 from dstrain.config.values import parse_scalar
 from dstrain.core.errors import UserError
 
-# Where "auto" is a value that DeepSpeed itself understands.
+# DeepSpeed itself understands "auto" at these keys.
 DEEPSPEEDS_OWN_AUTO = (
     "data_types.keep_in_fp32_modules",
     "pipeline.stages",
     *(f"expert_parallel.{key}" for key in ("score_apply", "combine_impl", "row_weighting_impl")),
     *(f"expert_parallel.{key}" for key in ("score_func", "top_k", "routed_scaling_factor")),
 )
-_PERSISTENCE = (
-    f"{ZERO}.stage3_param_persistence_threshold",
-    f"{ZERO}.stage3_model_persistence_threshold",
-)
+_PERSISTENCE = [f"{ZERO}.stage3_{what}_persistence_threshold" for what in ("param", "model")]
 
 
 def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> Plan:
-    """The plan of one layout. Pure: it reads no file, starts no process, changes no argument."""
+    """Return the plan for one layout, without reading files or changing the arguments."""
     settings, model = plan_inputs.settings, plan_inputs.model
     options, steps = settings.options, plan_inputs.total_steps
     global_size, batch_origin = plan_inputs.global_batch
@@ -57,20 +54,18 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
     _fill_optimizer(ds, plan, settings)
     _fill_scheduler(ds, plan, settings)
     fill_zero_sizes(ds, model, plan)
-    _suit_the_engine(ds, plan)
-    _leave_the_rest_to_deepspeed(ds)
+    _set_engine_requirements(ds, plan)
+    _drop_remaining_auto(ds)
     notices = (*plan.notices, *ds.notices)
     return replace(plan, ds=ds, sharding=Sharding.of(ds, plan.backend), notices=notices)
 
 
 def _fill_batch(ds: DSConfig, plan: Plan, settings: Settings, origin: str) -> None:
-    batch = plan.batch
+    batch, size = plan.batch, plan.batch.global_size
     ds.pop("dstrain")
-    if batch.capacity != batch.global_size:
-        ds.set(TRUE_BATCH_KEY, batch.global_size, origin)
-        origin = (
-            f"DeepSpeed needs the product of the next two; a step still has {batch.global_size}"
-        )
+    if batch.capacity != size:
+        ds.set(TRUE_BATCH_KEY, size, origin)
+        origin = f"DeepSpeed needs the product of the next two; a step still has {size}"
     ds.rewrite("train_batch_size", batch.capacity, origin)
     micro_origin = settings.origins.get("per_device_train_batch_size", "chosen to fit")
     ds.fill("train_micro_batch_size_per_gpu", batch.micro_size, micro_origin)
@@ -91,10 +86,8 @@ def _fill_precision(ds: DSConfig, plan: Plan, settings: Settings) -> None:
 
     weights = next((name for name in ("bf16", "fp16") if ds.get(f"{name}.enabled")), "fp32")
     spellings = {"bf16": "bf16 bfloat16", "fp16": "fp16 float16 half", "fp32": "fp32 float32 float"}
-    if (dtype := ds.literal("data_types.param_dtype")) not in (
-        None,
-        *spellings[weights].split(),
-    ):
+    dtype = ds.literal("data_types.param_dtype")
+    if dtype is not None and dtype not in spellings[weights].split():
         raise disagreement(ds, [f"data_types.param_dtype is {dtype}, but weights are {weights}"])
 
 
@@ -114,9 +107,9 @@ def _fill_optimizer(ds: DSConfig, plan: Plan, settings: Settings) -> None:
     linked = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
     for key, option in linked.items():
         if (value := getattr(options, option)) is not None:
-            _state(ds, f"optimizer.params.{key}", value, settings.origin(option))
+            _set_typed(ds, f"optimizer.params.{key}", value, settings.origin(option))
     for key, value in options.optim_args.items():
-        _state(ds, f"optimizer.params.{key}", value, "--optim_args")
+        _set_typed(ds, f"optimizer.params.{key}", value, "--optim_args")
 
 
 def _fill_scheduler(ds: DSConfig, plan: Plan, settings: Settings) -> None:
@@ -134,16 +127,15 @@ def _fill_scheduler(ds: DSConfig, plan: Plan, settings: Settings) -> None:
         kind.peak_key: (options.learning_rate, settings.origin("learning_rate")),
         kind.warmup_key: (warmup, warmup_origin),
         kind.total_key: (plan.total_steps, "the length of the run"),
-    } | {
-        key: (value, "--lr_scheduler_kwargs") for key, value in options.lr_scheduler_kwargs.items()
     }
+    values |= {key: (x, "--lr_scheduler_kwargs") for key, x in options.lr_scheduler_kwargs.items()}
     if ds.get("scheduler.params.warmup_min_lr") == AUTO:
         values.setdefault("warmup_min_lr", (0, "warm-up starts from 0"))
     if options.lr_scheduler_type == "OneCycle":
         values.setdefault("cycle_min_lr", (options.learning_rate / 10, "a tenth of the peak"))
     for key, (value, origin) in values.items():
         if key:
-            _state(ds, f"scheduler.params.{key}", value, origin)
+            _set_typed(ds, f"scheduler.params.{key}", value, origin)
 
 
 def _step_conflicts(ds: DSConfig, plan: Plan, warmup: int) -> Iterator[str]:
@@ -158,8 +150,8 @@ def _step_conflicts(ds: DSConfig, plan: Plan, warmup: int) -> Iterator[str]:
             yield f"scheduler.params.{key} is {written}, but {flag} comes to {steps} steps"
 
 
-def _state(ds: DSConfig, path: str, value: object, origin: str) -> None:
-    """Make a key of an untyped section say what will be used, and in the right type."""
+def _set_typed(ds: DSConfig, path: str, value: object, origin: str) -> None:
+    """Set a key of a `params` section to the value that will be used, in its proper type."""
     written = ds.literal(path)
     if parse_scalar(written) != value:
         ds.rewrite(path, value, origin)
@@ -167,8 +159,8 @@ def _state(ds: DSConfig, path: str, value: object, origin: str) -> None:
         ds.set(path, value, ds.name)
 
 
-def _suit_the_engine(ds: DSConfig, plan: Plan) -> None:
-    """Settings that the way dstrain drives the engine needs. None changes what is learnt."""
+def _set_engine_requirements(ds: DSConfig, plan: Plan) -> None:
+    """Set the keys that dstrain's training loop depends on. None changes the result."""
     if plan.backend != "deepspeed":
         return
 
@@ -181,10 +173,8 @@ def _suit_the_engine(ds: DSConfig, plan: Plan) -> None:
     ds.rewrite("zero_allow_untested_optimizer", True, "dstrain has checked the optimizer")
     ds.rewrite("zero_force_ds_cpu_optimizer", False, "dstrain picks the optimizer's kernel")
     turn_off("prescale_gradients", "ZeRO scales gradients as it reduces them")
-    for direction in ("read", "write"):
-        turn_off(
-            f"{ZERO}.offload_optimizer.pipeline_{direction}", "saving swaps in a group at a time"
-        )
+    for key in ("pipeline_read", "pipeline_write"):
+        turn_off(f"{ZERO}.offload_optimizer.{key}", "saving swaps in a group at a time")
     if ds.stage == 1:
         turn_off(f"{ZERO}.overlap_comm", f"stage 1 cannot overlap when {varying}")
     if plan.mesh.data.size % (ds.literal(f"{ZERO}.zero_hpz_partition_size") or 1):
@@ -198,7 +188,7 @@ def quantised_collectives(ds: DSConfig) -> list[str]:
     return [path for kind in kinds if ds.literal(path := f"{ZERO}.zero_quantized_{kind}")]
 
 
-def _leave_the_rest_to_deepspeed(ds: DSConfig) -> None:
+def _drop_remaining_auto(ds: DSConfig) -> None:
     for path, value in list(leaves(ds.tree)):
         if path in DEEPSPEEDS_OWN_AUTO:
             continue
@@ -210,26 +200,24 @@ def _leave_the_rest_to_deepspeed(ds: DSConfig) -> None:
 
 
 def leaves_persistence_open(settings: Settings) -> bool:
-    """Whether dstrain may say which weights ZeRO-3 leaves gathered."""
+    """Return whether dstrain may choose which weights ZeRO-3 leaves gathered."""
     ds = settings.ds
     return bool(ds and all(ds.literal(path) is None for path in _PERSISTENCE))
 
 
 def fill_zero_sizes(ds: DSConfig, model: ModelShape, plan: Plan) -> None:
-    for path in _PERSISTENCE if plan.tradeoffs.kept_parameters else ():
-        ds.fill(path, plan.tradeoffs.kept_parameters, "the weights that fit, left gathered")
-    width = model.hidden_size
+    if kept := plan.tradeoffs.kept_parameters:
+        for path in _PERSISTENCE:
+            ds.fill(path, kept, "the weights that fit, left gathered")
+    width, squared = model.hidden_size, f"hidden size {model.hidden_size}, squared"
     swap_folder = str(Path(plan.options.output_dir or ".", "offload"))
     rules = {
-        "reduce_bucket_size": (width**2, f"hidden size {width}, squared"),
-        "stage3_prefetch_bucket_size": (int(0.9 * width**2), f"0.9 x hidden size {width}, squared"),
+        "reduce_bucket_size": (width**2, squared),
+        "stage3_prefetch_bucket_size": (int(0.9 * width**2), f"0.9 x {squared}"),
         "stage3_param_persistence_threshold": (10 * width, f"10 x hidden size {width}"),
         "allgather_bucket_size": (500_000_000, "DeepSpeed's default"),
         "stage3_max_live_parameters": (1_000_000_000, "DeepSpeed's default"),
-        "stage3_max_reuse_distance": (
-            16 * width**2,
-            f"about a layer: 16 x hidden size {width}, squared",
-        ),
+        "stage3_max_reuse_distance": (16 * width**2, f"about a layer: 16 x {squared}"),
         "sub_group_size": (100_000_000, "bounds the optimizer's temporary copy to 400 MB"),
         "stage3_gather_16bit_weights_on_model_save": (False, "dstrain exports without a gather"),
     }

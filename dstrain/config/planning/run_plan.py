@@ -1,4 +1,4 @@
-"""A plan: every decision about a run, made before any weight is loaded."""
+"""A plan holds every decision about a run, and is made before any weight is loaded."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -23,7 +23,7 @@ _SIZES = {
 
 @dataclass(frozen=True)
 class Sharding:
-    """The defaults describe DDP, which shards nothing. Sizes are in elements."""
+    """This says how ZeRO shards a run; the defaults describe DDP. Sizes are in elements."""
 
     stage: int = 0  # ZeRO's
     optimizer_offload: str | None = None  # "cpu" or "nvme"
@@ -70,11 +70,11 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Tradeoffs:
-    """How memory and time are traded for each other. None of it changes what is learnt."""
+    """These settings trade memory against time. None of them changes the result."""
 
-    checkpointed_layers: int = 0  # the first this many recompute their activations
-    feed_forward_tiles: int = 1  # the pieces in which those layers run their feed-forward part
-    reduces_once: bool = False  # ZeRO-2 and 3 hold whole gradients until a step's last micro-batch
+    checkpointed_layers: int = 0  # the first this many use activation checkpointing
+    feed_forward_tiles: int = 1  # the tiles in which those layers run their MLP
+    reduces_once: bool = False  # ZeRO-2 and 3 hold full gradients until a step's last micro-batch
     kept_parameters: int = 0  # the elements that ZeRO-3 leaves gathered all through a step
     reuses_memory: bool = True  # a CPU rank keeps what it frees, instead of giving it back
     saves_in_background: bool = True  # a checkpoint is copied, and written while training goes on
@@ -107,13 +107,13 @@ class Plan:
 
     @property
     def evaluation_limit(self) -> int | None:
-        """The most examples of a data set that an evaluation during training takes."""
+        """Return the most examples of a data set that an evaluation in training uses, or None."""
         batches = 1 if self.options.fast_dev_run else self.options.max_eval_batches
         return batches and batches * self.batch.global_size
 
     @property
     def rate_factor(self) -> float:
-        """What the learning rate is scaled by, for the size of the global batch."""
+        """Return the factor that scales the learning rate to the global batch size."""
         size, power = self.batch.global_size, 0.5 if self.options.lr_scaling == "sqrt" else 1.0
         return float((size / (self.options.lr_reference_batch_size or size)) ** power)
 

@@ -1,10 +1,10 @@
-"""The first half of resolving: all that can be settled without the model or the data."""
+"""Settings hold what can be decided before the model and the data are opened."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dstrain.config.consistency import check_consistency
-from dstrain.config.ds.adoption import TRUE_BATCH_KEY, adopt
+from dstrain.config.ds.adoption import adopt
 from dstrain.config.ds.ds_config import DSConfig
 from dstrain.config.ds.features import screen_features
 from dstrain.config.ds.legacy import translate
@@ -30,12 +30,8 @@ class Settings:
     def origin(self, option: str) -> str:
         return self.origins.get(option, f"the default of --{option}")
 
-    @property
-    def batch_is_rounded(self) -> bool:
-        return bool(self.ds and self.ds.literal(TRUE_BATCH_KEY))
-
     def with_defaults(self, defaults: dict[str, Any], origin: str) -> "Settings":
-        """Set those options that neither the user nor the config gave."""
+        """Return a copy with these values for options that neither user nor config gave."""
         unset = {name: value for name, value in defaults.items() if name not in self.origins}
         origins = self.origins | dict.fromkeys(unset, origin)
         return replace(self, options=self.options.with_options(unset), origins=origins)
@@ -44,14 +40,18 @@ class Settings:
 def settle(
     options: RunConfig, written: DSConfig | None, machine: Machine, has_eval_data: bool = False
 ) -> Settings:
-    """Reconcile the options with a DeepSpeed config. Pure: neither argument is changed."""
+    """Reconcile the options with a DeepSpeed config, without changing either argument."""
     origins = {name: f"--{name}" for name in options.model_fields_set}
     notices: list[str] = []
     ds = checked(written) if written else None
     if ds:
         options, sources = adopt(ds, options)
         origins |= {option: f"{path} in {ds.name}" for option, path in sources.items()}
-        options = _with_deepspeeds_accumulation(options, ds, origins)
+        # To DeepSpeed, a micro-batch size with no other batch number means no accumulation.
+        is_alone = not (options.global_batch_size or options.gradient_accumulation_steps)
+        key = "gradient_accumulation_steps"
+        if is_alone and ds.literal("train_micro_batch_size_per_gpu") and not ds.get(key):
+            options, origins[key] = options.with_options({key: 1}), "DeepSpeed's default"
         notices += ds.notices
     evaluates = has_eval_data or options.eval_dataset is not None or bool(options.validation_split)
     check_consistency(options, evaluates)
@@ -70,18 +70,6 @@ def settle(
     precision = _choose_precision(options, ds, machine)
     options = _with_optimizer_defaults(options)
     return Settings(options, backend, precision, ds, origins, tuple(notices), evaluates)
-
-
-def _with_deepspeeds_accumulation(
-    options: RunConfig, ds: DSConfig, origins: dict[str, str]
-) -> RunConfig:
-    """To DeepSpeed, a micro-batch size with no other batch number means no accumulation."""
-    alone = not (options.global_batch_size or options.gradient_accumulation_steps)
-    key = "gradient_accumulation_steps"
-    if alone and ds.literal("train_micro_batch_size_per_gpu") and not ds.get(key):
-        origins[key] = "DeepSpeed's default"
-        return options.with_options({key: 1})
-    return options
 
 
 def _with_optimizer_defaults(options: RunConfig) -> RunConfig:
@@ -132,7 +120,7 @@ def checked(written: DSConfig) -> DSConfig:
     ds = written.copy()
     problems = translate(ds)
     mistyped = check_keys(ds)
-    problems += mistyped or screen_features(ds)  # screening relies on the types
+    problems += mistyped or screen_features(ds)  # Screening relies on valid types.
     if problems:
         raise UserError.listing(f"{ds.name} cannot be run as it is", problems)
     return ds

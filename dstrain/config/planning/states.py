@@ -1,4 +1,4 @@
-"""Where a layout keeps the weights, their gradients and the optimizer's state, in bytes a rank."""
+"""This counts the bytes of weights, gradients and optimizer state that each rank holds."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ _ONE_MORE_MOMENT = {
     "momentum": ("sgd", "rmsprop"),
     "centered": ("rmsprop",),
 }
-_LEAST_OF_A_MATRIX = 1 / 100  # as a share of the model, a threshold that few matrices exceed
+_LARGE_MATRIX_SHARE = 1 / 100  # as a share of the model, a threshold that few matrices exceed
 _NVME_BUFFERS = 4  # DeepSpeed's default; each holds a sub-group of one kind of state
 
 
@@ -21,12 +21,12 @@ _NVME_BUFFERS = 4  # DeepSpeed's default; each holds a sub-group of one kind of 
 class States:
     weights: float = 0
     optimizer: float = 0  # with the fp32 master weights, and any moving average
-    gradients: float = 0  # that a backward pass fills and the update frees
-    gradient_store: float = 0  # that is never freed
-    buckets: float = 0  # likewise
-    kept: float = 0  # ZeRO-3's whole weights: those that stay,
-    gathered: float = 0  # and those that come and go during a pass
-    passing: float = 0  # gradients on their way to be summed, as a backward pass ends
+    gradients: float = 0  # filled by the backward pass and freed by the update
+    gradient_store: float = 0  # gradient buffers that are never freed
+    buckets: float = 0  # communication buckets, which are never freed either
+    kept: float = 0  # weights that ZeRO-3 leaves gathered
+    gathered: float = 0  # weights that ZeRO-3 gathers and releases during a pass
+    passing: float = 0  # gradients waiting to be reduced as a backward pass ends
     update: float = 0  # the optimizer's temporary copies
 
     @property
@@ -35,14 +35,12 @@ class States:
 
 
 def states_of(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
-    """Those on the device, and those offloaded to the host."""
+    """Return the model states on the device, and those offloaded to the host."""
     if not plan.sharding.stage:
         return _replicated(plan, weights, device), States()
-    return (
-        _stage_3(plan, weights)
-        if plan.sharding.stage == 3
-        else _stages_1_and_2(plan, weights, device)
-    )
+    if plan.sharding.stage == 3:
+        return _stage_3(plan, weights)
+    return _stages_1_and_2(plan, weights, device)
 
 
 def moments(options: RunConfig) -> int:
@@ -79,21 +77,20 @@ def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, 
     is_offloaded = plan.sharding.optimizer_offload
     on_device = States(
         weights=width * weights.total,
-        optimizer=_optimizer_bytes(plan) * share,
+        optimizer=_optimizer_bytes_per_weight(plan) * share,
         gradients=summed * (trained if plan.sharding.stage == 1 else share),
         buckets=summed * bucket * (2 if plan.sharding.overlaps_communication else 1),
         passing=(width + summed) * weights.largest_trained,
         update=max(4 * share, 8 * min(share, weights.largest_trained)),  # a norm is taken in fp64
     )
-    if (
-        plan.sharding.stage == 1 and summed > width and not is_offloaded
-    ):  # DeepSpeed's BF16_Optimizer
+    # In this case DeepSpeed uses its BF16_Optimizer.
+    if plan.sharding.stage == 1 and summed > width and not is_offloaded:
         on_device = replace(
             on_device, gradients=width * trained, gradient_store=summed * trained, update=0
         )
     if not is_offloaded:
         return on_device, States()
-    staging = width * weights.largest_trained  # a gradient crosses through one on either side
+    staging = width * weights.largest_trained  # a transfer buffer on the device and the host
     on_host = States(
         optimizer=on_device.optimizer, gradient_store=4 * share, buckets=2 * width * share + staging
     )
@@ -112,22 +109,22 @@ def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
     ranks = plan.mesh.data.size
     share = weights.trained / ranks
     sub_group = min(share, plan.sharding.sub_group + weights.largest_trained / ranks)
-    # A weight stays gathered if the backward pass will be back for it soon enough.
-    awaited = plan.sharding.reuse_distance / 2
+    # A weight stays gathered if the backward pass needs it within the reuse distance.
+    reused = plan.sharding.reuse_distance / 2
     fetched = min(plan.sharding.prefetch_bucket, weights.total)
     kept = 0
-    if plan.sharding.largest_persistent >= _LEAST_OF_A_MATRIX * weights.total:
+    if plan.sharding.largest_persistent >= _LARGE_MATRIX_SHARE * weights.total:
         kept = min(plan.sharding.all_persistent, weights.total)
-    gathered = min(awaited + weights.largest + fetched, weights.total - kept)
+    gathered = min(reused + weights.largest + fetched, weights.total - kept)
     on_device = States(
         weights=width * weights.total / ranks,
-        optimizer=_optimizer_bytes(plan) * share,
+        optimizer=_optimizer_bytes_per_weight(plan) * share,
         gradient_store=summed * share,
         buckets=summed * min(plan.sharding.reduce_bucket, weights.trained),
         kept=width * kept,
         gathered=width * gathered,
         passing=(width + summed) * weights.largest_trained,
-        # The flat gradient; a norm in fp64; what is kept, gathered anew in one piece.
+        # The largest of the flat gradient, an fp64 norm, and the all-gather of the kept weights.
         update=max(4 * sub_group, 8 * weights.largest_trained / ranks, width * kept),
     )
     on_host = States()
@@ -144,12 +141,11 @@ def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
     return on_device, on_host
 
 
-def _optimizer_bytes(plan: Plan) -> int:
-    """For each element that a rank owns, under ZeRO."""
+def _optimizer_bytes_per_weight(plan: Plan) -> int:
     return 4 * (1 + moments(plan.options) + bool(plan.options.ema_decay))
 
 
 def _element_bytes(plan: Plan) -> tuple[int, int]:
-    """Of a weight, and of a gradient as it is summed."""
+    """Return the bytes of one weight, and of one gradient as it is accumulated."""
     width = 2 if plan.casts_weights else 4
     return width, 4 if plan.sharding.accumulates_in_fp32 else width

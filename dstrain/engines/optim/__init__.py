@@ -1,1 +1,1 @@
-"""Optimizers by name, their parameter groups, and learning-rate schedules."""
+"""This package builds optimizers, their parameter groups and learning-rate schedules by name."""

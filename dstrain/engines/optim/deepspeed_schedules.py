@@ -1,4 +1,4 @@
-"""DeepSpeed's schedules as functions of the number of updates so far.
+"""These are DeepSpeed's learning-rate schedules, as functions of the number of updates so far.
 
 They give the values that its classes would, quirks included, and need no DeepSpeed.
 """
@@ -19,11 +19,11 @@ class _Run:
 
 
 @dataclass(frozen=True)
-class _Warming(_Run):
+class _Warmup(_Run):
     warmup_type: Literal["log", "linear"] = "log"
 
     def share(self, updates: int, afterwards: Callable[[int, int], float]) -> float:
-        """The way from the floor to the peak. DeepSpeed's count lags an update behind."""
+        """Return the fraction of the way from floor to peak. DeepSpeed's count lags by one."""
         lagged, length = max(0, updates - 1), max(2, self.warmup)
         if lagged >= length:
             return afterwards(lagged - length, max(1, self.total - length))
@@ -31,7 +31,7 @@ class _Warming(_Run):
 
 
 @dataclass(frozen=True)
-class WarmupLR(_Warming):
+class WarmupLR(_Warmup):
     warmup_min_lr: NonNegativeFloat = 0.0
 
     def __call__(self, updates: int) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class WarmupDecayLR(WarmupLR):
 
 
 @dataclass(frozen=True)
-class WarmupCosineLR(_Warming):
+class WarmupCosineLR(_Warmup):
     warmup_min_ratio: NonNegativeFloat = 0.0
     cos_min_ratio: NonNegativeFloat = 1e-4
 
@@ -63,7 +63,7 @@ class WarmupCosineLR(_Warming):
 
 @dataclass(frozen=True)
 class LRRangeTest(_Run):
-    """Rises without end; its "peak" is where it starts."""
+    """This learning rate starts at `peak` and rises without end."""
 
     lr_range_test_step_size: PositiveInt = 2000
     lr_range_test_step_rate: float = 1.0

@@ -1,6 +1,7 @@
-"""Building the optimizer that the options name, and its parameter groups."""
+"""This builds the optimizer that the options name, with its parameter groups."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _NORM = re.compile(r"Norm(Gated|\dd)?$")
 
 
 def hyperparameters(options: RunConfig) -> dict[str, Any]:
-    """The constructor's arguments. Weight decay goes with the groups instead."""
+    """Return the optimizer's constructor arguments, except weight decay, which is per group."""
     arguments: dict[str, Any] = {"lr": options.learning_rate}
     if options.adam_beta1 is not None:
         arguments["betas"] = (options.adam_beta1, options.adam_beta2)
@@ -39,10 +40,8 @@ def torch_optimizer(model: nn.Module, options: RunConfig) -> Optimizer:
             return torch.optim.LBFGS([p for group in groups for p in group["params"]], **arguments)
         case name if name in _FUSED_IN_TORCH:
             arguments["fused"] = True
-    optimizer: Optimizer = getattr(torch.optim, OPTIMIZERS[options.optim].title)(
-        groups, **arguments
-    )
-    return optimizer
+    constructor: Callable[..., Optimizer] = getattr(torch.optim, OPTIMIZERS[options.optim].title)
+    return constructor(groups, **arguments)
 
 
 def describe_torch_optimizer(options: RunConfig) -> str:
@@ -51,7 +50,7 @@ def describe_torch_optimizer(options: RunConfig) -> str:
 
 
 def try_optimizer(options: RunConfig) -> None:
-    """Take a step on a toy, so that a bad argument shows before the model loads."""
+    """Take a step on a tiny model, so that a bad argument fails before the real one loads."""
     toy = nn.Linear(2, 2)
     try:
         optimizer = torch_optimizer(toy, options)
@@ -66,7 +65,7 @@ def try_optimizer(options: RunConfig) -> None:
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Biases and norms are never decayed. The split is by name, since ZeRO-3 hides shapes."""
+    """Return groups that exempt biases and norms from decay, by name, as ZeRO-3 hides shapes."""
     exempt = {
         parameter
         for module in model.modules()
@@ -82,7 +81,7 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
 
 
 def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The matrices that are neither an embedding nor the output head."""
+    """Return the matrices that are neither an embedding nor the output head."""
     ends: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     ends += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
     named = model.named_parameters()

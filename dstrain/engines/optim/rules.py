@@ -1,4 +1,4 @@
-"""Optimizers that torch lacks."""
+"""These are the optimizers that torch lacks."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -15,7 +15,7 @@ def _with_gradients(optimizer: Optimizer) -> Iterator[tuple[Tensor, Tensor, dict
 
 
 class Lion(Optimizer):
-    """Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms"."""
+    """This is Lion, from Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms"."""
 
     def __init__(self, params: Any, lr: float, betas: tuple[float, float]) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": 0.0})
@@ -34,7 +34,7 @@ class Lion(Optimizer):
 
 
 class Lamb(Optimizer):
-    """You et al. 2020, "Large Batch Optimization for Deep Learning".
+    """This is LAMB, from You et al. 2020, "Large Batch Optimization for Deep Learning".
 
     `min_coeff` and `max_coeff` bound the trust ratio, as in DeepSpeed.
     """
@@ -71,7 +71,7 @@ class Lamb(Optimizer):
 
 
 class MuonWithAdamW(Optimizer):
-    """torch's Muon for hidden matrices and AdamW for the rest, with one learning rate."""
+    """This runs torch's Muon on hidden matrices and AdamW on the rest, at one learning rate."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class MuonWithAdamW(Optimizer):
             torch.optim.Muon(part(True), lr, adjust_lr_fn=adjust_lr_fn, **muon),
             torch.optim.AdamW(part(False), lr, betas, eps),
         ]
-        # The groups and the state are shared, so the parts see what is done to the whole.
+        # Share the groups and the state, so that a change to this optimizer reaches both parts.
         super().__init__([group for one in self._parts for group in one.param_groups], {})
         for one in self._parts:
             one.state = self.state

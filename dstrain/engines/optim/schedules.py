@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step, the same on every backend."""
+"""A schedule gives the learning rate as a function of the step, the same on every backend."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from dstrain.engines.optim import deepspeed_schedules
 
 
 class Plateau(Callback):
-    """torch's ReduceLROnPlateau: the one schedule that follows a metric, and so has state."""
+    """This wraps ReduceLROnPlateau, the one schedule that follows a metric and so has state."""
 
     def __init__(self, peak: float, metric: str, arguments: Mapping[str, Any]) -> None:
         self._metric = metric
@@ -61,19 +61,14 @@ def make_schedule(
 
 def _construct(plan: Plan, metric: str, greater_is_better: bool) -> Schedule:
     options = plan.options
-    name, peak, arguments = (
-        options.lr_scheduler_type,
-        options.learning_rate * plan.rate_factor,
-        options.lr_scheduler_kwargs,
-    )
+    name, arguments = options.lr_scheduler_type, options.lr_scheduler_kwargs
+    peak = options.learning_rate * plan.rate_factor
     if name == PLATEAU:
         return Plateau(peak, metric, {"mode": "max" if greater_is_better else "min"} | arguments)
     if SCHEDULES[name].from_deepspeed:
         run = {"peak": peak, "warmup": plan.warmup_steps, "total": plan.total_steps}
-        schedule: Schedule = TypeAdapter(getattr(deepspeed_schedules, name)).validate_python(
-            run | arguments
-        )
-        return schedule
+        adapter: TypeAdapter[Schedule] = TypeAdapter(getattr(deepspeed_schedules, name))
+        return adapter.validate_python(run | arguments)
     (factor,) = transformers.get_scheduler(
         name, _stand_in_optimizer(peak), plan.warmup_steps, plan.total_steps, arguments
     ).lr_lambdas

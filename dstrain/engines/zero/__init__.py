@@ -1,1 +1,1 @@
-"""The DeepSpeed engine. Nothing outside this package imports DeepSpeed."""
+"""This package is the DeepSpeed engine. Nothing outside it imports DeepSpeed."""

@@ -1,4 +1,4 @@
-"""Starting DeepSpeed, and loading a model so that ZeRO-3 shards it as it is read."""
+"""The backend starts DeepSpeed, and loads a model so that ZeRO-3 shards it as it is read."""
 
 import contextlib
 import copy
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _ShardAsLoaded:
-    """What transformers asks of its `HfDeepSpeedConfig`, which itself needs accelerate."""
+    """This stands in for transformers' `HfDeepSpeedConfig`, which needs accelerate."""
 
     config: dict[str, Any]
 
@@ -86,7 +86,7 @@ class DeepSpeedBackend:
     def inference(self, model: nn.Module) -> Inference:
         from dstrain.engines.zero.engine import ShardedInference
 
-        if not self._plan.sharding.shards_weights:  # which shard only what training needs
+        if not self._plan.sharding.shards_weights:  # Stages 1 and 2 do not shard weights.
             return PlainInference(model.to(self._ranks.device).eval(), self._plan, self._ranks)
         return ShardedInference(model, self._plan)
 
@@ -98,7 +98,7 @@ class DeepSpeedBackend:
         return self.load(lambda _: cast(T, build_sharded(build_model, self._ds.tree)))
 
     def place(self, model: nn.Module) -> nn.Module:
-        return model  # DeepSpeed moves it
+        return model  # DeepSpeed moves it to the device.
 
     def make_optimizer(self, model: nn.Module) -> Optimizer:
         return self._kernel.make(model)
@@ -169,5 +169,5 @@ def _check_writable(ds: DSConfig, key: str) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(
-            f"{ds.name}: cannot write to {folder}: {error.strerror}\nMend {key}."
+            f"{ds.name}: cannot write to {folder}: {error.strerror}\nFix {key}."
         ) from None

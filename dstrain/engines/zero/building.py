@@ -1,4 +1,4 @@
-"""Building the user's own module under ZeRO-3, which shards each layer as soon as it is made."""
+"""This builds the user's own module under ZeRO-3, which shards each layer as it is created."""
 
 import copy
 from collections.abc import Callable
@@ -23,11 +23,11 @@ def build_sharded(build: Callable[[], Any], config: dict[str, Any]) -> Any:
     except ValueError as error:
         if "dimensions" not in str(error):  # what torch.nn.init says of a sharded matrix
             raise
-        raise _too_late() from error
+        raise _already_sharded() from error
 
 
 class _GatherToInitialise(TorchFunctionMode):
-    """A parent that initialises its children's weights would write to empty placeholders."""
+    """Gather a sharded weight for an in-place write, as when a parent initialises a child."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,10 +40,10 @@ class _GatherToInitialise(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func.__name__ == "copy_" and not args[1].numel():  # a rank's empty shard
             return func(*args, **kwargs)
-        raise _too_late()
+        raise _already_sharded()
 
 
-def _too_late() -> UserError:
+def _already_sharded() -> UserError:
     return UserError(
         "the model initialises a child's weight in a way that ZeRO-3 cannot follow, because the "
         "weight is sharded by then\nDo it in a function that you pass to self.apply()."

@@ -1,6 +1,5 @@
-"""Compiling DeepSpeed's kernels on first use, without surprises and without waiting for ever."""
+"""DeepSpeed's kernels are JIT-compiled on first use, with stale locks and damage handled."""
 
-import contextlib
 import ctypes.util
 import os
 import re
@@ -9,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,12 @@ from dstrain.core.files import cache_folder, checksum, fingerprint, write_atomic
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.process import override
 
-LOCK_PATIENCE_SECONDS = 30
+LOCK_TIMEOUT_SECONDS = 30
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
 
 
 def compile_op(op: str, ranks: Ranks) -> str | None:
-    """Make the op ready on every rank. Return what prevents that on any, if something does."""
+    """Build and load the op on every rank. Return why that failed on any rank, or None."""
     return next(filter(None, ranks.gather(ranks.one_first(lambda: _load(op)))), None)
 
 
@@ -50,34 +49,30 @@ def _load(op: str) -> str | None:
 
 def _build(builder: Any, op: str, folder: Path) -> str | None:
     folder.mkdir(parents=True, exist_ok=True)
-    under_way = folder / "dstrain-is-building"
+    marker = folder / "dstrain-is-building"
     built = [folder, folder.with_name("pin_memory")] if op == "AsyncIO" else [folder]
     # The system releases this lock when its holder dies. torch's is a plain file that stays behind.
     with FileLock(folder / "dstrain.lock"):
-        for torchs_lock in (one / "lock" for one in built):
-            if under_way.exists():  # left by a build of ours that was killed
-                torchs_lock.unlink(missing_ok=True)
-            if not _is_released(torchs_lock):
-                return f"{torchs_lock} is held; delete it unless another program is building"
-        seal = folder / "dstrain.checksums"
-        if seal.exists() and seal.read_bytes() != _checksums(folder).encode():
+        for torch_lock in (one / "lock" for one in built):
+            if marker.exists():  # left by a build of ours that was killed
+                torch_lock.unlink(missing_ok=True)
+            if not _is_released(torch_lock):
+                return f"{torch_lock} is held; delete it unless another program is building"
+        checksums = folder / "dstrain.checksums"
+        if checksums.exists() and checksums.read_bytes() != _checksums(folder).encode():
             notice(f"the kernel in {folder} is damaged, and is built again")
             for file in (*folder.glob("*.so"), *folder.glob("*.o")):
                 file.unlink()
         if not any(folder.glob("*.so")):
             say(f"Building DeepSpeed's {op} kernel. This happens once and can take minutes.")
-        under_way.touch()
+        marker.touch()
+        log_path = folder / "build.log"  # The builder needs a real descriptor for stderr.
         try:
-            # A real file, because the builder duplicates stderr's descriptor.
-            with (
-                (folder / "build.log").open("w") as log,
-                redirect_stdout(log),
-                redirect_stderr(log),
-            ):
+            with log_path.open("w") as log, redirect_stdout(log), redirect_stderr(log):
                 builder.load(verbose=False)
         finally:
-            under_way.unlink()
-        write_atomically(seal, _checksums(folder))
+            marker.unlink()
+        write_atomically(checksums, _checksums(folder))
     return None
 
 
@@ -86,7 +81,7 @@ def _checksums(folder: Path) -> str:
 
 
 def _is_released(lock: Path) -> bool:
-    deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+    deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
     while lock.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     return not lock.exists()
@@ -100,7 +95,7 @@ def _build_environment() -> Iterator[Path]:
     # pip puts ninja beside Python. It must be that one whether or not the environment is
     # activated, because another version of ninja would build everything again.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    with contextlib.ExitStack() as undo:
+    with ExitStack() as undo:
         override(os.environ, undo, PATH=path, **{_FOLDER_VARIABLE: str(root)})
         yield root
 
@@ -129,8 +124,6 @@ def cuda_mismatch(nvcc_banner: str | None, torch_cuda: str) -> str | None:
 
 def _version_of(*program: str) -> str | None:
     try:
-        return subprocess.run(
-            [*program, "--version"], capture_output=True, text=True, check=True
-        ).stdout
+        return subprocess.check_output([*program, "--version"], stderr=subprocess.PIPE, text=True)
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -1,4 +1,4 @@
-"""ZeRO stages 1 to 3 behind the Engine protocol."""
+"""ZeroEngine runs ZeRO stages 1 to 3 behind the Engine protocol."""
 
 import contextlib
 import copy
@@ -31,53 +31,42 @@ T = TypeVar("T")
 
 
 class HeldGradients:
-    """In fp32 whatever the weights are, so that the split into micro-batches changes no sum."""
+    """This accumulates gradients in fp32 until a step's last micro-batch, to reduce them once."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self.is_holding = False
-        self._sums: dict[nn.Parameter, Tensor] = {}
+        self.sums: dict[nn.Parameter, Tensor] = {}
         self._hooks = []
         for parameter in parameters:
-            self._hooks.append(parameter.register_hook(partial(self._give_back, parameter)))
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._take))
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._sums
+            self._hooks.append(parameter.register_hook(partial(self._add_held, parameter)))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._hold))
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _take(self, parameter: nn.Parameter) -> None:
+    def _hold(self, parameter: nn.Parameter) -> None:
         if self.is_holding and (gradient := parameter.grad) is not None:
-            held, parameter.grad = self._sums.get(parameter), None
-            self._sums[parameter] = gradient.float() if held is None else held.add_(gradient)
+            held, parameter.grad = self.sums.get(parameter), None
+            self.sums[parameter] = gradient.float() if held is None else held.add_(gradient)
 
-    def _give_back(self, parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:
-        if self.is_holding or parameter not in self._sums:
+    def _add_held(self, parameter: nn.Parameter, gradient: Tensor) -> Tensor | None:
+        if self.is_holding or parameter not in self.sums:
             return None
-        return self._sums.pop(parameter).add_(gradient).to(gradient.dtype)
+        return self.sums.pop(parameter).add_(gradient).to(gradient.dtype)
 
 
 class ZeroEngine(BaseEngine):
     is_replicated = False
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        plan: Plan,
-        ranks: Ranks,
-        loss_scale: LossScale,
+        self, model: nn.Module, optimizer: Optimizer, plan: Plan, ranks: Ranks, scale: LossScale
     ) -> None:
-        super().__init__(model, plan, ranks, loss_scale)
-        self._engine = _initialize(
-            self._runner,
-            optimizer,
-            copy.deepcopy(plan.ds_config),
-        )
-        self._shards = internals.shards_of(self._engine, self.trained)
+        super().__init__(model, plan, ranks, scale)
+        self._engine = _initialize(self._runner, optimizer, copy.deepcopy(plan.ds_config))
+        is_stage_3 = plan.sharding.shards_weights
+        kind = internals.PartitionedShards if is_stage_3 else internals.ReplicatedShards
+        self._shards = kind(self._engine, self.trained)
         self.optimizer = self._shards.optimizer
         self._held = HeldGradients(self.trained.values()) if plan.tradeoffs.reduces_once else None
         if plan.options.max_grad_value:
@@ -97,7 +86,7 @@ class ZeroEngine(BaseEngine):
     def backward(self, loss: Tensor) -> None:
         if self._engine.fp16_enabled():
             internals.fix_loss_scale(self._engine, self.loss_scale.value)
-        # DeepSpeed averages over ranks, where shares must add up.
+        # DeepSpeed averages gradients over the ranks, but these shares of the loss must be summed.
         self._engine.backward(loss * self.ranks.mesh.data.size, scale_wrt_gas=False)
 
     def close(self) -> None:
@@ -108,18 +97,18 @@ class ZeroEngine(BaseEngine):
 
     def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
         for flat, pieces in self._shards.partitions(for_writing):
-            yield from ((piece.name, _cut(flat, piece)) for piece in pieces)
+            yield from ((piece.name, _slice(flat, piece)) for piece in pieces)
 
     def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor:
         return internals.full_gradient(self._engine, parameter)
 
     def _update(self, again: Callable[[], object], inspect: Callable[[], object]) -> float:
-        if self._held and not self._held.is_empty:
+        if self._held and self._held.sums:
             raise UserError(
                 "a weight got a gradient in one micro-batch, but none in the step's last\n"
                 "Freeze the weights that only some examples use."
             )
-        with internals.once_reduced(self._engine, inspect):
+        with internals.inspect_before_update(self._engine, inspect):
             self._engine.step()
         if not self._engine.was_step_applied():
             return math.nan
@@ -132,10 +121,10 @@ class ZeroEngine(BaseEngine):
         for flat, pieces in self._shards.partitions(for_writing=False):
             state = self.optimizer.state.get(flat, {})
             for piece in pieces:
-                yield ("model", "parameters", piece.name), _cut(flat, piece)
+                yield ("model", "parameters", piece.name), _slice(flat, piece)
                 for key, value in state.items():
                     is_sliced = isinstance(value, Tensor) and value.shape == flat.shape
-                    share = _cut(value, piece) if is_sliced else plain_scalar(value)
+                    share = _slice(value, piece) if is_sliced else plain_scalar(value)
                     yield ("optimizer", "state", piece.name, key), share
 
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
@@ -144,7 +133,7 @@ class ZeroEngine(BaseEngine):
                 flat[piece.within].copy_(weights[piece.name].read(piece.start, piece.length))
                 for key, stored in state.get(piece.name, {}).items():
                     self._load_piece(flat, piece, key, stored)
-        internals.catch_up(self.optimizer)
+        internals.replay_adam_steps(self.optimizer)
 
     def _load_piece(self, flat: Tensor, piece: internals.Piece, key: str, stored: Any) -> None:
         state = self.optimizer.state[flat]
@@ -159,7 +148,7 @@ class ZeroEngine(BaseEngine):
 
 
 class ShardedInference:
-    """ZeRO-3's sharded weights, without an optimizer's memory."""
+    """This runs inference on ZeRO-3's sharded weights, with no optimizer."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         config = copy.deepcopy(plan.ds_config or {})
@@ -179,7 +168,7 @@ def gather(parameter: nn.Parameter) -> AbstractContextManager[Any]:
 
 def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
     for block in uneven_blocks(runner):
-        # Gathered whole, since ranks that call different experts would ask for different weights.
+        # Gather the block as one unit, or ranks that call different experts would disagree.
         deepspeed.utils.set_z3_leaf_module(block, True)
     if config["zero_optimization"]["stage"] == 3:
         name, first = next(runner.model.named_parameters())
@@ -198,7 +187,7 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
         engine, *_ = deepspeed.initialize(
             model=runner,
             optimizer=optimizer,
-            # Displaces the config's scheduler with none: the loop sets the learning rate.
+            # Override the config's scheduler with none, because the loop sets the learning rate.
             lr_scheduler=(lambda _: None) if optimizer else None,
             config=config,
             dist_init_required=False,
@@ -211,9 +200,9 @@ def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
 
 
 def _expose_input(leaf: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """ZeRO-3 reduces a leaf module's gradients when its positional inputs have got theirs.
+    """Make a leaf module's first input positional, and make it require a gradient.
 
-    If there is no such input that needs a gradient, it does so before they have been computed.
+    ZeRO-3 reduces the module's gradients once such inputs have theirs; with none, it does so early.
     """
     _, first, *_ = signature(type(leaf).forward).parameters
     states, *rest = arguments or [keywords.pop(first)]
@@ -237,5 +226,5 @@ def _infer(engine: Any, compute: Callable[[nn.Module], T]) -> T:
     return output
 
 
-def _cut(flat: Tensor, piece: internals.Piece) -> Slice:
+def _slice(flat: Tensor, piece: internals.Piece) -> Slice:
     return Slice(piece.shape, piece.start, flat.detach()[piece.within])

@@ -1,6 +1,5 @@
-"""Collectives for gloo that exchange parts directly. Its own go through a copy of the whole."""
+"""These gloo collectives exchange shards directly, where gloo's own copy the full tensor."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor
 
 
 def reduce_scatter(
-    output: Tensor, whole: Tensor, op: Any, group: Any = None, async_op: bool = False
+    output: Tensor, full: Tensor, op: Any, group: Any = None, async_op: bool = False
 ) -> Any:
-    """Each rank sends every other its part, and adds up what it gets."""
+    """Send every other rank its shard of `full`, and sum the received shards into `output`."""
     if async_op or op != dist.ReduceOp.SUM:
-        return dist.reduce_scatter_tensor(output, whole, op, group, async_op)
-    own, others = _parts(whole, group)
+        return dist.reduce_scatter_tensor(output, full, op, group, async_op)
+    own, others = _parts(full, group)
     received = {peer: torch.empty_like(part) for peer, part in others.items()}
     _Exchange(others, received, group).wait()
     total = output.view(-1).copy_(own)
@@ -26,7 +25,7 @@ def reduce_scatter(
 def all_gather(
     output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
-    """Each rank's part goes straight to its place."""
+    """Receive each rank's shard directly into its place in `output_tensor`."""
     own, others = _parts(output_tensor, group)
     if own.data_ptr() != input_tensor.data_ptr():
         own.copy_(input_tensor.detach().flatten())
@@ -34,19 +33,17 @@ def all_gather(
     return exchange if async_op else exchange.wait()
 
 
-def _parts(whole: Tensor, group: Any) -> tuple[Tensor, dict[int, Tensor]]:
-    """This rank's, and the others' by rank."""
+def _parts(full: Tensor, group: Any) -> tuple[Tensor, dict[int, Tensor]]:
+    """Return views of this rank's shard, and of the other ranks' shards by rank."""
     size = dist.get_world_size(group)
-    parts = dict(enumerate(whole.detach().view(size, whole.numel() // size)))
+    parts = dict(enumerate(full.detach().view(size, full.numel() // size)))  # [ranks, shard]
     return parts.pop(dist.get_rank(group)), parts
 
 
 class _Exchange:
-    """Several may be under way: gloo pairs sends and receives in the order that they began."""
+    """Exchanges may overlap, since gloo pairs sends and receives in the order that they began."""
 
-    def __init__(
-        self, sent: Mapping[int, Tensor], received: Mapping[int, Tensor], group: Any
-    ) -> None:
+    def __init__(self, sent: dict[int, Tensor], received: dict[int, Tensor], group: Any) -> None:
         self._transfers: list[Any] = [
             *(dist.irecv(part, group=group, group_src=peer) for peer, part in received.items()),
             *(dist.isend(part, group=group, group_dst=peer) for peer, part in sent.items()),
@@ -54,5 +51,5 @@ class _Exchange:
 
     def wait(self) -> None:
         with torch.profiler.record_function("gloo:exchange"):
-            while self._transfers:  # a second wait for the same one would never end
+            while self._transfers:  # Waiting twice for one transfer would hang.
                 self._transfers.pop().wait()

@@ -1,4 +1,4 @@
-"""All that reaches into DeepSpeed's private attributes. pyproject.toml bounds its version."""
+"""Only this module uses DeepSpeed's private attributes. pyproject.toml bounds its version."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ from dstrain.engines.zero import gloo
 
 @dataclass(frozen=True)
 class Piece:
-    """The range of one parameter that lies in one of this rank's flat fp32 partitions."""
+    """A piece is the range of one parameter that lies in one of this rank's flat partitions."""
 
     name: str
     shape: tuple[int, ...]
@@ -35,12 +35,15 @@ class Piece:
 Partition = tuple[Tensor, list[Piece]]
 
 
-class ReplicatedShards:
-    """Stages 1 and 2: each group is flattened, and a rank owns one range of the whole."""
-
-    def __init__(self, engine: Any, names: Mapping[nn.Parameter, str]) -> None:
-        self._zero, self._names = engine.optimizer, names
+class _Shards:
+    def __init__(self, engine: Any, trained: Mapping[str, nn.Parameter]) -> None:
+        self._zero = engine.optimizer
+        self._names = {parameter: name for name, parameter in trained.items()}
         self.optimizer: Optimizer = engine.optimizer.optimizer
+
+
+class ReplicatedShards(_Shards):
+    """At stages 1 and 2 each parameter group is flattened, and a rank owns one range of it."""
 
     def partitions(self, for_writing: bool) -> Iterator[Partition]:
         zero = self._zero
@@ -56,7 +59,7 @@ class ReplicatedShards:
             zero.update_lp_params()
 
     def _piece(self, parameter: nn.Parameter, own: Tensor) -> Piece:
-        """Both are views of one flat buffer, so their offsets tell how they overlap.
+        """Return the overlap of a parameter and this rank's range, two views of one flat buffer.
 
         DeepSpeed's own `_hp_mapping` is wrong under round_robin_gradients.
         """
@@ -68,15 +71,11 @@ class ReplicatedShards:
         return Piece(name, shape, start, end - start, start - lead)
 
 
-class PartitionedShards:
-    """Stage 3: every parameter is cut into equal shards, padded at the end."""
-
-    def __init__(self, engine: Any, names: Mapping[nn.Parameter, str]) -> None:
-        self._zero, self._names = engine.optimizer, names
-        self.optimizer: Optimizer = engine.optimizer.optimizer
+class PartitionedShards(_Shards):
+    """At stage 3 every parameter is cut into equal shards, padded at the end."""
 
     def partitions(self, for_writing: bool) -> Iterator[Partition]:
-        """A partition on NVMe is in memory only until the next one is asked for."""
+        """Yield each flat partition. One on NVMe is in memory only until the next is asked for."""
         zero = self._zero
         if for_writing:
             zero.checkpoint_event_prologue()
@@ -101,15 +100,8 @@ class PartitionedShards:
         return Piece(self._names[parameter], tuple(parameter.ds_shape), start, length, offset)
 
 
-def shards_of(
-    engine: Any, trained: Mapping[str, nn.Parameter]
-) -> ReplicatedShards | PartitionedShards:
-    kind = PartitionedShards if engine.zero_optimization_stage() == 3 else ReplicatedShards
-    return kind(engine, {parameter: name for name, parameter in trained.items()})
-
-
 @contextmanager
-def once_reduced(engine: Any, inspect: Callable[[], object]) -> Iterator[None]:
+def inspect_before_update(engine: Any, inspect: Callable[[], object]) -> Iterator[None]:
     """Inside `step`, call `inspect` between the last reduction and the update."""
 
     def inspect_first(*arguments: Any) -> None:
@@ -124,7 +116,7 @@ def once_reduced(engine: Any, inspect: Callable[[], object]) -> Iterator[None]:
 
 
 def hold_reduction(engine: Any, is_held: bool) -> None:
-    """The flags of `coalesce_grad_reduction`, which insists on a fixed number of micro-batches."""
+    """Defer the reduction as `coalesce_grad_reduction` does, for any number of micro-batches."""
     engine.inside_no_sync_ctxt = engine.optimizer._coalesce_grad_reduction = is_held
 
 
@@ -138,7 +130,7 @@ def full_gradient(engine: Any, parameter: nn.Parameter) -> Tensor:
 
 
 def release_parameters(engine: Any) -> None:
-    """Let go of the parameters that a forward pass had gathered when it raised."""
+    """Release the parameters that a forward pass had gathered when it raised."""
     if hasattr(engine.optimizer, "parameter_offload"):
         engine.optimizer.checkpoint_event_prologue()
         engine.optimizer.checkpoint_event_epilogue()
@@ -147,7 +139,7 @@ def release_parameters(engine: Any) -> None:
 
 
 def forget_trace(engine: Any) -> None:
-    """ZeRO-3 prefetches by the order of the first pass it sees, which should be training's."""
+    """Discard ZeRO-3's prefetch trace, so that it records a training pass, not an evaluation."""
     if hasattr(engine.optimizer, "parameter_offload"):
         coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
         if not coordinator.is_invalid_trace():
@@ -178,7 +170,7 @@ def is_deepspeeds(optimizer: Optimizer) -> bool:
 
 
 def clip_values_before_each_step(optimizer: Optimizer, limit: float) -> None:
-    """By then the flat gradients are reduced, unscaled and clipped by norm."""
+    """Clamp the flat gradients before each update, once they are reduced and clipped by norm."""
 
     def clip(optimizer: Optimizer, _: Any, arguments: dict[str, Any]) -> None:
         # Stage 3 leaves the scaling to CPUAdam, which applies it as it reads each gradient.
@@ -190,7 +182,7 @@ def clip_values_before_each_step(optimizer: Optimizer, limit: float) -> None:
     optimizer.register_step_pre_hook(clip)
 
 
-def catch_up(optimizer: Optimizer) -> None:
+def replay_adam_steps(optimizer: Optimizer) -> None:
     """Make the next step of a restored Adam kernel bit-exact.
 
     On a CPU it keeps beta to the power of the step in C++, as a running product. After a jump it

@@ -1,4 +1,4 @@
-"""Picking the optimizer's kernel, and having it compiled before the model loads."""
+"""This picks the optimizer's kernel, and compiles it before the model loads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,36 +29,34 @@ class Kernel:
 
 
 def prepare(plan: Plan, ranks: Ranks) -> Kernel:
-    """DeepSpeed's kernel where it has one and every rank can build it, else torch's."""
+    """Return DeepSpeed's kernel if it has one and every rank can build it, or else torch's."""
     options, ds = plan.options, plan.ds
     assert ds is not None
     uses_nvme = "nvme" in map(ds.offload_device, ("optimizer", "param"))
-    if uses_nvme and (obstacle := compile_op("AsyncIO", ranks)):
+    if uses_nvme and (problem := compile_op("AsyncIO", ranks)):
         raise UserError(
-            f"NVMe offload needs DeepSpeed's async I/O kernel, but {obstacle}\n"
+            f"NVMe offload needs DeepSpeed's async I/O kernel, but {problem}\n"
             'Fix that, or offload to "cpu" instead.'
         )
-    torchs = Kernel(describe_torch_optimizer(options), partial(torch_optimizer, options=options))
-    choice = _deepspeeds_choice(plan, bool(ds.offload_device("optimizer")), ranks.device.type)
+    make_torch = partial(torch_optimizer, options=options)
+    fallback = Kernel(describe_torch_optimizer(options), make_torch)
+    choice = _deepspeed_op(plan, ranks.device.type)
     if choice is None:
-        return torchs
+        return fallback
     op, constructor = choice
-    if obstacle := compile_op(op, ranks):
-        notice(f"DeepSpeed's {op} kernel is not available: {obstacle}. Using torch's optimizer.")
-        return torchs
+    if problem := compile_op(op, ranks):
+        notice(f"DeepSpeed's {op} kernel is not available: {problem}. Using torch's optimizer.")
+        return fallback
 
     def make(model: nn.Module) -> Optimizer:
-        return constructor(
-            parameter_groups(model, options.weight_decay), **hyperparameters(options)
-        )
+        groups = parameter_groups(model, options.weight_decay)
+        return constructor(groups, **hyperparameters(options))
 
     return Kernel(f"{OPTIMIZERS[options.optim].title} (DeepSpeed {op})", make)
 
 
-def _deepspeeds_choice(
-    plan: Plan, is_offloaded: bool, device: str
-) -> tuple[str, Callable[..., Optimizer]] | None:
-    name = plan.options.optim
+def _deepspeed_op(plan: Plan, device: str) -> tuple[str, Callable[..., Optimizer]] | None:
+    name, is_offloaded = plan.options.optim, plan.sharding.optimizer_offload
     if plan.options.torch_optimizer or plan.options.optim_args.get("amsgrad"):
         return None
     if name in ("adam", "adamw") and is_offloaded:

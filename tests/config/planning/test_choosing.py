@@ -109,7 +109,7 @@ def test_auto_shards_only_where_zero_can_run(arguments):
     assert str(plan(ds_config="auto", **arguments).sharding) == "DDP"
 
 
-def test_as_few_layers_recompute_as_memory_demands():
+def test_as_few_layers_are_checkpointed_as_memory_demands():
     options = {"ds_config": "zero3", "per_device_train_batch_size": 4, "memory_limit": "50GiB"}
     chosen = plan(**options, gradient_checkpointing="auto")
     layers = chosen.tradeoffs.checkpointed_layers
@@ -121,7 +121,7 @@ def test_as_few_layers_recompute_as_memory_demands():
 
 @pytest.mark.parametrize("asked", [False, "auto"])
 def test_two_counts_of_layers_contradict_each_other(asked):
-    with pytest.raises(UserError, match="both say how many layers recompute"):
+    with pytest.raises(UserError, match="both say how many layers to checkpoint"):
         plan(gradient_checkpointing=asked, gradient_checkpointing_layers=3)
 
 
@@ -229,7 +229,7 @@ def test_a_gpu_holds_all_of_a_bucket_however_little_is_trained():
     assert memory.device.phases["backward"]["buckets"] == 2 * 4 * 5e8
 
 
-def test_a_cpu_rank_is_allowed_more_gaps_only_where_memory_is_spare():
+def test_a_cpu_rank_is_allowed_more_fragmentation_only_where_memory_is_spare():
     options = {"machine": Machine(), "global_batch_size": 1}
     roomy = plan(**options, memory_limit="1000GiB").memory.device
     tight = plan(**options, memory_limit=round(roomy.peak * 1.05)).memory.device
@@ -250,7 +250,7 @@ def test_a_guess_at_activations_refuses_nothing():
     assert refusal(choose(asked), asked)
 
 
-def test_after_running_out_the_next_layout_needs_less():
+def test_after_an_oom_the_next_layout_needs_less():
     asked = plan_inputs(ds_config="auto")
     failed = choose(asked)
     limit = after_running_out(failed, asked).partition("--memory_limit ")[2].partition(":")[0]

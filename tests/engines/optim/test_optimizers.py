@@ -104,7 +104,7 @@ def test_lion_against_its_paper(train, job, layout):
     ("name", "reference"),
     [("LAMB", partial(ByFormula, rule=lamb)), ("Adafactor", torch.optim.Adafactor)],
 )
-def test_rules_that_need_whole_tensors(train, job, name, reference):
+def test_rules_that_need_full_tensors(train, job, name, reference):
     run = train(DDP2, job, optim=name, ds_config="zero0", adam_epsilon={"LAMB": EPS}.get(name))
     assert_same(outcome_of(run.output_dir), oracle.train(**job, make_optimizer=reference))
 
