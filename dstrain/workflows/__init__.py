@@ -1,1 +1,1 @@
-"""What a user asks for. This is the one layer that puts concrete classes together."""
+"""This package holds the entry points. It is the only layer that wires up concrete classes."""

@@ -1,4 +1,4 @@
-"""Building the concrete parts that a plan names: the engine, the callbacks and the loop."""
+"""Build the concrete parts that a plan names: the engine, the callbacks and the loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -155,6 +155,7 @@ def build_loop(
     restore(restored, origin)
 
     frozen = {name: module.frozen for name, module in work.modules.items()}
+    grace = find_launcher().seconds_until_killed
     saver = Saver(
         Contents(progress.engines, work.statefuls, job.identity, work.assets, frozen),
         store,
@@ -162,9 +163,7 @@ def build_loop(
         limit=options.save_total_limit,
         best_step=lambda: best.step if best else None,
         previous=origin.folder if origin and not origin.lacks_source else None,
-        seconds_until_killed=find_launcher().seconds_until_killed
-        if cadences.saves_on_exit
-        else None,
+        seconds_until_killed=grace if cadences.saves_on_exit else None,
         in_background=job.plan.tradeoffs.saves_in_background,
     )
     return Loop(
@@ -198,7 +197,7 @@ def _is_branch(job: Job) -> bool:
 
 
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """A user's callback has its state stored under its `name`, or else that of its class."""
+    """Key each user's callback by its `name`, or else its class's, which its state is saved by."""
     named: dict[str, Callback] = {}
     for callback in callbacks:
         name = stem = f"callback/{getattr(callback, 'name', type(callback).__name__)}"
@@ -235,13 +234,12 @@ def _observers(job: Job, work: Workload) -> dict[str, Callback]:
     }
     if not ranks.is_main:  # Its lines go only to its log file.
         return observers | {"console": Console(work.unit, seconds_between_lines=30)}
+    layout = f"{plan.sharding}, {ranks.size} rank(s), {plan.precision}"
     files = [folder / name for name in (METRICS, HISTOGRAMS, SAMPLES)]
     seconds_to_open = min(20, plan.options.ddp_timeout / 4)  # The other ranks wait meanwhile.
     return observers | {
         "metrics": MetricsFile(folder / METRICS),
-        "starts": Starts(
-            folder / STARTS, f"{plan.sharding}, {ranks.size} rank(s), {plan.precision}"
-        ),
+        "starts": Starts(folder / STARTS, layout),
         "console": Console(work.unit, work.seconds_between_lines),
         **{one.name: Relay(one, files, seconds_to_open) for one in _trackers(job)},
     }

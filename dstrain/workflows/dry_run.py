@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from dstrain.config.consistency import options_for_dry_run
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.files import remove
 from dstrain.core.logs import capture
 from dstrain.core.protocols import Callback, Checkpointer, Progress
 from dstrain.loop.cadence import Cadence, Cadences
@@ -34,7 +34,7 @@ class DryRun:
     job: Job
 
     def shortened(self, steps: int, **changes: Any) -> Self:
-        """Return it with no warm-up, in which so few steps would hardly move a weight."""
+        """Return a run of `steps` steps with no warm-up, which would keep the weights still."""
         plan = replace(self.job.plan, total_steps=steps, warmup_steps=0, **changes)
         return replace(self, job=replace(self.job, plan=plan))
 
@@ -88,7 +88,7 @@ def open_dry_run(
 
 @contextlib.contextmanager
 def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
-    """Make it on the run's disk: beside the output folder, or inside it if that is a mount."""
+    """Make a folder on the run's disk: beside `output_dir`, or in it if that is a mount point."""
 
     def choose() -> str:
         folder = output_dir.resolve()
@@ -104,4 +104,4 @@ def _scratch(command: str, output_dir: Path, ranks: Ranks) -> Iterator[Path]:
         yield path
     finally:
         if ranks.local.local_rank == 0:
-            shutil.rmtree(path, ignore_errors=True)
+            remove(path)

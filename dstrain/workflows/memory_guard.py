@@ -1,5 +1,6 @@
-"""Holding a run to its estimate: before it starts, when memory runs out, and when it ends."""
+"""Compare a run's memory with its estimate: before it starts, after an OOM, and when it ends."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,7 +21,7 @@ from dstrain.workflows.job import Job
 _MEASURED = "measured_peak_bytes"
 _SLACK = 48 * 2**20
 _SHARE_OF_LIMIT = 0.9
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc")
+_OOM_MESSAGE = re.compile("can't allocate memory|out of memory|std::bad_alloc")
 
 
 def announce(job: Job) -> None:
@@ -34,7 +35,7 @@ def announce(job: Job) -> None:
 
 @contextmanager
 def explaining_oom(job: Job, keeps_type: bool = False) -> Iterator[None]:
-    """Tune the allocator for the plan, and say what to change after an out-of-memory error.
+    """Tune the allocator for the plan, and say what to change after an OOM error.
 
     Put it outside `propagate_errors`, so that every rank has the same error to explain. With
     `keeps_type` the advice is a note on the error, for a caller that catches it by its type.
@@ -43,10 +44,8 @@ def explaining_oom(job: Job, keeps_type: bool = False) -> Iterator[None]:
         with _tuned_allocator(job.plan) if job.ranks.device.type == "cpu" else nullcontext():
             yield
     except Exception as error:
-        is_said = isinstance(error, RuntimeError) and any(
-            map(str(error).__contains__, _OUT_OF_MEMORY)
-        )
-        if not (is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        says_oom = isinstance(error, RuntimeError) and _OOM_MESSAGE.search(str(error))
+        if not (says_oom or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
         advice = after_running_out(job.plan, job.plan_inputs)
         if keeps_type:
@@ -94,16 +93,16 @@ def disk_warning(plan: Plan, folder: Path) -> str | None:
 
 
 def record_peak(job: Job) -> None:
-    """Put the most that any rank has held beside the estimate, in run.json."""
+    """Record the highest peak memory of any rank in run.json, beside the estimate."""
     plan, folder, ranks = job.plan, job.folder, job.ranks
     assert plan.memory is not None
     if ranks.on_main(lambda: _MEASURED in (folder.record().get("memory") or {})):
-        return  # the run was finished already, so run.json is an earlier start's
+        return  # The run had finished already, so run.json is from an earlier start.
     device, host = map(max, zip(*ranks.gather(hardware.peak_memory()), strict=True))
-    figures = plan.memory.as_json() | {_MEASURED: device}
-    if figures["host"]:
-        figures["host"][_MEASURED] = host
-    ranks.on_main(lambda: folder.note_memory(figures))
+    record = plan.memory.as_json() | {_MEASURED: device}
+    if record["host"]:
+        record["host"][_MEASURED] = host
+    ranks.on_main(lambda: folder.note_memory(record))
     if (limit := plan.options.memory_limit) and device > limit:
         notice(
             f"a rank's process has held {size(device)}, more than --memory_limit; the estimate was "

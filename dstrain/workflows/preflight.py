@@ -1,4 +1,4 @@
-"""What every kind of run settles before it has a model: the machine, the options and the seed."""
+"""Every kind of run settles the machine, the options and the seed before it has a model."""
 
 import importlib.util
 import math
@@ -51,15 +51,18 @@ def is_installed(package: str) -> bool:
     return bool(spec and spec.origin)
 
 
-def read_settings(options: RunConfig, machine: Machine, has_eval_data: bool = False) -> Settings:
+def read_settings(
+    options: RunConfig, machine: Machine, has_eval_data: bool = False, trains: bool = True
+) -> Settings:
     """Read the DeepSpeed config that the options name, and reconcile the two."""
     source = options.ds_config
     if source is None and options.backend == "deepspeed":
         source = "zero2"
     ds = None if source is None else read_ds_config(source)
     settings = settle(options, ds, machine, has_eval_data)
-    allowed_changes(options)
-    try_optimizer(settings.options)
+    if trains:  # Inference may be called under no_grad, where the trial step would fail.
+        allowed_changes(options)
+        try_optimizer(settings.options)
     return settings
 
 
@@ -78,9 +81,10 @@ def with_seed(settings: Settings, ranks: Ranks) -> Settings:
     return settings
 
 
-def plan_for(plan_inputs: PlanInputs) -> Plan:
+def plan_for(plan_inputs: PlanInputs, trains: bool = True) -> Plan:
     plan = choose(plan_inputs)
-    make_schedule(plan)  # A bad argument shows now, and not after the weights have loaded.
+    if trains:
+        make_schedule(plan)  # A bad argument shows now, and not after the weights have loaded.
     for text in plan.notices:
         notice(text)
     return plan

@@ -1,4 +1,4 @@
-"""The course of a run in its output folder, whatever it trains: resume, loop and export."""
+"""Every run follows this course in its output folder: resume, loop and export."""
 
 import contextlib
 import secrets
@@ -39,7 +39,7 @@ class TrainResult:
         metrics: The last value that was logged of each metric.
         interruption: What made the run save and leave before its end, or None if it finished.
         epochs: From a Trainer, each epoch's mean training metrics and its last evaluation.
-        best_history: Each step at which the watched metric reached a new best, with its value.
+        best_history: Each step at which the monitored metric reached a new best, with its value.
 
     Example:
         >>> result = dstrain.train("run.yaml")
@@ -69,7 +69,7 @@ def claimed_folder(folder: RunFolder, options: RunConfig, ranks: Ranks) -> Itera
 
 
 class Run:
-    """One start of a job. Inside `logged`, build its workload if steps are left, then `finish`."""
+    """One start of a job: inside `logged`, build the workload if steps are left, then `finish`."""
 
     def __init__(self, job: Job) -> None:
         folder, ranks, position = job.folder, job.ranks, job.start.position

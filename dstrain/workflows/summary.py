@@ -1,4 +1,4 @@
-"""What a run says of itself: the banner before its first step, and the summary after its last."""
+"""Print the banner before a run's first step, and the summary after its last."""
 
 import os
 import shlex
@@ -28,16 +28,14 @@ def log_path(job: Job) -> Path:
 
 
 def announce(job: Job) -> None:
-    """For every rank, since each names its own device."""
+    """Print the banner. Every rank must call this, since each names its own device."""
     plan, ranks, host = job.plan, job.ranks, socket.gethostname()
     log_file.write(f"Rank {ranks.rank} of {ranks.size}: process {os.getpid()} on {host}")
     hosts, devices = zip(*ranks.gather([host, _describe(ranks.device)]), strict=True)
     kinds = ", ".join(f"{count} x {device}" for device, count in Counter(devices).items())
     machines = len(set(hosts))
-    row(
-        "Run",
-        f"{one_line(plan.options.run_name or str(job.folder.shown))}: {job.subject.model_name}",
-    )
+    name = one_line(plan.options.run_name or str(job.folder.shown))
+    row("Run", f"{name}: {job.subject.model_name}")
     row("Devices", f"{kinds} on {host if machines == 1 else f'{machines} machines'}")
     row("Layout", f"{plan.sharding}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
     row("Data", job.subject.data_summary)
@@ -47,7 +45,7 @@ def announce(job: Job) -> None:
 
 
 def announce_models(job: Job, work: Workload) -> None:
-    """Say what only the loaded models show."""
+    """Print the rows of the banner that need the loaded models."""
     models = [module.engine.model for module in work.modules.values()]
     row("Weights", *map(describe_weights, models))
     row("Exception", *layout_dependence(models, job.plan.options.sync_batchnorm))
@@ -74,17 +72,18 @@ def sum_up(
     divergence: Divergence,
     seconds: float,
 ) -> None:
-    """`last` is the last value logged of each metric."""
+    """Print the summary. `last` holds the last value that was logged of each metric."""
     if job.plan.options.fast_dev_run:
         return
     shown = [name for name in last if name == "loss" or name.startswith("eval_")]
-    if figures := [
-        f"{one_line(name)} {last[name]:.4f}" for name in shown if last[name] is not None
-    ]:
-        row("Last", "  ".join(figures))
+    if values := [f"{one_line(name)} {last[name]:.4f}" for name in shown if last[name] is not None]:
+        row("Last", "  ".join(values))
     if job.ranks.is_main:
         row("Best", *_best_evaluation(job, progress, best))
-    row("Warning", *_warnings(last, divergence))
+    warnings = [verdict] if (verdict := divergence.verdict()) else []
+    if skips := last.get("skipped_updates"):
+        warnings += [f"{skips:.0f} update(s) were skipped, because their gradient was not finite."]
+    row("Warning", *warnings)
     if steps := progress.step - job.start.position.step:
         memory = last.get("peak_memory_bytes")
         peak = f", and at most {memory / 2**30:.1f} GiB on rank 0" if memory else ""
@@ -97,13 +96,13 @@ def sum_up(
 
 def _best_evaluation(job: Job, progress: Progress, best: Best | None) -> Iterator[str]:
     """Name the best evaluation if it is not the last, and say how to get that model."""
-    metric, is_up = watched_metric(job)
+    metric, greater_is_better = watched_metric(job)
     lines = read_log(job.folder.path / METRICS)
     values = {line["step"]: line[metric] for line in lines if metric in line}
     if best and best.step:
         step, value = best.step, best.value
     elif finite := {step: value for step, value in values.items() if value is not None}:
-        step = (max if is_up else min)(reversed(finite), key=finite.__getitem__)
+        step = (max if greater_is_better else min)(reversed(finite), key=finite.__getitem__)
         value = finite[step]
     else:
         return
@@ -120,13 +119,6 @@ def _best_evaluation(job: Job, progress: Progress, best: Best | None) -> Iterato
         yield shlex.join(["dstrain", "export", *map(str, places)])
     elif not progress.interruption:
         yield "That is the model that was exported."
-
-
-def _warnings(last: Mapping[str, float], divergence: Divergence) -> Iterator[str]:
-    if verdict := divergence.verdict():
-        yield verdict
-    if skipped := last.get("skipped_updates"):
-        yield f"{skipped:.0f} update(s) were skipped, because their gradient was not finite."
 
 
 def _next_commands(job: Job, progress: Progress, best: Best | None) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""`dstrain.check`: a few steps of a run beside a plain reference."""
+"""This package holds `dstrain.check`, which compares a few steps of a run with plain PyTorch."""

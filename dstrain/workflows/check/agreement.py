@@ -10,20 +10,20 @@ from torch import Tensor
 
 from dstrain.workflows.check.reference import PlainStep
 
-# As shares of the reference's figure. Rounding in fp32 stays well below them.
+# These are relative to the reference's value. Rounding in fp32 stays well below them.
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-3
 _ROUNDED_LOSS_TOLERANCE, _ROUNDED_GRADIENT_TOLERANCE = 2**-8, 5 * 2**-8
 # A run may be off by this many times as much as the reference itself is in bf16.
 NOISE_FACTOR = 3
-_PIECE = 2**22  # elements, to keep fp64 copies small
+_PIECE = 2**22  # Tensors are compared in pieces of this many elements, to keep fp64 copies small.
 
 
 @dataclass
 class Difference:
-    """Between a gradient and the reference's, taken in one tensor at a time."""
+    """The difference between a gradient and the reference's, added up one tensor at a time."""
 
     expected: dict[str, Tensor]
-    errors: dict[str, float] = field(default_factory=dict)  # squared, as are the sizes
+    errors: dict[str, float] = field(default_factory=dict)  # Errors and sizes are squared norms.
     sizes: dict[str, float] = field(default_factory=dict)
     overlap: float = 0.0
 
@@ -46,7 +46,7 @@ class Difference:
 
     @property
     def scale(self) -> float:
-        """The factor that would bring the reference's closest to it."""
+        """Return the factor that would bring the reference's gradient closest to the run's."""
         return self.overlap / self.norm**2 if any(self.sizes.values()) else 1.0
 
     @property
@@ -54,24 +54,23 @@ class Difference:
         rest = math.sqrt(max(0.0, self.error**2 - (self.scale - 1) ** 2))
         return rest / abs(self.scale) if self.scale else 0.0
 
-    def strays(self, tolerance: float) -> list[str]:
-        """The tensors that are off, the worst first. A small one would be lost in the total."""
+    def outliers(self, tolerance: float) -> list[str]:
+        """Return the tensors that are off, worst first. The total would hide a small one."""
         # While lora_B is near 0, all of lora_A's gradients are tiny, so they get their own floor.
-        downs = {name for name in self.sizes if ".lora_A." in name}
-        down_norm = math.sqrt(sum(self.sizes[name] for name in downs)) or self.norm
-        floors = {name: 0.1 * (down_norm if name in downs else self.norm) for name in self.sizes}
+        lora_a = {name for name in self.sizes if ".lora_A." in name}
+        a_norm = math.sqrt(sum(self.sizes[name] for name in lora_a)) or self.norm
+        floors = {name: 0.1 * (a_norm if name in lora_a else self.norm) for name in self.sizes}
         excess = {
             name: math.sqrt(error) / (5 * math.sqrt(self.sizes[name]) + floors[name])
             for name, error in self.errors.items()
         }
-        return sorted(
-            (name for name in excess if not excess[name] <= tolerance), key=lambda n: -excess[n]
-        )
+        off = (name for name in excess if not excess[name] <= tolerance)  # NaN counts as off.
+        return sorted(off, key=lambda name: -excess[name])
 
 
 @dataclass
 class Comparison:
-    """Of one step. `rounded` is None for a run in fp32, and is called only if it is needed."""
+    """One step beside the reference. `rounded` is None in fp32, and is called only if needed."""
 
     expected: PlainStep
     rounded: Callable[[], PlainStep] | None
@@ -87,7 +86,7 @@ class Comparison:
         return f"the loss is {loss:.6g}, and the reference's {expected:.6g}"
 
     def gradient_fault(self, norm: float) -> str | None:
-        """`norm` is the one that the run logs and clips by."""
+        """Return what is wrong with the gradient, or with the `norm` that the run clips by."""
         least = _ROUNDED_GRADIENT_TOLERANCE if self.rounded else _GRADIENT_TOLERANCE
         return self._fault(norm, least, least) and self._fault(
             norm, max(least, NOISE_FACTOR * self._noise[1]), max(least, self._noise[1])
@@ -105,14 +104,12 @@ class Comparison:
         is_scaled = not abs(difference.scale - 1) <= scale_tolerance
         if is_scaled and difference.error_apart_from_scale <= tolerance:
             return f"the gradient is scaled wrongly: it is {self._times(difference.scale)}"
-        strays = difference.strays(tolerance)
-        if strays or not difference.error <= tolerance:
-            worst = (
-                strays[0] if strays else max(difference.errors, key=difference.errors.__getitem__)
-            )
+        outliers = difference.outliers(tolerance)
+        if outliers or not difference.error <= tolerance:
+            worst = next(iter(outliers), max(difference.errors, key=difference.errors.__getitem__))
             return (
                 f"the gradient is off by {difference.error:.2%} of its norm, where {tolerance:.2%} "
-                f"is allowed; {len(strays)} of {len(difference.errors)} tensors stand out, "
+                f"is allowed; {len(outliers)} of {len(difference.errors)} tensors stand out, "
                 f"{worst} most"
             )
         if abs(norm - difference.norm) > tolerance * difference.norm + 1e-12:
@@ -129,7 +126,7 @@ class Comparison:
 
     @functools.cached_property
     def _noise(self) -> tuple[float, float]:
-        """What rounding alone does to this model's loss and gradient on these examples."""
+        """Return the error that rounding alone causes in this step's loss and gradient."""
         if self.rounded is None:
             return 0.0, 0.0
         rounded, difference = self.rounded(), Difference(self.expected.gradient)

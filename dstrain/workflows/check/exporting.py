@@ -1,4 +1,4 @@
-"""Whether the exported folder, read by transformers and peft alone, is the trained model."""
+"""Check that the exported folder, read by transformers and peft alone, is the trained model."""
 
 import warnings
 from pathlib import Path
@@ -21,34 +21,29 @@ _TOLERANCE = 1e-3
 def judge_export(
     checkpoint: Path, spec: ModelSpec, reference: Reference, example: Any, dtype: torch.dtype
 ) -> Finding:
-    """`reference` has the weights that were saved. They are rounded as an export rounds them."""
+    """Compare an export with `reference`, which has the saved weights, both rounded to `dtype`."""
     folder = checkpoint.parent / "export"
     try:
         write_model(open_verified(checkpoint), folder)
         reloaded = _reload(folder, spec).to(reference.model.device).eval()
-    except Exception as error:  # whatever keeps it from loading is the finding
-        return Finding("export", "FAIL", f"the export does not load: {first_line(error)}")
+    except Exception as problem:  # Whatever keeps it from loading is the finding.
+        return Finding("export", "FAIL", f"the export does not load: {first_line(problem)}")
     for parameter in (*reloaded.parameters(), *reference.parameters.values()):
         parameter.copy_(parameter.to(dtype))
     theirs = {plain_name(name): p for name, p in reloaded.named_parameters(remove_duplicate=False)}
     trained = {name: p for name, p in reference.parameters.items() if p.requires_grad}
     wrong = [name for name, p in trained.items() if not torch.equal(theirs.get(name, p[:0]), p)]
     if wrong:
-        fault = (
-            f"{len(wrong)} exported tensors, such as {wrong[0]}, are not those that were trained."
-        )
-        return Finding("export", "FAIL", fault)
+        which = f"{len(wrong)} exported tensors, such as {wrong[0]},"
+        return Finding("export", "FAIL", f"{which} are not those that were trained.")
     example = next(iter(example.sequences), example)
-    gap = float((reference.losses(example, reloaded) - reference.losses(example)).abs().mean())
+    error = float((reference.losses(example, reloaded) - reference.losses(example)).abs().mean())
     kind = "adapter reloads in peft" if (folder / ADAPTER_CONFIG).exists() else "model reloads"
-    return Finding.of(
-        "export",
-        f"the {kind} with all {len(trained)} trained tensors, and gives the same losses",
-        None
-        if gap <= _TOLERANCE
-        else f"the export has the trained weights, but its losses are off by {gap:.2g}: its "
-        "config or its frozen weights differ.",
-    )
+    if error <= _TOLERANCE:
+        loads = f"the {kind} with all {len(trained)} trained tensors"
+        return Finding("export", "pass", f"{loads}, and gives the same losses")
+    fault = f"the export has the trained weights, but its losses are off by {error:.2g}"
+    return Finding("export", "FAIL", f"{fault}: its config or its frozen weights differ.")
 
 
 def _reload(folder: Path, spec: ModelSpec) -> Any:
@@ -56,14 +51,14 @@ def _reload(folder: Path, spec: ModelSpec) -> Any:
     trust = {"trust_remote_code": source.trust_remote_code}
     if not (folder / ADAPTER_CONFIG).exists():
         return spec.auto_class.from_pretrained(folder, dtype=torch.float32, **trust)
-    import peft  # which is slow to import
+    import peft  # It is slow to import.
 
     base = spec.auto_class.from_pretrained(
         source.base,
         revision=source.commit,
         config=transformers.AutoConfig.from_pretrained(folder / ADAPTED_CONFIG, **trust),
         dtype=torch.float32,
-        ignore_mismatched_sizes=True,  # a new head or a larger vocabulary is in the adapter
+        ignore_mismatched_sizes=True,  # A new head or a larger vocabulary is in the adapter.
         **trust,
     )
     with warnings.catch_warnings(action="ignore"):

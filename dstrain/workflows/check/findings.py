@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The results of a check."""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -8,8 +8,7 @@ from typing import Literal, Self
 class Finding:
     name: str
     verdict: Literal["pass", "FAIL", "n/a"]
-    detail: str
-    """What was measured, and after a failure its cause and what to try."""
+    detail: str  # What was measured, or after a failure its cause and what to try.
 
     @classmethod
     def of(cls, name: str, measured: str, fault: str | None) -> Self:
@@ -24,11 +23,10 @@ def within(error: float) -> str:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """It is the same on every rank."""
+    """The findings of `dstrain.check`. It is the same on every rank."""
 
     findings: list[Finding]
-    notes: list[str]
-    """How what was checked differs from the run."""
+    notes: list[str]  # How what was checked differs from the real run.
     environment: dict[str, str]
 
     @property

@@ -1,4 +1,4 @@
-"""What the ranks run on, and whether they reach each other."""
+"""Report what the ranks run on, and check that they reach each other."""
 
 import os
 import platform
@@ -40,25 +40,21 @@ def survey(ranks: Ranks) -> tuple[dict[str, str], list[Finding]]:
     if ranks.size == 1:
         return environment, [Finding("ranks", "n/a", "there is one rank")]
     versions = Finding.of("versions", "the same on every rank", next(unlike, None))
-    return environment, [_reach(ranks), versions]
+    return environment, [_judge_all_reduce(ranks), versions]
 
 
-def _reach(ranks: Ranks) -> Finding:
-    """On the group and the device that gradients will use."""
-    for _ in range(2):  # the first call makes the connections
+def _judge_all_reduce(ranks: Ranks) -> Finding:
+    """Try an all-reduce on the process group and the device that gradients will use."""
+    for _ in range(2):  # The first call makes the connections, so only the second is timed.
         marks, began = torch.zeros(ranks.size, device=ranks.device), time.perf_counter()
         marks[ranks.rank] = 1
         dist.all_reduce(marks)
         wrong = (marks != 1).nonzero().flatten().tolist()
     seconds = time.perf_counter() - began
     unheard = sorted({rank for theirs in ranks.gather(wrong) for rank in theirs})
-    return Finding.of(
-        "ranks",
-        f"all {ranks.size} answer over {dist.get_backend()}, in {seconds * 1000:.1f} ms",
-        f"an all-reduce garbles what rank(s) {unheard} send. Try NCCL_P2P_DISABLE=1."
-        if unheard
-        else None,
-    )
+    measured = f"all {ranks.size} answer over {dist.get_backend()}, in {seconds * 1000:.1f} ms"
+    fault = f"an all-reduce garbles what rank(s) {unheard} send. Try NCCL_P2P_DISABLE=1."
+    return Finding.of("ranks", measured, fault if unheard else None)
 
 
 def _versions() -> dict[str, str]:
@@ -78,12 +74,10 @@ def _device(device: torch.device) -> str:
 
 
 def _compilers() -> str:
-    """None is needed: without them, torch's optimizers stand in for DeepSpeed's kernels."""
-    folders = [
-        Path(sys.executable).parent,
-        Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
-    ]
-    path = os.pathsep.join([*map(str, folders), os.environ.get("PATH", "")])
+    """Return the compilers' versions. Without them, torch's optimizers replace DeepSpeed's."""
+    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    folders = (Path(sys.executable).parent, cuda, os.environ.get("PATH", ""))
+    path = os.pathsep.join(map(str, folders))
     tools = [*(os.environ.get("CXX") or "c++").split()[-1:], "ninja"]
     tools += ["nvcc"] * torch.cuda.is_available()
     return ", ".join(f"{tool} {_version_of(shutil.which(tool, path=path))}" for tool in tools)

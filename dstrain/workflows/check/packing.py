@@ -1,4 +1,4 @@
-"""Whether an example's losses depend on the examples that share its micro-batch."""
+"""Check that an example's losses do not depend on the others in its micro-batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ class Neighbours:
 
     @classmethod
     def measure(cls, task: Any, engine: Inference, step: Sequence[Any], device: Any) -> Self:
-        """For every rank, since under ZeRO-3 none can run the model alone."""
+        """Measure the losses. Every rank must call this, since ZeRO-3 gathers the weights."""
         if len(step[0].sequences) > 1:  # A pair's two answers share their prompt in a packed row.
             step = [sequence for example in step[:2] for sequence in example.sequences]
         examples, path = sorted(step, key=len)[:_EXAMPLES], getattr(task, "path", None)
 
         def losses(some: Sequence[Any]) -> Tensor:
-            """Each target's for a decoder; the other tasks give only a sum."""
+            """Return each target's loss for a decoder. The other tasks give only a sum."""
             if path:
                 compute = partial(path.losses, batch=path.collate(some, device))
                 return engine.infer(compute).cross_entropy.double().cpu()
@@ -56,12 +56,10 @@ class Neighbours:
         allowed = (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE) * size
         allowed += NOISE_FACTOR * float((self.alone - expected).abs().sum())
         how = "packed" if self.is_packed else "padded"
+        flag = "--packing false" if self.is_packed else "--per_device_train_batch_size 1"
         fault = (
             f"{LEAK}: {how} together, their losses are {change / size:.1%} off those that they "
-            f"have alone. {'Pass --packing false' if self.is_packed else _NO_PADDING}."
+            f"have alone. Pass {flag}."
         )
         measured = f"losses are the same {how} together as alone, {within(change / size)}"
         return Finding.of("packing", measured, None if change <= allowed else fault)
-
-
-_NO_PADDING = "Pass --per_device_train_batch_size 1"

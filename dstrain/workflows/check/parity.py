@@ -1,7 +1,7 @@
-"""Following the run's first steps with the reference, which lives on rank 0."""
+"""Compare the run's first steps with the reference, which lives on rank 0."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from dstrain.workflows.check.updates import PlainOptimizer, Sample, sample
 from dstrain.workflows.finetune.reference_pass import open_reference
 from dstrain.workflows.job import Job
 
-PACKED_STEP, SPLIT_STEP = 1, 2  # dealt as the run deals, and one example to a micro-batch
+SPLIT_STEP = 2  # It has one example in each micro-batch. Step 1 is batched as in training.
 _SUSPECTS = "Check again with --backend ddp, then --fused_kernels false, to find the part at fault."
 
 
@@ -33,7 +33,7 @@ class ParityCallback(Callback):
     job: Job
     spec: ModelSpec
     module: TrainModule[BaseEngine]
-    steps: Sequence[Sequence[Any]]  # the examples of each
+    steps: Sequence[Sequence[Any]]  # It holds the examples of each step.
     found: dict[str, Finding] = field(default_factory=dict)
     reference: Reference = field(init=False)
     _optimizer: PlainOptimizer = field(init=False)
@@ -55,12 +55,12 @@ class ParityCallback(Callback):
         if progress.step >= SPLIT_STEP:
             return
         is_main = self.job.ranks.is_main
-        if is_main:  # anew, since fp16 runs a step again after an overflow
+        if is_main:  # Start anew, since fp16 runs a step again after an overflow.
             self._comparison.difference = Difference(self._comparison.expected.gradient)
         for name in self.module.engine.trained:
             try:
                 gradient = progress.gradient(name)
-            except UserError:  # some DeepSpeed configs give only the norm
+            except UserError:  # Some DeepSpeed configs give only the norm.
                 return
             if is_main:
                 self._comparison.difference.add(name, gradient)
@@ -77,7 +77,7 @@ class ParityCallback(Callback):
         ranks.on_main(lambda: self.reference.adopt(weights))
 
     def on_save(self, progress: Progress) -> None:
-        """The reference is left with the weights that an export of the checkpoint should have."""
+        """Give the reference the EMA weights, which an export of the checkpoint should have."""
         if self.job.plan.options.ema_decay and progress.step == SPLIT_STEP:
             with self.module.engine.averaged():
                 weights = self.module.engine.weights()
@@ -92,16 +92,16 @@ class ParityCallback(Callback):
         options, device = self.job.plan.options, self.job.ranks.device
         steps = self.steps[:SPLIT_STEP] if self.spec.task.uses_reference else []
         pairs = [pair for step in steps for pair in step]
-        anchors = None
-        if name := options.ref_model:  # first, so that the two are never in memory together
+        scores = None
+        if name := options.ref_model:  # It comes first, so that the two never share the memory.
             other = Reference(open_reference({"model_name_or_path": name}, self.spec), device, 0)
-            anchors = _by_id(other.log_probabilities, pairs)
+            scores = {id(pair): other.log_probabilities(pair) for pair in pairs}
             del other
         router_loss_weight = getattr(self.module.task, "router_loss_weight", 0.0)
         self.reference = reference = Reference(self.spec, device, router_loss_weight)
         self.found["weights"] = self._judge_weights(weights)
         reference.adopt(weights)
-        reference.anchors = anchors or _by_id(reference.log_probabilities, pairs)
+        reference.ref_log_probs = scores or {id(p): reference.log_probabilities(p) for p in pairs}
         self.found["packing"] = neighbours.judge(reference, is_rounded(self.job))
         groups = parameter_groups(reference.model, 1.0)
         exempt = {p for group in groups if not group["weight_decay"] for p in group["params"]}
@@ -117,7 +117,7 @@ class ParityCallback(Callback):
         stored = {
             name: parameter.detach()
             for name, parameter in reference.parameters.items()
-            if name not in reference.drawn
+            if name not in reference.randomly_initialised
             if not (is_new_adapter and (".lora_" in name or ".modules_to_save" in name))
         }
         if not stored or self.job.plan.options.load_weights_from:
@@ -127,39 +127,36 @@ class ParityCallback(Callback):
             for name, own in stored.items()
             if not torch.equal(own.to("cpu", dtype), weights[name].to(dtype))
         ]
-        return Finding.of(
-            "weights",
-            f"{len(stored)} tensors start as the model's files have them",
-            f"{len(wrong)} tensors, such as {wrong[0]}, are not as the model's files have them. "
-            "Check again with --backend ddp."
-            if wrong
-            else None,
-        )
+        files = "as the model's files have them"
+        if not wrong:
+            return Finding("weights", "pass", f"{len(stored)} tensors start {files}")
+        fault = f"{len(wrong)} tensors, such as {wrong[0]}, are not {files}"
+        return Finding("weights", "FAIL", f"{fault}. Check again with --backend ddp.")
 
     def _expect(self, examples: Sequence[Any]) -> None:
         expected = self.reference.step(examples)
-        rounded = (
-            partial(self.reference.step, examples, rounded=True) if is_rounded(self.job) else None
-        )
+        in_bf16 = partial(self.reference.step, examples, rounded=True)
+        rounded = in_bf16 if is_rounded(self.job) else None
         difference = Difference(expected.gradient)
         self._comparison = Comparison(expected, rounded, difference, self.job.ranks.mesh.data.size)
 
     def _judge(self, step: int, metrics: Metrics, after: Sample, are_ranks_alike: bool) -> None:
         comparison, loss, norm = self._comparison, metrics["loss"], metrics["grad_norm"]
-        del self._comparison  # and with it a whole gradient
-        for name, own in () if self._gradient else comparison.expected.gradient.items():
-            comparison.difference.add(name, own)  # which leaves the norm to be judged
+        del self._comparison  # This frees a full copy of the gradient.
+        if not self._gradient:  # Assume the reference's, so that only the norm is judged.
+            for name, own in comparison.expected.gradient.items():
+                comparison.difference.add(name, own)
         difference, count = comparison.difference, len(self.steps[step - 1])
         error = difference.error if self._gradient else abs(norm / difference.norm - 1)
-        name, dealt = "gradient", f"{count} examples on {self.job.ranks.size} rank(s)"
+        name, batch = "gradient", f"{count} examples on {self.job.ranks.size} rank(s)"
         if step == SPLIT_STEP:
-            name, dealt = "accumulation", f"{count} examples in a micro-batch each"
+            name, batch = "accumulation", f"{count} examples in a micro-batch each"
         fault = comparison.gradient_fault(norm)
         self.found[name] = Finding.of(
             name,
-            f"the {'gradient' if self._gradient else 'norm'} of {dealt} is the reference's, "
+            f"the {'gradient' if self._gradient else 'norm'} of {batch} is the reference's, "
             f"{within(error)}{comparison.remark}",
-            fault and f"{fault} ({dealt}). {_SUSPECTS}",
+            fault and f"{fault} ({batch}). {_SUSPECTS}",
         )
         expected = float(comparison.expected.shares.sum())
         self._losses[step] = (f"{loss:.5f} against {expected:.5f}", comparison.loss_fault(loss))
@@ -174,21 +171,14 @@ class ParityCallback(Callback):
         self.found["loss"] = Finding.of("loss", ", then ".join(measured), fault and f"{fault}.")
         is_only_when_shared = len(faults) == SPLIT_STEP and faults[0] and not faults[1]
         if is_only_when_shared and self.found["packing"].verdict == "pass":
-            self.found["packing"] = Finding(
-                "packing",
-                "FAIL",
-                f"in training the loss is right only with one example in a micro-batch, as when "
-                f"{LEAK}. Pass --packing false.",
-            )
+            fault = "in training the loss is right only with one example in a micro-batch"
+            detail = f"{fault}, as when {LEAK}. Pass --packing false."
+            self.found["packing"] = Finding("packing", "FAIL", detail)
 
 
 def is_rounded(job: Job) -> bool:
-    """Whether any of the run's arithmetic is coarser than fp32."""
+    """Return whether any of the run's arithmetic is coarser than fp32."""
     plan = job.plan
-    messages = plan.ds.literal("communication_data_type") if plan.ds else None
+    comm_dtype = plan.ds.literal("communication_data_type") if plan.ds else None
     uses_tf32 = plan.options.tf32 and job.ranks.device.type == "cuda"
-    return plan.precision != "fp32" or uses_tf32 or messages not in (None, "fp32")
-
-
-def _by_id(score: Callable[[Any], list[float]], pairs: Sequence[Any]) -> dict[int, list[float]]:
-    return {id(pair): score(pair) for pair in pairs}
+    return plan.precision != "fp32" or uses_tf32 or comm_dtype not in (None, "fp32")

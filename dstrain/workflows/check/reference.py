@@ -1,7 +1,7 @@
-"""The plain way: one device, fp32, one example at a time, and the model's own forward pass.
+"""The reference runs on one device, in fp32, one example at a time, with the model's own forward.
 
 It takes its model from the loader and its examples from the data, and none of the run's code for
-dealing, packing, losses or gradients.
+micro-batch scheduling, packing, losses or gradients.
 """
 
 import contextlib
@@ -21,20 +21,18 @@ from dstrain.models.plain import PlainModel
 
 @dataclass(frozen=True)
 class PlainStep:
-    shares: Tensor  # each example's part of the step's loss
+    shares: Tensor  # [examples], each one's part of the step's loss
     gradient: dict[str, Tensor]
 
 
 class Reference:
     def __init__(self, spec: ModelSpec, device: torch.device, router_loss_weight: float) -> None:
         model, conversion = ModelLoader(spec, contextlib.nullcontext)(torch.float32)
-        self.model, self.drawn = model.to(device).eval(), conversion.new
+        self.model, self.randomly_initialised = model.to(device).eval(), conversion.new
         self.parameters = {plain_name(name): p for name, p in self.model.named_parameters()}
-        self.anchors: dict[int, list[float]] = {}  # DPO's reference, by the id of a pair
-        self._task, self._plain = (
-            spec.task,
-            PlainModel(self.model, spec, device, router_loss_weight, {}),
-        )
+        self.ref_log_probs: dict[int, list[float]] = {}  # These are DPO's, by the id of a pair.
+        self._task = spec.task
+        self._plain = PlainModel(self.model, spec, device, router_loss_weight, {})
 
     @torch.no_grad()
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
@@ -46,24 +44,23 @@ class Reference:
 
     @torch.no_grad()
     def losses(self, example: Any, model: Any = None) -> Tensor:
-        """Of each target, in this model or another of its kind."""
+        """Return the loss of each target, in this model or in another of its kind."""
         with _in_full_precision():
             plain = replace(self._plain, forward=model or self.model)
             return self._task.plain_losses(plain, example).cpu()
 
     def step(self, examples: Sequence[Any], rounded: bool = False) -> PlainStep:
-        """`rounded` computes it in bf16, to show how much of a difference rounding can make."""
+        """Compute a step's loss and gradient; with `rounded` in bf16, to measure rounding noise."""
+        dtype = torch.bfloat16 if rounded else None
         weights = {
-            name: p.detach()
-            .to(torch.bfloat16 if rounded else p.dtype)
-            .requires_grad_(p.requires_grad)
+            name: p.detach().to(dtype=dtype).requires_grad_(p.requires_grad)
             for name, p in self.model.named_parameters()
         }
 
         def forward(**inputs: Any) -> Any:
             return torch.func.functional_call(self.model, weights, (), inputs)
 
-        plain, shares = replace(self._plain, forward=forward, references=self.anchors), []
+        plain, shares = replace(self._plain, forward=forward, references=self.ref_log_probs), []
         with _in_full_precision(), torch.enable_grad():
             for example in examples:
                 share = self._task.plain_share(plain, example, examples)
@@ -79,7 +76,7 @@ class Reference:
 
 @contextlib.contextmanager
 def _in_full_precision() -> Iterator[None]:
-    """--tf32 holds for the whole process."""
+    """Turn TF32 off, which --tf32 turns on for the whole process."""
     asked = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

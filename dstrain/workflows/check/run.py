@@ -1,12 +1,12 @@
-"""The course of a check: two steps beside the reference, a save, a third, and that one again."""
+"""A check takes two steps beside the reference, saves, takes a third, and resumes to repeat it."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
 from dstrain.checkpoint.runs.resume import find_start
-from dstrain.config.options import RunConfig
 from dstrain.config.planning.advice import refusal
 from dstrain.config.planning.facts import Position
 from dstrain.config.run_file import Described, as_config
@@ -31,39 +31,45 @@ _FEWEST_EXAMPLES = 4
 
 
 def check(config: Described = None, /, *, layers: int | None = None, **options: Any) -> CheckResult:
-    """Take a few steps of a run beside a plain reference, and keep nothing.
+    """Compare a few steps of a run with a plain fp32 PyTorch reference, and keep nothing.
 
-    Takes the options of `train`. Under a launcher, call it on every rank. `layers` is how many of
-    the model's to keep; by default, as many as the reference has memory and time for.
+    It checks the tokens, loss, gradient, update, export and resume. Under a launcher, call it on
+    every rank.
+
+    Args:
+        config: The path of a run file, or a RunConfig.
+        layers: How many of the model's layers to keep. By default, as many as the reference has
+            memory and time for.
+        **options: Options of RunConfig, which win over `config`.
+
+    Example:
+        >>> result = dstrain.check("run.yaml", layers=2)
+        >>> assert result.passed, result.failures
     """
     given = as_config(config, options)
     if layers is not None and layers < 1:
         raise UserError(f"layers is {layers}\nGive 1 or more.")
     with library_call(given) as ranks:
-        return _check(given, layers, ranks)
-
-
-def _check(given: RunConfig, layers: int | None, ranks: Ranks) -> CheckResult:
-    environment, findings = survey(ranks)
-    for title in ("Versions", "Compilers"):  # the run names its devices itself
-        say(f"{title:11}{environment[title]}")
-    with open_dry_run("check", given, ranks, must_fit=False) as dry_run:
-        # Enough for every rank to have several examples, and for one to be left with a filler.
-        size = max(_FEWEST_EXAMPLES, 2 * ranks.mesh.data.size + 1)
-        batch = replace(dry_run.job.plan.batch, global_size=size)
-        dry_run = dry_run.shortened(_STEPS, batch=batch)
-        with ranks.sync_errors():
-            draws = dry_run.inputs.corpus.training.draws(Position(), size)
-            steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
-        dry_run, notes = _within_reach(dry_run, steps, layers)
-        say("\n".join(f"Check      {note}" for note in notes))
-        compared, straight = _beside_the_reference(dry_run, steps)
-        release_cached_memory()
-        findings += [*compared, _resume(dry_run, straight)] if straight else compared
+        environment, findings = survey(ranks)
+        for title in ("Versions", "Compilers"):  # The run's banner names the devices.
+            say(f"{title:11}{environment[title]}")
+        with open_dry_run("check", given, ranks, must_fit=False) as dry_run:
+            # This gives every rank several examples, and leaves one with a dummy batch.
+            size = max(_FEWEST_EXAMPLES, 2 * ranks.mesh.data.size + 1)
+            batch = replace(dry_run.job.plan.batch, global_size=size)
+            dry_run = dry_run.shortened(_STEPS, batch=batch)
+            with ranks.sync_errors():
+                draws = dry_run.inputs.corpus.training.draws(Position(), size)
+                steps = [draw.examples for draw in itertools.islice(draws, _STEPS)]
+            dry_run, notes = _shrunk_to_fit(dry_run, steps, layers)
+            say("\n".join(f"Check      {note}" for note in notes))
+            compared, original = _compare_with_reference(dry_run, steps)
+            release_cached_memory()
+            findings += [*compared, _resume(dry_run, original)] if original else compared
     return CheckResult(findings, notes, environment)
 
 
-def _within_reach(
+def _shrunk_to_fit(
     dry_run: DryRun, steps: Sequence[Sequence[Any]], layers: int | None
 ) -> tuple[DryRun, list[str]]:
     changes: dict[str, Any] = {"disable_dropout": True, "lora_dropout": 0.0}
@@ -88,15 +94,15 @@ def _within_reach(
     return replace(dry_run, inputs=replace(inputs, spec=spec)).with_options(**changes), notes
 
 
-def _beside_the_reference(
+def _compare_with_reference(
     dry_run: DryRun, steps: Sequence[Sequence[Any]]
 ) -> tuple[list[Finding], LastStep | None]:
-    """With the findings comes the last step, if there is a checkpoint from before it."""
+    """Return the findings, and the last step if there is a checkpoint from before it."""
     job, spec, corpus = dry_run.job, dry_run.inputs.spec, dry_run.inputs.corpus
     work = dry_run.workload(unpacked_step=SPLIT_STEP)
     module = work.modules[MODEL]
-    parity, straight = ParityCallback(job, spec, module, steps), LastStep(module.engine)
-    saver = dry_run.run(work, [parity, straight], save_steps=SPLIT_STEP)
+    parity, original = ParityCallback(job, spec, module, steps), LastStep(module.engine)
+    saver = dry_run.run(work, [parity, original], save_steps=SPLIT_STEP)
     module.engine.close()
     trust, served = spec.source.trust_remote_code, job.folder.path / "served"
     findings = _on_main(job.ranks, lambda: judge_tokens(corpus, work.assets, served, trust))
@@ -107,13 +113,12 @@ def _beside_the_reference(
         no_export = Finding("export", "n/a", "there is no checkpoint")
         return [*findings, no_export, _failed_resume(error)], None
     saved, dtype = job.folder.store.path(SPLIT_STEP), DTYPES[job.plan.precision]
-    findings += _on_main(
-        job.ranks, lambda: [judge_export(saved, spec, parity.reference, steps[0][0], dtype)]
-    )
-    return findings, straight
+    judge = partial(judge_export, saved, spec, parity.reference, steps[0][0], dtype)
+    findings += _on_main(job.ranks, lambda: [judge()])
+    return findings, original
 
 
-def _resume(dry_run: DryRun, straight: LastStep) -> Finding:
+def _resume(dry_run: DryRun, original: LastStep) -> Finding:
     job = dry_run.job
     say(f"Resuming   from step {SPLIT_STEP}")
     try:
@@ -127,7 +132,7 @@ def _resume(dry_run: DryRun, straight: LastStep) -> Finding:
     resumed = LastStep(engine)
     dry_run.run(work, [resumed])
     engine.close()
-    return judge_resume(straight, resumed, is_rounded(job), job.ranks)
+    return judge_resume(original, resumed, is_rounded(job), job.ranks)
 
 
 def _failed_resume(error: UserError) -> Finding:

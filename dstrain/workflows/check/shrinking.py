@@ -1,4 +1,4 @@
-"""Making a run into one that a plain reference can follow: no dropout, and maybe fewer layers."""
+"""Cut a model to as many layers as the plain reference has memory and time for."""
 
 import contextlib
 import copy
@@ -29,20 +29,20 @@ _VECTORS_PER_LAYER, _COPIES_OF_LOGITS = 30, 4
 _SHARE_OF_MEMORY = 0.8
 # The run takes four steps and the reference two, at about 6 operations a weight and a token.
 _OPERATIONS_PER_WEIGHT_AND_TOKEN = 36
-_OPERATIONS_ON_A_CORE = 6e12  # a few minutes' worth
-_COST_OF_EMULATION = 10  # of half precision, on a CPU without instructions for it
+_OPERATIONS_ON_A_CORE = 6e12  # This is a few minutes' work.
+_COST_OF_EMULATION = 10  # Half precision is this much slower on a CPU without instructions for it.
 
 
 def layers_that_fit(
     spec: ModelSpec, machine: Machine, precision: str, lengths: Sequence[int]
 ) -> int:
-    """`lengths` are those of a step's examples."""
+    """Return how many layers to keep, given the `lengths` of a step's examples."""
     options, shape = spec.options, spec.shape()
     weights: Counter[int] = Counter()
     for name, parameter in spec.meta_model().named_parameters():
         weights[_layer_of(name)] += parameter.numel()
     each = _BYTES_IF_FROZEN if options.use_peft or spec.source.adapter else _BYTES_IF_TRAINED
-    room = _SHARE_OF_MEMORY * min(options.memory_limit or math.inf, machine.memory_per_rank)
+    budget = _SHARE_OF_MEMORY * min(options.memory_limit or math.inf, machine.memory_per_rank)
     logits = _COPIES_OF_LOGITS * spec.source.vocabulary_size(options) * (not spec.classes)
 
     is_emulated = precision != "fp32" and not machine.native_bf16
@@ -53,14 +53,13 @@ def layers_that_fit(
         activations = 4 * max(lengths) * (_VECTORS_PER_LAYER * shape.hidden_size * layers + logits)
         work = _OPERATIONS_PER_WEIGHT_AND_TOKEN * count * sum(lengths)
         is_quick = machine.device != "cpu" or work <= affordable
-        return is_quick and count * each + activations <= room
+        return is_quick and count * each + activations <= budget
 
     return next(filter(fits, range(depth_of(spec), _FEWEST_LAYERS, -1)), _FEWEST_LAYERS)
 
 
 def depth_of(spec: ModelSpec) -> int:
-    config = spec.source.config
-    return max(getattr(_stack(config), name, None) or 1 for name in _DEPTHS)
+    return max(getattr(_stack(spec.source.config), name, None) or 1 for name in _DEPTHS)
 
 
 def with_first_layers(spec: ModelSpec, layers: int, scratch: Path) -> ModelSpec:
@@ -71,14 +70,14 @@ def with_first_layers(spec: ModelSpec, layers: int, scratch: Path) -> ModelSpec:
         if isinstance(value, list) and len(value) == depth and "layer" in name:
             setattr(stack, name, value[:layers])
     for name in _DEPTHS:
-        with contextlib.suppress(AttributeError):  # where it follows from such a list
+        with contextlib.suppress(AttributeError):  # Some configs derive it from such a list.
             if (getattr(stack, name, None) or 0) > layers:
                 setattr(stack, name, layers)
     adapter = source.adapter and _first_layers_of(source.adapter, layers, scratch)
     cut = replace(spec, source=replace(source, config=config, adapter=adapter))
     try:
         cut.meta_model()
-    except Exception as error:  # a model's constructor may raise anything
+    except Exception as error:  # A model's constructor may raise anything.
         raise UserError(
             f"{source.name} cannot be cut to {layers} layers: {first_line(error)}\n"
             f"Give --layers another number, up to {depth}."
@@ -102,6 +101,6 @@ def _first_layers_of(adapter: Adapter, layers: int, folder: Path) -> Adapter:
 
 
 def _layer_of(name: str) -> int:
-    """-1 for a weight outside the layers."""
+    """Return the index of a weight's layer, or -1 for a weight outside the layers."""
     found = re.search(r"\.(\d+)\.", name)
     return int(found[1]) if found else -1

@@ -1,4 +1,4 @@
-"""Whether a server will give the model the tokens that it trained on, and see it stop."""
+"""Check that a server gives the model the tokens that it trained on, and sees its EOS token."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ from dstrain.data.examples import IGNORED, Example, Turns
 from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.check.findings import Finding
 
-_ROWS = 64  # from each source
+_ROWS = 64  # This many are taken from each source.
 _EXAMPLES = 256
 _UNCUT = 10**7
 _TOKENS_SHOWN = 6
@@ -31,14 +31,14 @@ _MOST_UNSTOPPED, _MOST_CUT = 0.1, 0.5
 def judge_tokens(
     corpus: Corpus, assets: Mapping[str, bytes], folder: Path, trusted: bool
 ) -> list[Finding]:
-    """`assets` are the files that go into the export."""
+    """Check the chat template and the EOS token in `assets`, the files of the export."""
     for name, content in assets.items():
         if name != ADAPTER_CONFIG:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
     try:
         served = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
-    except Exception as error:  # whatever keeps it from loading is the finding
+    except Exception as error:  # Whatever keeps it from loading is the finding.
         return [Finding("template", "FAIL", f"the tokenizer does not reload: {first_line(error)}")]
     own = json.loads(assets.get("generation_config.json", "{}")).get("eos_token_id")
     stops = {served.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}
@@ -50,19 +50,19 @@ def judge_tokens(
 
 
 def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
-    """A row's example must start with the prompt that the exported tokenizer makes of the row."""
+    """Check that each example starts with the prompt that the exported tokenizer makes."""
     if task_named(str(encoder.options.task)).is_decoder:
         encoder = replace(encoder, max_length=_UNCUT)
-    own_asker, count = replace(encoder, is_predicting=True), 0
-    asker = replace(own_asker, tokenizer=served)
+    own_prompter, count = replace(encoder, is_predicting=True), 0
+    prompter = replace(own_prompter, tokenizer=served)
     for source in training_sources(encoder):
         for row in itertools.islice(source.rows(), _ROWS):
             try:
-                examples, own = (one.encode([row]).examples for one in (encoder, own_asker))
-            except UserError:  # a piece of a text file is no prompt
+                examples, own = (one.encode([row]).examples for one in (encoder, own_prompter))
+            except UserError:  # A piece of a text file is no prompt.
                 continue
             try:
-                queries = asker.encode([row]).examples
+                queries = prompter.encode([row]).examples
             except UserError:
                 queries = []
             if own and not queries:
@@ -82,7 +82,7 @@ def _judge_prompts(encoder: Encoder, served: Any) -> Finding:
 
 
 def _answering(turns: Turns, prompt: Any) -> Example:
-    """The last example, unless the row ends with a turn that is not trained. Then the prompt."""
+    """Return the last example, or the prompt if the row ends with a turn that is not trained."""
     last = turns.examples[-1]
     is_answer = shared_length(_input(last), _input(prompt)) >= len(prompt) - 1
     return last if is_answer else prompt
@@ -95,7 +95,7 @@ def _advice(encoder: Encoder) -> str:
 
 
 def _has_reply(example: Example, query: Any) -> bool:
-    """Plain text has none, nor has a conversation that ends with the user."""
+    """Return False for plain text, and for a conversation that ends with the user."""
     is_text = bool((example.labels != IGNORED).all()) and len(example) <= len(query) + 1
     return not is_text and shared_length(_input(example), _input(query)) < len(example)
 
@@ -129,10 +129,11 @@ def _judge_stops(
     if not examples[0].replies:
         return Finding(name, "n/a", "a classifier writes no text")
     rows = [row for example in examples for row in example.replies]
-    is_text = len(examples[0].sequences) == 1 and all(
-        (row.labels[1:] != IGNORED).all() for row in rows
-    )
-    if is_text and _are_blocks(rows, stops):
+    is_all_trained = all((row.labels[1:] != IGNORED).all() for row in rows)
+    is_text = len(examples[0].sequences) == 1 and is_all_trained
+    longest = max(map(len, rows))
+    blocks = (len(row) == longest and row.labels[-1] not in stops for row in rows)
+    if is_text and sum(blocks) > len(rows) / 2:
         return Finding(name, "n/a", "plain text in blocks has no replies to end")
     ends = Counter(end for row in rows for end in _endings(row, stops, max_length))
     total = ends.total()
@@ -141,20 +142,14 @@ def _judge_stops(
     fault = None
     if ends.total() > _MOST_UNSTOPPED * (total - cut):
         ((kind, token), _), *_ = ends.most_common()
-        fault = f"the stop token is not trained in {ends.total()} of {total} replies: " + _cause(
-            kind, token, shown, tokenizer
-        )
+        cause = _cause(kind, token, shown, tokenizer)
+        fault = f"the stop token is not trained in {ends.total()} of {total} replies: {cause}"
     elif cut > _MOST_CUT * total and not is_text:
         fault = (
             f"the stop token is not trained in {cut} of {total} replies: they are cut off at "
             f"{max_length} tokens. Raise --max_length, or pass --truncation_mode drop."
         )
     return Finding.of(name, f"{stopped} of {total} replies are trained to end in {shown}", fault)
-
-
-def _are_blocks(rows: Sequence[Example], stops: Collection[int]) -> bool:
-    longest = max(map(len, rows))
-    return sum(len(row) == longest and row.labels[-1] not in stops for row in rows) > len(rows) / 2
 
 
 def _cause(kind: str, token: int, shown: str, tokenizer: Any) -> str:
@@ -169,7 +164,7 @@ def _cause(kind: str, token: int, shown: str, tokenizer: Any) -> str:
 
 
 def _endings(row: Example, stops: Collection[int], max_length: int) -> Iterator[tuple[str, int]]:
-    """How each run of targets ends. A template's newline may be trained after the stop token."""
+    """Yield how each span of targets ends. A template's newline may be trained after the EOS."""
     edges = np.flatnonzero(np.diff(row.labels != IGNORED, prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
         if any(token in stops for token in row.labels[max(start, end - 3) : end].tolist()):

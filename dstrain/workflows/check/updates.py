@@ -1,4 +1,4 @@
-"""Whether the run's updates are those that torch's optimizer makes of the same gradients."""
+"""Check that the run's updates are those that torch's optimizer makes of the same gradients."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,18 +11,18 @@ from dstrain.config.options import RunConfig
 from dstrain.workflows.check.findings import Finding, within
 
 Sample = dict[str, Tensor]
-_SAMPLE_SIZE = 1024  # of each tensor; these optimizers treat every element by itself
+_SAMPLE_SIZE = 1024  # A sample of each tensor will do, since these optimizers are elementwise.
 _TOLERANCE = 0.02
 _TORCHS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 
 
 def sample(tensor: Tensor) -> Tensor:
-    stride = tensor.numel() // _SAMPLE_SIZE | 1  # odd, so that it does not follow one column
+    stride = tensor.numel() // _SAMPLE_SIZE | 1  # An odd stride does not follow one column.
     return tensor.flatten()[::stride][: 2 * _SAMPLE_SIZE].clone()
 
 
 def update_error(before: Sample, actual: Sample, expected: Sample) -> float:
-    """As a share of the expected update, leaving out what fp32 cannot resolve in a weight."""
+    """Return the error relative to the expected update, less what fp32 cannot resolve."""
     start, ours, theirs = (
         torch.cat([one[name] for name in before]).double() for one in (before, actual, expected)
     )
@@ -32,7 +32,7 @@ def update_error(before: Sample, actual: Sample, expected: Sample) -> float:
 
 
 class PlainOptimizer:
-    """Follows a sample of the weights."""
+    """Repeat the run's updates with torch's optimizer, on a sample of the weights."""
 
     def __init__(self, options: RunConfig, start: Sample, undecayed: set[str]) -> None:
         self._options, self._errors = options, list[float]()
@@ -43,10 +43,8 @@ class PlainOptimizer:
         ]
         settings: dict[str, Any] = dict(options.optim_args)
         if options.optim != "sgd":
-            settings |= {
-                "betas": (options.adam_beta1, options.adam_beta2),
-                "eps": options.adam_epsilon,
-            }
+            betas = (options.adam_beta1, options.adam_beta2)
+            settings.update(betas=betas, eps=options.adam_epsilon)
         kind = _TORCHS.get(options.optim)
         self._optimizer = kind(groups, **settings) if kind else None
 
@@ -73,14 +71,11 @@ class PlainOptimizer:
         if not are_ranks_alike:
             return Finding("update", "FAIL", "the ranks' weights differ after an update")
         if not self._errors:
-            why = "the gradient cannot be read" if self._optimizer else f"{title} has no plain twin"
+            why = "the gradient cannot be read" if self._optimizer else f"{title} has no reference"
             return Finding("update", "n/a", why)
         worst = float(torch.tensor(self._errors).max())
-        return Finding.of(
-            "update",
-            f"{len(self._errors)} clipped updates are those of torch's {title}, {within(worst)}",
-            None
-            if worst <= _TOLERANCE
-            else f"an update is {worst:.0%} off what torch's {title} makes of the same gradient. "
-            "Try --torch_optimizer.",
-        )
+        if worst <= _TOLERANCE:
+            same = f"{len(self._errors)} clipped updates are those of torch's {title}"
+            return Finding("update", "pass", f"{same}, {within(worst)}")
+        fault = f"an update is {worst:.0%} off what torch's {title} makes of the same gradient"
+        return Finding("update", "FAIL", f"{fault}. Try --torch_optimizer.")

@@ -1,1 +1,1 @@
-"""Fine-tuning a Hugging Face model, and evaluating, predicting and chatting with the result."""
+"""This package fine-tunes a Hugging Face model, and evaluates, predicts and chats with it."""

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from dstrain.config.options import TASK_NAMES, RunConfig
-from dstrain.config.planning.run_plan import Plan
-from dstrain.core.distributed.ranks import Ranks, join_as_asked
+from dstrain.core.distributed.ranks import join_as_asked
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.process import library_call, quiet_transformers
@@ -29,12 +28,12 @@ from dstrain.workflows.finetune.predicting import build_generator
 from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.finetune.selection import Asked, selected, with_model
 
-_REPLY_TOKENS = 1024  # by default, and at most half of the model's positions
+_REPLY_TOKENS = 1024  # The default; it is capped at half of the model's context length.
 
 
 @dataclass
 class History:
-    """The turns so far, and the prompt that asks for the next."""
+    """The turns so far, from which the prompt for the next is made."""
 
     tokenizer: Any
     longest_prompt: int
@@ -45,9 +44,8 @@ class History:
         """Return the prompt's tokens, and forget the oldest exchanges if it would be too long."""
         message = {"role": "user", "content": text}
         for start in range(0, len(self.turns) + 1, 2):
-            tokens = self.tokenizer.encode(
-                self.render([*self.turns[start:], message]), add_special_tokens=False, verbose=False
-            )
+            prompt = self.render([*self.turns[start:], message])
+            tokens = self.tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
             if len(tokens) <= self.longest_prompt:
                 break
         else:
@@ -95,13 +93,13 @@ class Chat:
 
         try:
             return self._engine.infer(partial(self._generator.stream, request=request, write=keep))
-        finally:  # the history is what the user saw, even of a reply that was interrupted
+        finally:  # The history is what the user saw, even of a reply that was interrupted.
             self.history.add(text, "".join(pieces))
 
 
 @contextlib.contextmanager
 def open_chat(model: str | None, system: str | None, options: dict[str, Any]) -> Iterator[Chat]:
-    """`model` is a model, an adapter, a checkpoint, a run's folder or a run file."""
+    """Open a chat with a model, an adapter, a checkpoint, a run's folder or a run file."""
     asked = _asked(model, options)
     if join_as_asked(asked.options).size > 1:
         raise UserError("chat runs in one process\nStart it without a launcher.")
@@ -109,7 +107,7 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
         spec = _open_chat_model(selection.options, selection.model)
         longest_prompt, _ = spec.source.room_to_generate(spec.options)
         history = History(spec.source.tokenizer, longest_prompt, system)
-        # Before the weights load, since a template may refuse a system prompt or drop it.
+        # Try the template before the weights load: it may refuse or drop a system prompt.
         first_prompt = history.render([{"role": "user", "content": "?"}])
         if system and system.strip() not in first_prompt:
             raise UserError(
@@ -117,18 +115,14 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
                 "Leave --system out, or set --chat_template_path."
             )
         plan = plan_to_score(spec, len(history.prompt_for("?")), ranks)
-        prepared = _load(spec, plan, ranks)
+        backend = build_backend(plan, ranks)
+        spec.source.fetch_weights()
+        # Load in the plan's precision, unlike scoring, which keeps fp32 weights as training does.
+        loaded, _ = ModelLoader(spec, backend.gather)(DTYPES[plan.precision])
+        prepared = PreparedModel(spec, loaded, backend.inference(loaded), plan, ranks)
         generator = build_generator(prepared, follows_model=True)
         say(f"Decoding   {generator.describe()}")
         yield Chat(history, generator, prepared.engine)
-
-
-def _load(spec: ModelSpec, plan: Plan, ranks: Ranks) -> PreparedModel:
-    """Load the weights in the plan's precision, where scoring keeps fp32 ones as training does."""
-    backend = build_backend(plan, ranks)
-    spec.source.fetch_weights()
-    model, _ = ModelLoader(spec, backend.gather)(DTYPES[plan.precision])
-    return PreparedModel(spec, model, backend.inference(model), plan, ranks)
 
 
 def _asked(model: str | None, options: dict[str, Any]) -> Asked:

@@ -1,4 +1,4 @@
-"""Finding again the rows that `--validation_split` held out of a run."""
+"""Recover the rows that `--validation_split` held out of a run."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -18,21 +18,19 @@ from dstrain.data.rows import Bookmark, Row
 from dstrain.data.sources import Source
 from dstrain.workflows.finetune.inputs import open_model
 
-# Of a run's options, those that decide its examples and which of them are held out.
-_DECIDING = {*("seed", "use_peft", *options_in("Model", "Data", "Examples", "Classification"))} - {
-    "eval_dataset",
-    "dataset_test_split",
-}
+# These options decide a run's examples, and which of them are held out.
+_DECIDING = {"seed", "use_peft", *options_in("Model", "Data", "Examples", "Classification")}
+_DECIDING -= {"eval_dataset", "dataset_test_split"}
 
 
 @dataclass(frozen=True)
 class Split:
-    """How a run draws its held-out examples."""
+    """The settings with which a run drew its held-out examples."""
 
-    options: RunConfig  # the run's
-    has_runs_tokenizer: bool  # whether the model to score does
-    data_fingerprint: str | None = None  # None if the run has not happened
-    with_export: RunConfig | None = None  # the same with its export, in case its model is gone
+    options: RunConfig
+    has_runs_tokenizer: bool  # Whether the model to score uses the run's tokenizer.
+    data_fingerprint: str | None = None  # It is None if the run has not happened.
+    with_export: RunConfig | None = None  # It names the export, in case the base model is gone.
 
     def open(self) -> "HeldOut":
         """Open the data as training did, and check that it gives the same examples."""
@@ -65,10 +63,10 @@ def _encoder_of(options: RunConfig) -> Encoder:
 @dataclass(frozen=True)
 class HeldOut:
     name: str
-    examples: Any  # a Subset of each source's examples, joined
+    examples: Any  # It joins one Subset of each source's examples.
     longest: int
     sources: Sequence[Source]
-    encoder: Encoder  # the run's
+    encoder: Encoder  # It is the one that the run trained with.
 
     def examples_for(self, options: RunConfig) -> Examples | None:
         """Return the run's own examples, unless these options would make others of the rows."""
@@ -95,7 +93,7 @@ class HeldOut:
         return Source(self.name, list(shards))
 
     def _limit(self, options: RunConfig) -> int | None:
-        """The run's own --max_samples has been applied before the split."""
+        """Return the cap on rows, unless it is the run's own, which applied before the split."""
         is_runs = options.max_samples == self.encoder.options.max_samples
         return None if is_runs else options.max_samples
 
@@ -118,4 +116,4 @@ class _ChosenRows:
         return itertools.compress(self.source.rows(), is_chosen)
 
     def fingerprint(self, thorough: bool) -> None:
-        """It has none, so its few rows are tokenised each time."""
+        """Return None, so that these few rows are tokenised each time and never cached."""

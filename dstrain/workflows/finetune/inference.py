@@ -1,9 +1,9 @@
 """`dstrain.evaluate` and `dstrain.predict`: a model run over a data set, without training."""
 
+import contextlib
 import gc
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,50 +25,59 @@ from dstrain.loop.evaluation import Evaluation
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.tasks.references import References
 from dstrain.workflows.build import build_backend
+from dstrain.workflows.finetune import reference_pass
 from dstrain.workflows.finetune.held_out import HeldOut
 from dstrain.workflows.finetune.inputs import open_to_score, plan_to_score
 from dstrain.workflows.finetune.predicting import Predictor
 from dstrain.workflows.finetune.prepared import PreparedModel
-from dstrain.workflows.finetune.reference_pass import (
-    TOKENIZER_OPTIONS,
-    Scorer,
-    lazy_scorer,
-    open_reference,
-    scorer_of,
-)
 from dstrain.workflows.finetune.selection import Asked, Selection, selected
 
 
 def evaluate(config: Described = None, /, **options: Any) -> dict[str, float]:
-    """Score a model, and return the `eval_*` metrics.
+    """Score a Hugging Face model, and return its `eval_*` metrics.
 
-    Given a run, as its RunConfig, its run file, its folder or its options, it scores the run's
-    trained model on the run's evaluation rows. `model_name_or_path` and `eval_dataset` name others.
-    Under a launcher, call it on every rank.
+    Given a run, it scores the run's trained model on the run's evaluation rows. Under a launcher,
+    call it on every rank.
+
+    Args:
+        config: A run, as a RunConfig or the path of its run file or folder; or a model's folder.
+        **options: Options of RunConfig, which win over `config`. `model_name_or_path` and
+            `eval_dataset` name another model and other rows.
+
+    Example:
+        >>> dstrain.evaluate("run.yaml", eval_dataset="test.jsonl")["eval_loss"]
     """
-    asked = Asked.of(config, options)
-    with (
-        library_call(asked.options) as ranks,
-        propagate_errors(ranks),
-        selected("eval", asked, ranks) as selection,
-    ):
+    with _selecting("eval", Asked.of(config, options)) as (selection, ranks):
         return _evaluate(selection, ranks)
 
 
 def predict(config: Described = None, /, *, output: str | os.PathLike[str], **options: Any) -> Path:
-    """Write each row to `output` as a JSON line, in order, with the model's `prediction`.
+    """Write each row as a JSON line, in order, with the model's `prediction`. Return the path.
 
-    A language model generates; a classifier gives a class and its `score`. Given a run, as
-    `evaluate` is, it takes the run's trained model and evaluation rows. `model_name_or_path` and
-    `dataset` name others. Under a launcher, call it on every rank.
+    A language model generates; a classifier gives a class and its `score`. Given a run, it takes
+    the run's trained model and evaluation rows. Under a launcher, call it on every rank.
+
+    Args:
+        config: A run, as a RunConfig or the path of its run file or folder; or a model's folder.
+        output: The JSON Lines file to write.
+        **options: Options of RunConfig, which win over `config`. `model_name_or_path` and
+            `dataset` name another model and other rows.
+
+    Example:
+        >>> dstrain.predict("run.yaml", dataset="prompts.jsonl", output="predictions.jsonl")
     """
-    asked = Asked.of(config, options)
+    with _selecting("predict", Asked.of(config, options)) as (selection, ranks):
+        return _predict(selection, Path(output), ranks)
+
+
+@contextlib.contextmanager
+def _selecting(command: str, asked: Asked) -> Iterator[tuple[Selection, Ranks]]:
     with (
         library_call(asked.options) as ranks,
         propagate_errors(ranks),
-        selected("predict", asked, ranks) as selection,
+        selected(command, asked, ranks) as selection,
     ):
-        return _predict(selection, Path(output), ranks)
+        yield selection, ranks
 
 
 class _Tokenised(NamedTuple):
@@ -83,28 +92,27 @@ def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
     backend, references = build_backend(plan, ranks), References()
     everything = Joined([one.examples for one in sets.values()])
 
-    def score_references(score: Scorer) -> None:
+    def score_references(score: reference_pass.Scorer) -> None:
         with ExampleCounter("Reference", len(everything)) as counter:
             references.complete(_counted(everything, plan.batch.global_size, counter), score)
 
     where = _reference_of(selection, spec) if spec.task.uses_reference else None
     if where:
         with loadable(where["model_name_or_path"], ranks) as name:
-            other = ranks.one_first(
-                lambda: open_reference(where | {"model_name_or_path": name}, spec)
-            )
-            score_references(lazy_scorer(other, backend, plan, ranks, longest))
+            local = where | {"model_name_or_path": name}
+            other = ranks.one_first(lambda: reference_pass.open_reference(local, spec))
+            score_references(reference_pass.lazy_scorer(other, backend, plan, ranks, longest))
         gc.collect()
 
     prepared = PreparedModel.for_inference(spec, backend, plan, ranks)
     task = prepared.build_task(references)
     prepared.announce()
     if spec.task.uses_reference and not where:
-        score_references(scorer_of(prepared, task, longest))
+        score_references(reference_pass.scorer_of(prepared, task, longest))
     collate_step = StepCollator(task, prepared.scheduler(longest), ranks.mesh.data.rank)
     with ExampleCounter("Evaluating", len(everything)) as counter:
         loaders = {
-            name: _CountedLoader(EvaluationLoader(one.examples, collate_step), counter)
+            name: _counted_steps(EvaluationLoader(one.examples, collate_step), counter)
             for name, one in sets.items()
         }
         return Evaluation(task, prepared.engine, loaders, ranks)(Progress(total_steps=0))
@@ -142,20 +150,16 @@ def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
         if predictor.generator:
             say(f"Decoding   {predictor.generator.describe()}")
         with ExampleCounter("Predicting", len(examples)) as counter:
+            size = ranks.mesh.data.size  # In a group, assume that all ranks are as far as this one.
             for group in in_groups(examples, scheduler.group_size):
-                # Within a group, the other ranks are taken to be as far as this one.
-                lines.add(
-                    predictor(
-                        group, scheduler, done, lambda n: counter.advance(n * ranks.mesh.data.size)
-                    )
-                )
+                lines.add(predictor(group, scheduler, done, lambda n: counter.advance(n * size)))
                 counter.reach(done := done + len(group))
     return file
 
 
 def _open(selection: Selection, is_predicting: bool) -> tuple[ModelSpec, Encoder, HeldOut | None]:
     options, held = selection.options, selection.split.open() if selection.split else None
-    if held and not options.task:  # there may be no other rows to infer it from
+    if held and not options.task:  # There may be no other rows to infer the task from.
         options = options.with_options({"task": held.encoder.options.task})
     return *open_to_score(options, is_predicting), held
 
@@ -180,18 +184,13 @@ def _counted(examples: Examples, size: int, counter: ExampleCounter) -> Iterator
         counter.advance(len(group))
 
 
-@dataclass(frozen=True)
-class _CountedLoader:
-    loader: EvaluationLoader
-    counter: ExampleCounter
-
-    def __iter__(self) -> Iterator[Step]:
-        counted = 0
-        for step in self.loader:
-            yield step
-            done = round(step.epoch * len(self.loader.examples))
-            self.counter.advance(done - counted)
-            counted = done
+def _counted_steps(loader: EvaluationLoader, counter: ExampleCounter) -> Iterator[Step]:
+    counted = 0
+    for step in loader:
+        yield step
+        done = round(step.epoch * len(loader.examples))
+        counter.advance(done - counted)
+        counted = done
 
 
 def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | None:
@@ -199,7 +198,9 @@ def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | Non
     source = spec.source
     runs = (trained_with(selection.model), selection.run.options if selection.run else {})
     trained = next((options for options in runs if options.get("task") == spec.task.name), {})
-    where = {name: trained.get(name) for name in TOKENIZER_OPTIONS} if trained else {}
+    where = (
+        {name: trained.get(name) for name in reference_pass.TOKENIZER_OPTIONS} if trained else {}
+    )
     names = (spec.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
     if name := next(filter(None, names), None):
         where |= {"model_name_or_path": name}

@@ -41,12 +41,10 @@ class Inputs:
         return self.settings.options
 
     def with_options(self, changes: dict[str, Any]) -> Self:
-        options, corpus = self.options.with_options(changes), self.corpus
-        corpus = replace(corpus, encoder=replace(corpus.encoder, options=options))
-        settings, spec = (
-            replace(self.settings, options=options),
-            replace(self.spec, options=options),
-        )
+        options = self.options.with_options(changes)
+        corpus = replace(self.corpus, encoder=replace(self.corpus.encoder, options=options))
+        settings = replace(self.settings, options=options)
+        spec = replace(self.spec, options=options)
         return replace(self, settings=settings, spec=spec, corpus=corpus)
 
     def plan_inputs(self, start: Start) -> PlanInputs:
@@ -92,7 +90,7 @@ def output_dir_of(options: RunConfig) -> str:
     """Return the folder that `train` chooses for these options, when they name none."""
     later = {*options_in("Generation"), "per_device_eval_batch_size"}
     kept = RunConfig(**given_options(options, options.model_fields_set - later))
-    return default_output_dir(read_settings(kept, this_machine(1, 1)).options)
+    return default_output_dir(read_settings(kept, this_machine(1, 1), trains=False).options)
 
 
 def open_model(options: RunConfig) -> tuple[ModelSpec, Encoder]:
@@ -101,14 +99,14 @@ def open_model(options: RunConfig) -> tuple[ModelSpec, Encoder]:
 
 
 def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[ModelSpec, Encoder]:
-    """Open a model that is only run, and so must have its head already."""
+    """Open a model for inference, which must have its head already."""
     spec, encoder = open_model(options)
     spec.task.check_model(spec, is_trained=True)
     source, encoder = spec.source, replace(encoder, is_predicting=is_predicting)
     if not spec.task.generates:
         return replace(spec, classes=source.classes), replace(encoder, classes=source.classes)
-    room = source.room_to_generate(options)[0] if is_predicting else encoder.max_length
-    return spec, replace(encoder, max_length=room)
+    limit = source.room_to_generate(options)[0] if is_predicting else encoder.max_length
+    return spec, replace(encoder, max_length=limit)
 
 
 def plan_to_score(spec: ModelSpec, longest: int, ranks: Ranks) -> Plan:
@@ -120,7 +118,8 @@ def plan_to_score(spec: ModelSpec, longest: int, ranks: Ranks) -> Plan:
         weights = count_weights(spec.meta_model().requires_grad_(False))
         # Without a backward pass, only one layer's activations exist at a time.
         footprint = RoughFootprint(weights, replace(model, num_layers=1), data, "it is only run")
-        plan = plan_for(PlanInputs(read_settings(kept, machine), model, data, machine, footprint))
+        settings = read_settings(kept, machine, trains=False)
+        plan = plan_for(PlanInputs(settings, model, data, machine, footprint), trains=False)
     size = options.per_device_eval_batch_size or plan.batch.micro_size
     return replace(plan, batch=replace(plan.batch, micro_size=size))
 

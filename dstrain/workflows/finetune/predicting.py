@@ -19,7 +19,7 @@ from dstrain.workflows.job import Job
 
 
 class Predictor:
-    """Generates or classifies. Make it before the task, which may replace the model's attention."""
+    """Generate or classify. Make this before the task, which may replace the attention."""
 
     def __init__(self, prepared: PreparedModel) -> None:
         self._prepared, options = prepared, prepared.spec.options
@@ -53,7 +53,7 @@ class Predictor:
 
 
 def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Generator:
-    """Where the options do not say, it is greedy, or with `follows_model` as the model asks."""
+    """Return a generator. Its default is greedy, or with `follows_model` the model's own."""
     source, options, model = prepared.spec.source, prepared.spec.options, prepared.model
     samples = asks_to_sample(options)
     if samples is None and follows_model:
@@ -76,20 +76,18 @@ def build_samples(
     """Return the callback that generates for the first rows of the first evaluation set."""
     rows = next(iter(corpus.evaluation.values()))
     count = min(len(rows), job.plan.options.eval_samples)
-    examples = [unpacked([rows[index]])[-1] for index in range(count)]  # a row's last turn
+    examples = [unpacked([rows[index]])[-1] for index in range(count)]  # Take a row's last turn.
     decode = corpus.encoder.tokenizer.decode
     return Samples(
-        prompts=[decode(example.prompt.tolist()) for example in examples],
-        references=[
-            decode(_reference(example).tolist(), skip_special_tokens=True) for example in examples
-        ],
+        prompts=[decode(one.prompt.tolist()) for one in examples],
+        references=[decode(_reference(one).tolist(), skip_special_tokens=True) for one in examples],
         generate=lambda: [line["prediction"] for line in predictor(examples, scheduler)],
         path=job.folder.path / SAMPLES if job.ranks.is_main else None,
     )
 
 
 def _reference(example: Any) -> Tokens:
-    """Return the tokens that the example teaches after its prompt."""
+    """Return the example's target tokens after its prompt."""
     reply = example.replies[0]
     labels: Tokens = reply.labels[len(reply.prompt) if example.sequences else 0 :]
     return labels[labels != IGNORED]

@@ -57,15 +57,13 @@ class PreparedModel:
             return self.spec.task.flop_counter(self.spec, self.model)
         except Exception:  # A config can name its sizes in any way.
             log_file.write(traceback.format_exc())
-            notice(
-                "this model's utilisation (MFU) cannot be worked out from its config, and reads 0"
-            )
+            notice("this model's MFU cannot be worked out from its config, and reads 0")
             return lambda _: 0.0
 
 
 def for_evaluation(
     scheduler: MicroBatchScheduler, longest: int, size: int | None
 ) -> MicroBatchScheduler:
-    """By default evaluation gets the token budget of training, though its rows may be longer."""
+    """Return a scheduler that by default keeps the token budget of training for longer rows."""
     fitting = max(1, scheduler.micro_size * scheduler.longest // longest)
     return replace(scheduler, micro_size=size or fitting, longest=longest)

@@ -70,7 +70,7 @@ def lazy_scorer(
 
 @dataclass
 class TrainingReferences:
-    """The scores that a training run needs. At most one of its two methods has work to do."""
+    """The reference scores of a training run. At most one of the two methods computes any."""
 
     job: Job
     inputs: Inputs
@@ -79,7 +79,8 @@ class TrainingReferences:
 
     def score_with_ref_model(self, backend: Backend) -> None:
         plan, ranks = self.job.plan, self.job.ranks
-        if where := plan.options.ref_model and {"model_name_or_path": plan.options.ref_model}:
+        if plan.options.ref_model:
+            where = {"model_name_or_path": plan.options.ref_model}
             spec = ranks.one_first(lambda: open_reference(where, self.inputs.spec))
             self._complete(lazy_scorer(spec, backend, plan, ranks, self._longest))
             gc.collect()
@@ -87,7 +88,7 @@ class TrainingReferences:
     def score_with_start_weights(
         self, prepared: PreparedModel, task: CollatingTask, engine: Engine
     ) -> None:
-        """Call it before a checkpoint is loaded, while the engine has the model's own weights."""
+        """Score with the engine's initial weights. Call this before a checkpoint is loaded."""
         if self.job.plan.options.ref_model or not prepared.spec.task.uses_reference:
             return
 
@@ -107,11 +108,7 @@ class TrainingReferences:
     def _complete(self, score: Scorer) -> None:
         """Take the scores that are stored, and compute the others that the run will need."""
         job, plan, options = self.job, self.job.plan, self.job.plan.options
-        file, position, size = (
-            job.folder.path / REFERENCES,
-            job.start.position,
-            plan.batch.global_size,
-        )
+        file, position = job.folder.path / REFERENCES, job.start.position
         starts = (options.ref_model, options.load_weights_from, options.seed, plan.precision)
         origin = fingerprint([job.identity["model_fingerprint"], *starts])
         if job.start.checkpoint and (state := job.start.checkpoint.state("references")):
@@ -125,9 +122,7 @@ class TrainingReferences:
                 job.folder.store.check_claim()
                 self.known.write(file, origin)
 
-        draws = self.inputs.corpus.training.draws(position, size)
-        steps = (
-            draw.examples for draw in itertools.islice(draws, plan.total_steps - position.step)
-        )
+        size, steps_left = plan.batch.global_size, plan.total_steps - position.step
+        draws = itertools.islice(self.inputs.corpus.training.draws(position, size), steps_left)
         tests = (in_groups(rows, size) for rows in self.tests)
-        self.known.complete(itertools.chain(steps, *tests), score, keep)
+        self.known.complete(itertools.chain((one.examples for one in draws), *tests), score, keep)

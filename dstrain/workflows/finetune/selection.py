@@ -1,4 +1,4 @@
-"""Which model and which rows `eval`, `predict` and `chat` mean.
+"""Decide which model and which rows `eval`, `predict` and `chat` use.
 
 Options that describe a run mean its result: the model that it trained, and the rows that it was
 evaluated on. What is named on top of a run file wins, and a model and rows that are given with
@@ -37,10 +37,10 @@ _SELDOM_FOR_TRAINING = ("model_name_or_path", "dataset", "max_samples", "seed", 
 class Asked:
     """What the user gave: a description, which may be a run's, and options on top of it."""
 
-    options: RunConfig  # both together
+    options: RunConfig  # This is `described` with `named` on top.
     described: dict[str, Any]
     named: dict[str, Any]
-    form: Literal["file", "run", "options"]  # a run file, a run's folder, or options alone
+    form: Literal["file", "run", "options"]  # A run file, a run's folder, or options alone.
 
     @classmethod
     def of(cls, config: Described, options: Mapping[str, Any]) -> "Asked":
@@ -54,7 +54,7 @@ class Asked:
             described = read_run_file(path)
             return cls(overlay(described, options), described, named, "file")
         folder = path
-        if not RecordedRun.find(path):  # it is a model or a checkpoint
+        if not RecordedRun.find(path):  # It is a model or a checkpoint.
             named = with_model(named, str(path))
             if not (run := RecordedRun.of_model(path)):
                 return cls.of(None, named)
@@ -65,11 +65,11 @@ class Asked:
 
 @dataclass(frozen=True)
 class Selection:
-    options: RunConfig  # only those that the command reads, with a model that can be loaded
-    model: str  # as the user knows it
+    options: RunConfig  # Only those that the command reads, with a model that can be loaded.
+    model: str  # This is the name to show to the user.
     run: RecordedRun | None
-    split: Split | None  # if the rows include those that --validation_split holds out
-    for_these_rows: RunConfig  # without the options that a run may have for its other sources
+    split: Split | None  # It is set if the rows include those that --validation_split holds out.
+    for_these_rows: RunConfig  # It omits the options that a run has for its other sources.
 
 
 def with_model(options: Mapping[str, Any], model: str) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _find_run(command: str, asked: Asked) -> tuple[RecordedRun | None, bool]:
 
 
 def _possible_folders(command: str, asked: Asked) -> Iterator[Path]:
-    """An option on top of a run file may have been given in training too, or be for now only."""
+    """Yield each folder that may hold the run: a flag may or may not date from training."""
     if asked.options.output_dir:
         yield Path(asked.options.output_dir)
         return
@@ -155,7 +155,7 @@ def _possible_folders(command: str, asked: Asked) -> Iterator[Path]:
         flags = {name: value for name, value in asked.named.items() if name not in for_now}
         options = overlay(asked.described, flags)
         if options.model_name_or_path and options.dataset is not None:
-            with contextlib.suppress(UserError):  # options that `train` refuses have no run
+            with contextlib.suppress(UserError):  # Options that `train` refuses have no run.
                 yield Path(output_dir_of(options))
 
 
@@ -169,7 +169,7 @@ def _recorded(run: RecordedRun, given: Mapping[str, Any]) -> dict[str, Any]:
     names = run.options.keys() & _TAKEN_FROM_THE_RECORD
     if given.keys() & _EVALUATION_ROWS:
         names -= set(_EVALUATION_ROWS)
-    if "ds_config" in given:  # which may name a precision
+    if "ds_config" in given:  # It may name a precision of its own.
         names -= {"precision"}
     recorded = RunConfig(**{name: run.options[name] for name in names})
     return {name: getattr(recorded, name) for name in names if recorded.is_changed(name)}
@@ -192,9 +192,7 @@ def _not_for(model: str, asked: Asked, run: RecordedRun | None) -> set[str]:
     if run and run.holds(model) and not run.starts_from(model):
         # Given beside this very model, they are meant for it.
         is_described = asked.described.get("model_name_or_path") == model
-        names |= set(options_with(Trait.EXPORTED)) - (
-            asked.described.keys() if is_described else set()
-        )
+        names |= set(options_with(Trait.EXPORTED)) - set(asked.described if is_described else ())
     elif run and not run.starts_from(model) and "model_name_or_path" in asked.named:
         names.add("model_revision")
     if asked.named.keys() & {"dataset", "eval_dataset"} and (run or "dataset" in asked.described):
@@ -213,10 +211,9 @@ def _rows(
     if "eval_dataset" in asked.named and "validation_split" not in asked.named:
         holds_out = False
     if command == "predict" and "dataset" in options:
-        if _names_dataset(asked, run, is_run):
-            return {"dataset": options["dataset"]}, ()
-        if not (tests or holds_out):
-            if is_run:
+        is_named = _names_dataset(asked, run, is_run)
+        if is_named or not (tests or holds_out):
+            if is_run and not is_named:
                 notice(
                     "the run has no evaluation rows, so these are its training rows; name others "
                     "with --dataset"
@@ -252,21 +249,19 @@ def _split(
             "Leave it out, or name rows with --eval_dataset."
         )
     trained = {name: run.options[name] for name in run.options.keys() & _TAKEN_FROM_THE_RECORD}
-    now = ("dataset", "trust_remote_code", "dataset_num_proc")  # the data may have moved
+    now = ("dataset", "trust_remote_code", "dataset_num_proc")  # The data may have moved.
     trained |= {name: options[name] for name in options.keys() & now}
     split = Split(RunConfig(**trained), run.starts_from(model), run.record["data_fingerprint"])
     if run.starts_from(model) or not run.holds(model):
         return split
-    exported = {
-        name: trained[name]
-        for name in trained.keys() - {*options_with(Trait.EXPORTED), "from_scratch"}
-    }
+    in_export = {*options_with(Trait.EXPORTED), "from_scratch"}
+    exported = {name: trained[name] for name in trained.keys() - in_export}
     with_export = RunConfig(**exported | {"model_name_or_path": loaded_from})
     return replace(split, has_runs_tokenizer=True, with_export=with_export)
 
 
 def _tell_of_unused(command: str, asked: Asked, run: RecordedRun | None, used: list[str]) -> None:
-    """The options that a run was trained with have served to find it."""
+    """Warn of unused options, except those that served to find the run."""
     unused = asked.options.model_fields_set - {*_read_by(command), *used}
     if run:
         written = asked.options.as_json()

@@ -1,1 +1,1 @@
-"""`dstrain.Trainer`: training your own PyTorch module on the same loop as every other run."""
+"""This package holds `dstrain.Trainer`, which trains your own PyTorch module on the same loop."""

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +25,12 @@ from dstrain.loop.callbacks.epochs import Epochs
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.converters import freeze
 from dstrain.models.layers import checkpoint_activations
-from dstrain.workflows.build import build_backend, build_engine, watched_metric
+from dstrain.workflows.build import Backend, build_backend, build_engine, watched_metric
 from dstrain.workflows.job import Job, Workload
+from dstrain.workflows.trainer.custom import optimizing
 from dstrain.workflows.trainer.custom.batch_loaders import EvaluationLoader, Loading, TrainingLoader
 from dstrain.workflows.trainer.custom.losses import OwnLoss, Supervised
 from dstrain.workflows.trainer.custom.norms import BatchNorms
-from dstrain.workflows.trainer.custom.optimizing import (
-    UsersSchedule,
-    make_optimizer,
-    number_groups,
-    scaled_by_group,
-)
 from dstrain.workflows.trainer.custom.recipe import Recipe
 from dstrain.workflows.trainer.custom.splits import Split
 from dstrain.workflows.trainer.custom.task import Task
@@ -44,10 +38,10 @@ from dstrain.workflows.trainer.custom.task_wrapper import TaskWrapper
 
 
 def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
-    """The one module, or a ModuleDict of several."""
+    """Return the user's module, or a ModuleDict of several."""
     if recipe.has_phases and plan.sharding.shards_weights:
         raise UserError(
-            "several models cannot be trained on ZeRO-3, since each needs the others whole\n"
+            "several models cannot be trained on ZeRO-3, since each needs the others unsharded\n"
             "Use stage 2 or lower."
         )
     models: dict[str, nn.Module] = {}
@@ -57,7 +51,7 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
             torch.manual_seed(plan.options.seed + len(models))
             model = backend.build(model)
         if not isinstance(model, nn.Module):
-            raise UserError(f"the function for {name} does not return a module\nMend it.")
+            raise UserError(f"the function for {name} does not return a module\nFix it.")
         is_sharded = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
         if is_sharded and model is recipe.models[name]:
             raise UserError(
@@ -65,64 +59,49 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
                 "Take that Trainer's cpu_model(), or build a new one."
             )
         models[name] = model if is_sharded else model.float()
-    whole = nn.ModuleDict(models) if recipe.has_phases else models[MODEL]
-    if len(list(whole.parameters())) < sum(len(list(one.parameters())) for one in models.values()):
+    root = nn.ModuleDict(models) if recipe.has_phases else models[MODEL]
+    if len(list(root.parameters())) < sum(len(list(one.parameters())) for one in models.values()):
         raise UserError("the models share a weight\nGive it to the one that trains it.")
     if plan.options.freeze:
-        freeze(whole, plan.options.freeze)
+        freeze(root, plan.options.freeze)
     for model in models.values():
         checkpoint_activations(model, plan.tradeoffs)
-    return whole
+    return root
 
 
 def without_weights(model: nn.Module) -> nn.Module:
-    """A copy to be filled later. Take it before an engine puts its hooks on the model."""
-    blanks = {
+    """Return a copy on the meta device. Take it before an engine puts hooks on the model."""
+    on_meta = {
         id(p): nn.Parameter(torch.empty(full_shape(p), device="meta"), p.requires_grad)
         for p in model.parameters()
     }
-    return copy.deepcopy(model, blanks)
+    return copy.deepcopy(model, on_meta)
 
 
 class PreparedModules:
-    def __init__(
-        self, recipe: Recipe, model: nn.Module, plan: Plan, ranks: Ranks, trains: bool
-    ) -> None:
+    def __init__(self, recipe: Recipe, model: nn.Module, job: Job, trains: bool) -> None:
+        plan, ranks = job.plan, job.ranks
         self._recipe, self._model, self._plan, self._ranks = recipe, model, plan, ranks
-        self.models = dict(model.named_children()) if recipe.has_phases else {MODEL: model}
         self.engines: dict[str, BaseEngine] = {}
-        self._blank_optimizers: dict[str, Any] = {}
+        self._dummy_optimizers: dict[str, Any] = {}
         is_cast = plan.backend == "deepspeed" and plan.precision != "fp32"
         self._norms = BatchNorms(model, plan.options.sync_batchnorm, is_cast)
         backend = build_backend(plan, ranks)
-        for name, one in self.models.items() if trains else ():
-            if not any(parameter.requires_grad for parameter in one.parameters()):
-                raise UserError(f"{name} has no weight to train\nKeep it in your Task instead.")
-            factory = recipe.factory("optimizer", name)
-            make = (
-                partial(make_optimizer, factory, plan=plan) if factory else backend.make_optimizer
-            )
-            optimizer = make(backend.place(one))
-            self._blank_optimizers[name] = number_groups(optimizer)
-            kernel = type(optimizer).__name__ if factory else backend.optimizer_kernel
-            schedule = (
-                "your" if recipe.factory("scheduler", name) else plan.options.lr_scheduler_type
-            )
-            rate = plan.describe_rate(optimizer.param_groups[0]["lr"] if factory else None)
-            say(f"Optimizer  {kernel}, {schedule} schedule, lr {rate}")
-            self.engines[name] = build_engine(backend, one, plan, optimizer)
+        if trains:
+            for name, one in model.named_children() if recipe.has_phases else [(MODEL, model)]:
+                self.engines[name] = self._build_engine(backend, name, one)
         self._gather = backend.gather
         first = next(iter(self.engines.values()), None)
         self.inference: Inference = first or backend.inference(model)
-        for parameter in model.parameters() if not (first or plan.sharding.shards_weights) else ():
-            dist.broadcast(parameter.detach(), src=0)  # as a training engine would
+        if not (first or plan.sharding.shards_weights):
+            for parameter in model.parameters():
+                dist.broadcast(parameter.detach(), src=0)  # A training engine would do this.
         self._task, self._dtype = self._users_task()
         self.loading = Loading(self._task, ranks, plan.options.seed)
 
     def task(self, phase: str | None = None) -> TaskWrapper:
-        return TaskWrapper(
-            self._task, self._model, self._recipe.metrics, self._dtype, phase, self._norms
-        )
+        metrics = self._recipe.metrics
+        return TaskWrapper(self._task, self._model, metrics, self._dtype, phase, self._norms)
 
     def evaluation(
         self, splits: Sequence[Split], progress: Progress, is_capped: bool
@@ -139,14 +118,15 @@ class PreparedModules:
 
     @contextlib.contextmanager
     def as_exported(self) -> Iterator[None]:
-        """With the averaged weights, and with rank 0's batch statistics, which are those saved."""
-        for buffer in self._model.buffers() if self._ranks.size > 1 else ():
-            dist.broadcast(buffer, src=0)
+        """Use the EMA weights and rank 0's BatchNorm statistics, which are what is exported."""
+        if self._ranks.size > 1:
+            for buffer in self._model.buffers():
+                dist.broadcast(buffer, src=0)
         for metric in self._recipe.metrics.values():
             getattr(metric, "reset", lambda: None)()
         seed_everything(self._plan.options.seed, "evaluation", self._ranks.mesh.data.rank)
         with contextlib.ExitStack() as stack:
-            for module in self._model.modules():  # the user may keep some out of training mode
+            for module in self._model.modules():  # The user may keep some out of training mode.
                 stack.callback(setattr, module, "training", module.training)
             for engine in self.engines.values():
                 stack.enter_context(engine.averaged())
@@ -155,20 +135,11 @@ class PreparedModules:
     def workload(
         self, job: Job, training: Sequence[Split], tests: Sequence[Split], progress: Progress
     ) -> Workload:
-        batch = job.plan.batch
-        loader = TrainingLoader(
-            training,
-            self.loading,
-            batch.global_size,
-            batch.micro_size,
-            job.plan.total_steps,
-            job.start.position,
-        )
+        sizes = (job.plan.batch.global_size, job.plan.batch.micro_size, job.plan.total_steps)
+        loader = TrainingLoader(training, self.loading, *sizes, job.start.position)
         modules = {
-            name: TrainModule(
-                self.task(name), engine, self._schedule(name, job), engine.frozen_state
-            )
-            for name, engine in self.engines.items()
+            name: TrainModule(self.task(name), one, self._schedule(name, job), one.frozen_state)
+            for name, one in self.engines.items()
         }
         return Workload(
             modules,
@@ -183,14 +154,15 @@ class PreparedModules:
         )
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """Every parameter of the model as the user sees it, whole and on the CPU."""
+        """Return every parameter by the user's name for it, unsharded and on the CPU."""
         weights = {}
-        for name, parameter in () if self.engines else self._model.named_parameters():
-            with self._gather(parameter):
-                weights[name] = parameter.detach().to("cpu", copy=True)
+        if not self.engines:
+            for name, parameter in self._model.named_parameters():
+                with self._gather(parameter):
+                    weights[name] = parameter.detach().to("cpu", copy=True)
         for model, engine in self.engines.items():
             prefix = f"{model}." if self._recipe.has_phases else ""
-            weights |= {prefix + name: whole for name, whole in engine.weights().items()}
+            weights |= {prefix + name: full for name, full in engine.weights().items()}
         return weights
 
     def close(self) -> None:
@@ -198,23 +170,38 @@ class PreparedModules:
         for engine in self.engines.values():
             engine.close()
 
+    def _build_engine(self, backend: Backend, name: str, model: nn.Module) -> BaseEngine:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UserError(f"{name} has no weight to train\nKeep it in your Task instead.")
+        plan, factory = self._plan, self._recipe.factory("optimizer", name)
+        if factory:
+            optimizer = optimizing.make_optimizer(factory, backend.place(model), plan)
+        else:
+            optimizer = backend.make_optimizer(backend.place(model))
+        self._dummy_optimizers[name] = optimizing.number_groups(optimizer)
+        kernel = type(optimizer).__name__ if factory else backend.optimizer_kernel
+        kind = "your" if self._recipe.factory("scheduler", name) else plan.options.lr_scheduler_type
+        rate = plan.describe_rate(optimizer.param_groups[0]["lr"] if factory else None)
+        say(f"Optimizer  {kernel}, {kind} schedule, lr {rate}")
+        return build_engine(backend, model, plan, optimizer)
+
     def _schedule(self, name: str, job: Job) -> Schedule:
-        twin, (metric, is_up) = copy.deepcopy(self._blank_optimizers[name]), watched_metric(job)
+        dummy = copy.deepcopy(self._dummy_optimizers[name])
+        metric, greater_is_better = watched_metric(job)
         if factory := self._recipe.factory("scheduler", name):
-            schedule = UsersSchedule.of(factory, twin, self._recipe.scheduler_interval, metric)
-            if (
-                schedule.interval not in ("step", "epoch")
-                and not job.subject.evaluation_fingerprint
-            ):
+            interval = self._recipe.scheduler_interval
+            schedule = optimizing.UsersSchedule.of(factory, dummy, interval, metric)
+            if not (schedule.interval in ("step", "epoch") or job.subject.evaluation_fingerprint):
                 raise UserError(f"the scheduler follows {schedule.interval}\nGive eval_data.")
             return schedule
-        ours = make_schedule(job.plan, metric, is_up)
+        ours = make_schedule(job.plan, metric, greater_is_better)
         if self._recipe.factory("optimizer", name):
-            return scaled_by_group(ours, job.plan.options.learning_rate or 1.0, twin)
+            rates = [float(group["lr"]) for group in dummy.param_groups]
+            return optimizing.ScaledByGroup(ours, job.plan.options.learning_rate or 1.0, rates)
         return ours
 
     def _users_task(self) -> tuple[Task, torch.dtype | None]:
-        """The task, and the dtype that batches must be cast to for it."""
+        """Return the task, and the dtype to cast batches to, or None if the task casts them."""
         loss, metrics = self._recipe.loss, self._recipe.metrics
         floats = (p.dtype for p in self._model.parameters() if p.is_floating_point())
         dtype = next(floats, torch.float32)
@@ -223,11 +210,9 @@ class PreparedModules:
                 part.to(self._ranks.device)
         if isinstance(loss, Task):
             return loss, dtype
-        return (
-            (Supervised(loss, metrics, dtype), None)
-            if loss
-            else (OwnLoss(self._model, metrics), dtype)
-        )
+        if loss:
+            return Supervised(loss, metrics, dtype), None
+        return OwnLoss(self._model, metrics), dtype
 
 
 def metric_prefix(split: Split) -> str:
@@ -235,7 +220,7 @@ def metric_prefix(split: Split) -> str:
 
 
 def _assets(model: Any) -> Mapping[str, bytes]:
-    """A Hugging Face model is exported with its config, so that `from_pretrained` loads it."""
+    """Return a Hugging Face model's config, so that `from_pretrained` loads the export."""
     if not hasattr(model, "save_pretrained") or hasattr(model, "peft_config"):
         return {}
     with tempfile.TemporaryDirectory() as folder:

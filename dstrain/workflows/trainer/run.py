@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import itertools
 import secrets
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ from dstrain.checkpoint.stored import FROZEN, materialise
 from dstrain.config.options import RunConfig
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, first_line
-from dstrain.core.files import fingerprint
+from dstrain.core.files import fingerprint, remove
 from dstrain.core.logs.messages import muted, notice
 from dstrain.core.protocols import Progress, Stateful
 from dstrain.core.tensors import full_shape
@@ -55,8 +55,7 @@ class ModuleRun:
         self, recipe: Recipe, train_data: Any, eval_data: Any, config: RunConfig, ranks: Ranks
     ) -> None:
         self._recipe, self._ranks, self._began = recipe, ranks, time.monotonic()
-        cwd = Path.cwd()
-        machine = machine_of(ranks)
+        cwd, machine = Path.cwd(), machine_of(ranks)
         with ranks.sync_errors():
             recipe.check(config)
             options = ModulePlanner.completed(config, has_evaluation=eval_data is not None)
@@ -81,26 +80,27 @@ class ModuleRun:
         self._planner.measure(self.model)
         own = ranks.on_main(lambda: [code, shapes, self._data_fingerprint])
         folder = default_output_dir(settings.options, type(self.model).__name__, own)
-        self._planner.settings = self._planner.settings.with_defaults(
-            {"output_dir": folder}, "the default"
-        )
-        # Fixed now, since the caller may change the working directory before the next call.
-        self._folder = RunFolder(Path(str(self._options.output_dir)), cwd)
-        fixed = self._options.with_options({"output_dir": self._folder.path})
-        self._planner.settings = replace(self._planner.settings, options=fixed)
-        self._blank = _attempt(partial(without_weights, self.model))
+        settings = self._planner.settings.with_defaults({"output_dir": folder}, "the default")
+        # Resolve it now, since the caller may change the working directory before the next call.
+        self._folder = RunFolder(Path(str(settings.options.output_dir)), cwd)
+        fixed = settings.options.with_options({"output_dir": self._folder.path})
+        self._planner.settings = replace(settings, options=fixed)
+        try:
+            self._meta_model: nn.Module | Exception = without_weights(self.model)
+        except Exception as error:  # A model that cannot be copied can still be trained.
+            self._meta_model = error
         self._prepared: PreparedModules | None = None
         self._progress = Progress(total_steps=0)
-        self._loaded: Path | None = None  # the checkpoint that the engines are known to match
+        self._loaded: Path | None = None  # The engines are known to match this checkpoint.
         self._restored: Checkpoint | None = None
         self._statefuls: Mapping[str, Stateful] | None = None
         self._job: Job | None = None
-        self._is_busy = self._is_torn = False
+        self._is_busy = self._is_mid_run = False
 
     def train(self, max_steps: int | None, epochs: float | None) -> TrainResult:
         if not self._planner.splits:
             raise UserError("there is nothing to train on\nGive train_data.")
-        if self._is_torn or self._is_busy:
+        if self._is_mid_run or self._is_busy:
             raise UserError(
                 "this Trainer is in the middle of a step, running or failed\n"
                 "Make another; it resumes from the last checkpoint."
@@ -113,11 +113,10 @@ class ModuleRun:
             with self._busy(), memory_guard.explaining_oom(job, keeps_type=True):
                 run = Run(job)
                 with run.logged():
-                    result = run.finish(
-                        self._workload(job, run.progress) if run.has_steps_left else None
-                    )
-            self._is_torn = False
-            if self._prepared is None:  # the run was finished already
+                    work = self._workload(job, run.progress) if run.has_steps_left else None
+                    result = run.finish(work)
+            self._is_mid_run = False
+            if self._prepared is None:  # The run had finished already.
                 self._prepare(job)
             if result.step > job.start.position.step:
                 self._loaded = folder.store.path(result.step)
@@ -127,7 +126,7 @@ class ModuleRun:
                 best = open_named(folder.store.path(result.best_history[-1][0]), self._ranks)
                 for name, engine in self._ready().engines.items():
                     engine.load_state({"model": best.full_model(name)})
-                self._loaded = None  # so that further training goes on from the last step
+                self._loaded = None  # Further training then goes on from the last step.
         self._began = time.monotonic()
         return result
 
@@ -139,7 +138,7 @@ class ModuleRun:
             raise UserError("there is nothing to evaluate on\nGive eval_data, or pass the data.")
         prepared = self._ready()
         evaluation = prepared.evaluation(splits, self._progress, is_capped=data is None)
-        callbacks = () if self._is_busy else self._recipe.callbacks  # which may be the caller
+        callbacks = () if self._is_busy else self._recipe.callbacks  # One may be the caller.
         with self._busy():
             return evaluation(self._progress, callbacks)
 
@@ -154,16 +153,15 @@ class ModuleRun:
                     for batch in step.micro_batches:
                         output = prepared.inference.infer(partial(task.predict, batch=batch))
                         own.append(by_example(output, batch.size) if batch.size else [])
-                turns = zip(*self._ranks.gather_objects(own), strict=True)
-                outputs[split.name] = joined(
-                    [row for hands in turns for hand in hands for row in hand]
-                )
+                by_rank = self._ranks.gather_objects(own)  # [rank][micro-batch][example]
+                batches = itertools.chain.from_iterable(zip(*by_rank, strict=True))
+                outputs[split.name] = joined([row for batch in batches for row in batch])
         return outputs.get("predict", outputs)
 
     def cpu_model(self, is_best: bool) -> nn.Module:
-        if isinstance(self._blank, Exception):
+        if isinstance(self._meta_model, Exception):
             raise UserError(
-                f"the model cannot be copied: {first_line(self._blank)}\n"
+                f"the model cannot be copied: {first_line(self._meta_model)}\n"
                 "Load the exported model.safetensors into a new one."
             )
         prepared = self._ready()
@@ -176,12 +174,10 @@ class ModuleRun:
             with prepared.as_exported():
                 weights = prepared.weights()
         filled = {
-            id(blank): nn.Parameter(
-                cast(weights[plain_name(name)], torch.float32), blank.requires_grad
-            )
-            for name, blank in self._blank.named_parameters()
+            id(p): nn.Parameter(cast(weights[plain_name(name)], torch.float32), p.requires_grad)
+            for name, p in self._meta_model.named_parameters()
         }
-        model: nn.Module = copy.deepcopy(self._blank, filled)
+        model: nn.Module = copy.deepcopy(self._meta_model, filled)
         for (name, buffer), now in zip(model.named_buffers(), self.model.buffers(), strict=True):
             buffer.data = weights.get(name, now).to("cpu", copy=True)
         return model.eval()
@@ -202,7 +198,7 @@ class ModuleRun:
         return head | state | {"state": parts, FROZEN: snapshot.gather_tree(frozen, self._ranks)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """It becomes a checkpoint, and so is checked and resumed like any other."""
+        """Write the state as a checkpoint, so that it is checked and resumed like any other."""
         self._forget_restored()
         name = f".restored-{self._ranks.on_main(secrets.token_hex)[:8]}"
         folder = self._folder.path / name
@@ -251,12 +247,10 @@ class ModuleRun:
         return job
 
     def _describe(self) -> Subject:
+        model, data = self._model_fingerprint, self._data_fingerprint
         return Subject(
             type(self.model).__name__,
-            {
-                "model_fingerprint": self._model_fingerprint,
-                "data_fingerprint": self._data_fingerprint,
-            },
+            {"model_fingerprint": model, "data_fingerprint": data},
             self._tests_fingerprint,
             describe_sizes(_size(self._planner.splits), 0, _size(self._tests)),
             watched_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
@@ -266,7 +260,7 @@ class ModuleRun:
     def _workload(self, job: Job, progress: Progress) -> Workload:
         work = self._prepare(job).workload(job, self._planner.splits, self._tests, progress)
         self._progress, self._statefuls, self._loaded = progress, work.statefuls, None
-        self._is_torn = True  # until the run comes back
+        self._is_mid_run = True  # It stays set if the run fails.
         return work
 
     def _ready(self) -> PreparedModules:
@@ -281,13 +275,11 @@ class ModuleRun:
         return self._prepare(job)
 
     def _prepare(self, job: Job) -> PreparedModules:
-        """The engines, holding the state that the job starts from."""
+        """Return the modules on their engines, with the state that the job starts from."""
         checkpoint, source = job.start.checkpoint, self._options.load_weights_from
         if self._prepared is None:
             has_state = bool(self._planner.splits or checkpoint or source)
-            self._prepared = PreparedModules(
-                self._recipe, self.model, job.plan, self._ranks, has_state
-            )
+            self._prepared = PreparedModules(self._recipe, self.model, job, has_state)
             for name, engine in self._prepared.engines.items():
                 if not checkpoint and (weights := start_weights(job, name)):
                     engine.load_state(weights)
@@ -303,18 +295,10 @@ class ModuleRun:
 
     def _forget_restored(self) -> None:
         if self._restored and self._ranks.is_main:
-            shutil.rmtree(self._restored.folder, ignore_errors=True)
+            remove(self._restored.folder)
         self._restored = None
 
 
 def _size(splits: Sequence[Split]) -> int | None:
     lengths = [split.length for split in splits]
     return None if None in lengths else sum(filter(None, lengths))
-
-
-def _attempt(work: Any) -> Any:
-    """The result or the exception: a model that cannot be copied can still be trained."""
-    try:
-        return work()
-    except Exception as error:
-        return error

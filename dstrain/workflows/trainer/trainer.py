@@ -27,7 +27,7 @@ _MakeScheduler = Callable[[Optimizer], Any]
 
 
 class Trainer:
-    """Trains any module, the same way under `python`, `torchrun` and `deepspeed`.
+    """Train any PyTorch module, the same way under `python`, `torchrun` and `deepspeed`.
 
     Make it, and call each method, on every rank. If `config.output_dir` holds a checkpoint of
     this run, the model starts from there.
@@ -36,14 +36,22 @@ class Trainer:
         model: A module; a function that builds one, which ZeRO-3 shards as it is made; or a
             mapping of either by name, to be updated one after the other in each step.
         loss: Called as `loss(output, target)`; a Task; or None if the model returns its loss.
-        train_data, eval_data: A sequence or Dataset, a tuple of tensors, an iterable, a
-            DataLoader, a function that makes one of these, or a mapping of them by name.
-        collate_fn: Makes a batch of a list of examples. Default: torch's.
-        loader_options: By the name of a split, such as {"train": {"num_workers": 4}}.
+        train_data: A sequence or Dataset, a tuple of tensors, an iterable, a DataLoader, a
+            function that makes one of these, or a mapping of them by name.
+        eval_data: The data to evaluate on, in any of the same forms.
+        config: The path of a run file, or a RunConfig.
+        callbacks: Instances of `dstrain.Callback`, which observe and steer the run.
+        collate_fn: Makes a batch of a list of examples. The default is torch's.
+        loader_options: DataLoader options by split, such as {"train": {"num_workers": 4}}.
         metrics: By name, torchmetrics objects or functions of the output and the target.
         optimizer: A function of the model, or an optimizer's class; or a mapping by model.
         scheduler: A function of the optimizer; or a mapping by model.
         scheduler_interval: "step", "epoch", or the evaluation metric that the scheduler follows.
+
+    Example:
+        >>> with dstrain.Trainer(model, nn.MSELoss(), (x, y), config="run.yaml") as trainer:
+        ...     trainer.train()
+        ...     outputs = trainer.predict(x)
     """
 
     def __init__(
@@ -76,58 +84,78 @@ class Trainer:
         )
         self._ranks = join_as_asked(config)
         with self._guarded():
-            self._open: ModuleRun | None = ModuleRun(
-                recipe, train_data, eval_data, config, self._ranks
-            )
+            run = ModuleRun(recipe, train_data, eval_data, config, self._ranks)
+        self._open: ModuleRun | None = run
 
     @property
     def model(self) -> nn.Module:
-        """The module itself, or a ModuleDict of several. Under ZeRO-3 its weights are empty."""
+        """Return the module, or a ModuleDict of several. Under ZeRO-3 its weights are empty."""
         return self._run.model
 
     @property
     def world(self) -> World:
-        """This rank, its peers, and the collectives between them."""
+        """Return the World: this rank, its peers, and the collectives between them."""
         return World()
 
     def train(
         self, *, max_steps: int | None = None, num_train_epochs: float | None = None
     ) -> TrainResult:
-        """Train to the end, save, and export. Either argument moves the end, to go further."""
+        """Train to the end, save a checkpoint, export the model, and return how the run ended.
+
+        Args:
+            max_steps: A new total of steps, counted from the run's start, to train further.
+            num_train_epochs: A new total of epochs. Give at most one of the two.
+        """
         with self._guarded():
             return self._run.train(max_steps, num_train_epochs)
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
-        """The `eval_*` metrics of `data`, or of `eval_data`. Each example counts once."""
+        """Return the `eval_*` metrics, in which each example counts once.
+
+        Args:
+            data: The data, in any form that `eval_data` takes. The default is `eval_data`.
+        """
         with self._guarded():
             return self._run.evaluate(data)
 
     def predict(self, data: Any) -> Any:
-        """The outputs for all of `data`, in its order, on the CPU and on every rank."""
+        """Return the output of every example, in order, on the CPU and on every rank.
+
+        Args:
+            data: The data, in any form that `eval_data` takes. Targets are optional.
+        """
         with self._guarded():
             return self._run.predict(data)
 
     def cpu_model(self, *, best: bool = False) -> nn.Module:
-        """A plain copy on the CPU, as it would be exported: of the model now, or at its best."""
+        """Return an unsharded copy of the model on the CPU, as it would be exported.
+
+        Args:
+            best: Whether to take the weights of the best evaluation instead of the current ones.
+        """
         with self._guarded():
             return self._run.cpu_model(best)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a checkpoint holds, with every tensor whole and on the CPU."""
+        """Return all that a checkpoint holds, with every tensor unsharded and on the CPU."""
         with self._guarded():
             return self._run.state()
 
     def to_bytes(self) -> bytes:
-        """The same as bytes, without pickle."""
+        """Return `state_dict()` serialised to bytes, without pickle."""
         return snapshot.to_bytes(self.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any] | bytes) -> None:
-        """Go on from a state, as a dict or as bytes, that was taken on any layout."""
+        """Resume from a state, which may have been taken on any ZeRO stage or number of ranks.
+
+        Args:
+            state: What `state_dict()` or `to_bytes()` returned.
+        """
         with self._guarded():
             self._run.restore(snapshot.from_bytes(state) if isinstance(state, bytes) else state)
 
     def close(self) -> None:
-        """Free the optimizer's and the engine's memory. It may be called again."""
+        """Free the optimizer's and the engine's memory. Calling it twice is harmless."""
         if self._open:
             self._open.close()
             self._open = None

@@ -57,8 +57,8 @@ def leaking_attention(only_in_training=False):
     from dstrain.models.packed_sequences import PackedSequences
     from dstrain.models.probe import Probe
 
-    def mask(own, documents, pieces, keys, rule, like):
-        right = own(documents, pieces, keys, rule, like)
+    def mask(own, sequences, pieces, keys, rule, like):
+        right = own(sequences, pieces, keys, rule, like)
         if only_in_training and not torch.is_grad_enabled():
             return right
         return torch.full_like(right, -torch.inf).triu(1 + right.shape[1] - right.shape[0])

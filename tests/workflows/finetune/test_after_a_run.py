@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import dstrain
 from dstrain import RunConfig, UserError
@@ -62,6 +63,17 @@ def tests(tmp_path):
 
 def loss_of(model, rows):
     return {"eval_loss": pytest.approx(oracle.eval_loss(str(model), rows), abs=1e-5)}
+
+
+def evaluate_without_gradients(**options):
+    with torch.no_grad():
+        return dstrain.evaluate(precision="fp32", **options)
+
+
+def test_evaluate_works_under_no_grad(call, sgd_job, tests):
+    model = sgd_job["model_name_or_path"]
+    scores = call(evaluate_without_gradients, model_name_or_path=model, eval_dataset=tests)
+    assert scores == loss_of(model, tests)
 
 
 def test_every_way_to_name_a_run_means_its_result(call, start, predicted, tests, tmp_path):

@@ -152,7 +152,7 @@ def test_a_states_keys_come_back_as_they_were(script):
 
 @on(DDP2, ZERO1, ZERO2, ZERO3, ZERO2_OFFLOAD, ZERO3_OFFLOAD)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_callback_reads_whole_weights_and_gradients(script, layout, precision):
+def test_a_callback_reads_full_weights_and_gradients(script, layout, precision):
     model = network()
     F.cross_entropy(model(X[:10]), Y[:10]).backward()
     names = dict(model.named_parameters()).keys()
@@ -357,8 +357,8 @@ def test_going_back_to_the_first_state_forgets_the_optimizers(script, layout):
 def test_a_trainer_without_training_data_scores_a_trained_folder(script, tmp_path):
     out = {"output_dir": tmp_path / "out"}
     result = script(DDP2, lambda o: trainer(o, tests=(X, Y)).train(), **out)
-    figures = script(DDP1, lambda o: trainer(o, data=None).evaluate((X, Y)), **out)
-    assert figures["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-6)
+    scores = script(DDP1, lambda o: trainer(o, data=None).evaluate((X, Y)), **out)
+    assert scores["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-6)
 
 
 def test_the_scripts_random_numbers_and_frozen_statistics_are_left_alone(script):

@@ -81,24 +81,24 @@ def test_a_collate_function_and_loader_options_for_each_split(script):
         )
         return outcome(made), made.evaluate(), made.cpu_model()
 
-    actual, figures, model = script(DDP2, train)
+    actual, scores, model = script(DDP2, train)
     assert_same(actual, plain())
     wanted = {
         "eval_same_loss": F.cross_entropy(model(X), Y).item(),
         "eval_blank_loss": F.cross_entropy(model(0 * X), Y).item(),
     }
-    assert figures == pytest.approx(wanted, abs=1e-5)
+    assert scores == pytest.approx(wanted, abs=1e-5)
 
 
 def test_named_training_splits_take_turns_and_a_task_sees_where_it_is(script, tmp_path):
     def train(options, *callbacks):
-        class Watching(dstrain.Task):
+        class Recording(dstrain.Task):
             def train_step(self, model, batch, context):
                 seen.append((context.step, context.epoch, context.split))
                 return F.cross_entropy(model(batch[0]), batch[1])
 
         seen, splits = [], {"few": (X[:4], Y[:4]), "many": (X[4:], Y[4:])}
-        made = trainer(options, loss=Watching(), data=splits, callbacks=callbacks)
+        made = trainer(options, loss=Recording(), data=splits, callbacks=callbacks)
         return made.train() if callbacks else (outcome(made), seen)
 
     options = {"output_dir": tmp_path / "out", "max_steps": None, "num_train_epochs": 2}
@@ -155,7 +155,7 @@ def test_evaluation_and_prediction_need_no_training_set(script, layout, tmp_path
         made = trainer(options, data=None, tests=(X, Y), metrics=metrics)
         return made.evaluate(), made.evaluate(Stream()), made.predict((X, Y)), made.predict(X[:1])
 
-    figures, streamed, outputs, one = script(layout, score, per_device_eval_batch_size=2)
+    scores, streamed, outputs, one = script(layout, score, per_device_eval_batch_size=2)
     logits, functions = network()(X).detach(), torchmetrics.functional
     wanted = {
         "eval_loss": F.cross_entropy(logits, Y).item(),
@@ -165,7 +165,7 @@ def test_evaluation_and_prediction_need_no_training_set(script, layout, tmp_path
         "eval_auroc": functions.auroc(logits, Y, "multiclass", num_classes=3).item(),
         "eval_hits": (logits.argmax(1) == Y).float().mean().item(),
     }
-    assert figures == streamed == pytest.approx(wanted, abs=1e-6)
+    assert scores == streamed == pytest.approx(wanted, abs=1e-6)
     torch.testing.assert_close((outputs, one), (logits, logits[:1]))
     torch.testing.assert_close(script.results[-1][2], logits)
     assert not (tmp_path / "run0").exists()

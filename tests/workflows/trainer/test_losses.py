@@ -68,9 +68,9 @@ def test_a_mean_is_reweighted_by_what_it_is_a_mean_over(script, loss):
     def train(options):
         return outcome(made := trainer(options, loss=loss)), made.evaluate((X, Y)), made.cpu_model()
 
-    actual, figures, model = script(DDP2, train, per_device_train_batch_size=1)
+    actual, scores, model = script(DDP2, train, per_device_train_batch_size=1)
     assert_same(actual, plain(loss=loss))
-    assert figures == {"eval_loss": pytest.approx(loss(model(X), Y).item(), abs=1e-5)}
+    assert scores == {"eval_loss": pytest.approx(loss(model(X), Y).item(), abs=1e-5)}
 
 
 def test_mappings_and_doubles(script):
@@ -100,7 +100,7 @@ def test_a_hugging_face_model_brings_its_own_loss(script, layout, model, tmp_pat
 
 
 @on(ZERO3)
-def test_a_function_builds_the_model_sharded_and_as_it_would_be_whole(script, layout):
+def test_a_function_builds_the_model_sharded_and_as_it_would_be_unsharded(script, layout):
     class Late(nn.Sequential):
         def __init__(self, through_data=False):
             super().__init__(*network())
@@ -243,7 +243,7 @@ def test_the_average_is_evaluated_exported_and_resumed(script, layout, tmp_path)
         lambda o: trainer(o, tests=(X, Y), callbacks=[At(2, interruption="x")]).train(),
         **options,
     )
-    actual, figures = script(layout, train, **options)
+    actual, scores = script(layout, train, **options)
     model = network()
     average = torch.optim.swa_utils.AveragedModel(
         model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.7)
@@ -253,7 +253,7 @@ def test_the_average_is_evaluated_exported_and_resumed(script, layout, tmp_path)
     expected.weights = dict(average.module.state_dict())
     assert_same(actual, expected)
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected.weights)
-    assert figures["eval_loss"] == pytest.approx(F.cross_entropy(average(X), Y).item(), abs=1e-5)
+    assert scores["eval_loss"] == pytest.approx(F.cross_entropy(average(X), Y).item(), abs=1e-5)
 
 
 @on(DDP2, ZERO1, ZERO2)

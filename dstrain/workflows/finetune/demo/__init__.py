@@ -1,4 +1,4 @@
-"""The default job: teach a small chat model to answer questions about dstrain."""
+"""This package is the default job, which teaches a small chat model about dstrain."""
 
 from pathlib import Path
 
@@ -45,7 +45,7 @@ def fill_in(settings: Settings, is_model_at_hand: bool) -> Settings:
 
 
 def show_replies(before: str, after: Path) -> None:
-    """Both models are loaded by plain transformers, so this also shows that the export works."""
+    """Print both models' replies. Plain transformers loads them, which also tests the export."""
     say(f"\nQuestion: {QUESTION}")
     say(f"Before:   {_reply(before)}")
     say(f"After:    {_reply(str(after))}")
@@ -54,10 +54,8 @@ def show_replies(before: str, after: Path) -> None:
 def _reply(name: str) -> str:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    messages = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt"
-    )
+    turns = [{"role": "user", "content": QUESTION}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=_REPLY_TOKENS, do_sample=False)
     reply = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     return one_line(reply)

@@ -45,7 +45,7 @@ def _train_tokenizer(chat_file: Path) -> transformers.PreTrainedTokenizerFast:
     )
 
 
-def _random_model(vocabulary_size: int, stop_token: int) -> transformers.PreTrainedModel:
+def _random_model(vocabulary_size: int, eos_token_id: int) -> transformers.PreTrainedModel:
     config = transformers.LlamaConfig(
         vocab_size=vocabulary_size,
         hidden_size=128,
@@ -53,7 +53,7 @@ def _random_model(vocabulary_size: int, stop_token: int) -> transformers.PreTrai
         num_hidden_layers=2,
         num_attention_heads=4,
         bos_token_id=None,
-        eos_token_id=stop_token,
+        eos_token_id=eos_token_id,
     )
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(config)

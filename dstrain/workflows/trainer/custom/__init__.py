@@ -1,1 +1,1 @@
-"""The user's own module, data, loss and optimizer, fitted to the loop's protocols."""
+"""This package adapts the user's own module, data, loss and optimizer to the loop's protocols."""

@@ -1,4 +1,4 @@
-"""Feeds over a user's data. A rank loads only its own examples of each step."""
+"""Batch loaders over a user's data. A rank loads only its own examples of each step."""
 
 import itertools
 import math
@@ -23,13 +23,13 @@ from dstrain.workflows.trainer.custom.splits import Split
 from dstrain.workflows.trainer.custom.task import Context, Task
 
 WEIGHT = "weight"
-_DUMMY_EXAMPLES = 2  # BatchNorm refuses to train on one
+_DUMMY_EXAMPLES = 2  # BatchNorm refuses to train on one.
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     data: Any
-    size: int  # its examples; 0 for a filler, which only keeps the other ranks company
+    size: int  # It is 0 for a dummy batch, which only keeps this rank in the collectives.
     weight: float
     context: Context
     device: torch.device
@@ -37,7 +37,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Loading:
-    """Turns the keys of steps into this rank's micro-batches."""
+    """Turn the keys of steps into this rank's micro-batches."""
 
     task: Task
     ranks: Ranks
@@ -47,17 +47,16 @@ class Loading:
         self, split: Split, steps: Iterable[list[Any]], epoch: int, micro_size: int
     ) -> Iterator[Iterator[tuple[Any, int]]]:
         """Yield each step's batches with their sizes. Take all of one before the next."""
-        assignments = (self._hands(keys, micro_size) for keys in steps)
-        for_loader, for_us = itertools.tee(assignments)
-        hands = (hand or dummy for assignment, dummy in for_loader for hand in assignment)
-        batches = self._load(split, hands, epoch)
+        for_loader, for_us = itertools.tee(self._assign(keys, micro_size) for keys in steps)
+        to_load = (keys or dummy for assignment, dummy in for_loader for keys in assignment)
+        batches = self._load(split, to_load, epoch)
         for assignment, _ in for_us:
-            yield ((next(batches), len(hand)) for hand in assignment)
+            yield ((next(batches), len(keys)) for keys in assignment)
 
     def weigh(
         self, loaded: Iterable[tuple[Any, int]], context: Context
     ) -> tuple[LazyBatches, float]:
-        """The micro-batches, and what the step's summed loss is divided by."""
+        """Return the micro-batches, and the total that the step's summed loss is divided by."""
         parts, store, device = [], StepStore(), self.ranks.device
         is_summed = getattr(self.task, "is_summed", False)
         for data, size in loaded:
@@ -73,25 +72,25 @@ class Loading:
         total = 1 if is_summed else self.ranks.all_reduce([own], self.ranks.mesh.data)[0]
         return LazyBatches(make, parts), total
 
-    def _hands(self, keys: list[Any], micro_size: int) -> tuple[list[list[Any]], list[Any]]:
-        """Runs of nearly equal size, in the order of the micro-batches and then the ranks."""
+    def _assign(self, keys: list[Any], micro_size: int) -> tuple[list[list[Any]], list[Any]]:
+        """Return this rank's micro-batches of keys, nearly equal in size, and a dummy batch's."""
         world = self.ranks.mesh.data.size
         count = world * math.ceil(len(keys) / (micro_size * world))
-        # Rather a filler than a hand of one, on which BatchNorm cannot train.
+        # Prefer a dummy batch to a micro-batch of one, on which BatchNorm cannot train.
         used = min(count, max(len(keys) // 2, math.ceil(len(keys) / micro_size)))
-        ends = [math.ceil(len(keys) * hand / used) for hand in range(count + 1)]
-        hands = [keys[start:end] for start, end in itertools.pairwise(ends)]
-        return hands[self.ranks.mesh.data.rank :: world], keys[:_DUMMY_EXAMPLES]
+        ends = [math.ceil(len(keys) * index / used) for index in range(count + 1)]
+        batches = [keys[start:end] for start, end in itertools.pairwise(ends)]
+        return batches[self.ranks.mesh.data.rank :: world], keys[:_DUMMY_EXAMPLES]
 
-    def _load(self, split: Split, hands: Iterable[list[Any]], epoch: int) -> Iterator[Any]:
+    def _load(self, split: Split, batches: Iterable[list[Any]], epoch: int) -> Iterator[Any]:
         fetch, options = partial(split.fetch, seed=self.seed, epoch=epoch), split.loader_options
         if not (options.get("num_workers") or options.get("pin_memory")):
-            return map(fetch, hands)
+            return map(fetch, batches)
         start = partial(_start_worker, options.get("worker_init_fn"))
         loader: DataLoader[Any] = DataLoader(
-            _Hands(fetch),
+            _BatchDataset(fetch),
             batch_size=None,
-            sampler=hands,
+            sampler=batches,
             collate_fn=_as_it_is,
             generator=torch.Generator(),
             **{**options, "worker_init_fn": start},
@@ -120,21 +119,20 @@ class TrainingLoader:
         split, lengths = self.splits[index], [one.length or 0 for one in self.splits]
         steps = split.steps(self.loading.seed, epoch, self.batch_size, offset)
         remaining = self.total_steps - step
-        # One more is read, to know whether the split ends with the last.
+        # Read one step more, to know whether the split ends with the last.
         to_load, to_count = itertools.tee(itertools.islice(steps, remaining + 1))
         sizes = itertools.pairwise(itertools.chain(map(len, to_count), [0]))
         loaded = self.loading(split, itertools.islice(to_load, remaining), epoch, self.micro_size)
         following = (index + 1) % len(self.splits)
         after_split = partial(Position, epoch=epoch + (not following), streams=(following,))
-        self.position = after_split(step)  # for when nothing is left of it
+        self.position = after_split(step)  # This holds if nothing is left of the split.
         for own, (size, next_size) in zip(loaded, sizes, strict=False):
             starts_epoch, ends_epoch = not (index or offset), not (next_size or following)
             step, offset = step + 1, offset + size
             batches, total = self.loading.weigh(own, Context(step, epoch, split.name))
             share = (sum(lengths[:index]) + offset) / sum(lengths) if all(lengths) else 0.0
-            self.position = (
-                Position(step, epoch, offset, (index,)) if next_size else after_split(step)
-            )
+            inside_split = Position(step, epoch, offset, (index,))
+            self.position = inside_split if next_size else after_split(step)
             done = epoch + (1.0 if ends_epoch else min(1.0, share))
             yield Step(step, done, batches, {WEIGHT: total or 1}, size, ends_epoch, starts_epoch)
 
@@ -147,12 +145,12 @@ class TrainingLoader:
 
 @dataclass(frozen=True)
 class EvaluationLoader:
-    """Every example once and in order, each time that it is iterated."""
+    """Yield every example once and in order, each time that it is iterated."""
 
     split: Split
     loading: Loading
     micro_size: int
-    limit: int | None  # on the examples
+    limit: int | None  # It caps the number of examples.
     progress: Progress
 
     def __iter__(self) -> Iterator[Step]:
@@ -166,17 +164,16 @@ class EvaluationLoader:
             batches, total = self.loading.weigh(own, context)
             # A summed loss stays the sum over the whole data set.
             is_summed = getattr(self.loading.task, "is_summed", False)
-            yield Step(
-                number, 0.0, batches, {WEIGHT: number == 1 if is_summed else total}, 0, False
-            )
+            totals = {WEIGHT: number == 1 if is_summed else total}
+            yield Step(number, 0.0, batches, totals, 0, False)
 
 
 @dataclass(frozen=True)
-class _Hands(torch.utils.data.Dataset[Any]):
+class _BatchDataset(torch.utils.data.Dataset[Any]):
     fetch: Callable[[list[Any]], Any]
 
-    def __getitem__(self, hand: list[Any]) -> Any:
-        return self.fetch(hand)
+    def __getitem__(self, keys: list[Any]) -> Any:
+        return self.fetch(keys)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -184,7 +181,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
-    """A launcher signals a rank's workers too, and the rank must still get to save."""
+    """Ignore the launcher's signals in a DataLoader worker, so that its rank can still save."""
 
     def obey_only_the_rank() -> None:
         while signal.sigwaitinfo(PREEMPTION_SIGNALS).si_pid != os.getppid():

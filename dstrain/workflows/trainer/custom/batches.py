@@ -36,7 +36,7 @@ def cast(tree: Any, dtype: torch.dtype) -> Any:
 
 
 def inputs_and_target(batch: Any) -> tuple[Any, Any]:
-    """A tuple's target is its last item. A lone tensor is its own, as for an autoencoder."""
+    """Split a batch. A tuple's target is its last item, and a lone tensor is its own target."""
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)
         return {name: value for name, value in batch.items() if name != key}, batch.get(key)
@@ -46,11 +46,11 @@ def inputs_and_target(batch: Any) -> tuple[Any, Any]:
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
-    """A tuple is its arguments and a mapping its keywords, unless it takes them as one."""
-    names, takes_any, takes_keywords = _signature(model.__class__.forward)
+    """Call the model with a tuple as *args or a mapping as **kwargs, unless it takes one input."""
+    names, required, takes_any, takes_keywords = _signature(model.__class__.forward)
     if isinstance(inputs, Mapping):
         known = {key: value for key, value in inputs.items() if takes_keywords or key in names}
-        if known and len(known) >= required_inputs(model):
+        if known and len(known) >= required:
             return model(**known)
         return model(*inputs.values()) if len(inputs) == 1 else model(inputs)
     is_one_argument = len(names) == 1 and not takes_any
@@ -60,32 +60,25 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
 
 
 def without_target(model: Any, batch: Any) -> Any:
-    """For predicting, where a batch may or may not have its target."""
-    has_only_inputs = isinstance(batch, tuple | list) and len(batch) <= required_inputs(model)
-    return batch if has_only_inputs else inputs_and_target(batch)[0]
-
-
-def required_inputs(model: nn.Module) -> int:
-    return _required_inputs(model.__class__.forward)
+    """Return the inputs of a batch to predict on, which may or may not have its target."""
+    if isinstance(batch, tuple | list) and len(batch) <= _signature(model.__class__.forward)[1]:
+        return batch
+    return inputs_and_target(batch)[0]
 
 
 @functools.cache
-def _required_inputs(forward: Any) -> int:
+def _signature(forward: Any) -> tuple[list[str], int, bool, bool]:
+    """Return its names, how many are required, and whether it takes *args and **kwargs."""
     _, *parameters = inspect.signature(forward).parameters.values()
-    return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
-
-
-@functools.cache
-def _signature(forward: Any) -> tuple[list[str], bool, bool]:
-    _, *parameters = inspect.signature(forward).parameters.values()
+    required = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
     kinds = {parameter.kind for parameter in parameters}
     variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     names = [parameter.name for parameter in parameters if parameter.kind not in variable]
-    return names, variable[0] in kinds, variable[1] in kinds
+    return names, required, variable[0] in kinds, variable[1] in kinds
 
 
 def by_example(output: Any, count: int) -> list[Any]:
-    """A batch's output cut into its examples', on the CPU."""
+    """Split a batch's output into one for each example, on the CPU."""
     if isinstance(output, Mapping):
         parts = {key: by_example(part, count) for key, part in output.items() if _has_rows(part)}
         if parts:
@@ -93,7 +86,7 @@ def by_example(output: Any, count: int) -> list[Any]:
     elif isinstance(output, tuple):
         return list(zip(*(by_example(part, count) for part in output), strict=True))
     elif _has_rows(output) and len(output) == count:
-        # Copied, since a view would be pickled with all of its batch.
+        # Copy each row, since a view would be pickled with all of its batch.
         return [map_tensors(lambda one: one.to("cpu", copy=True), row) for row in output]
     raise UserError(
         f"the prediction for a batch of {count} is {describe(output)}\n"
@@ -102,7 +95,7 @@ def by_example(output: Any, count: int) -> list[Any]:
 
 
 def joined(rows: Sequence[Any]) -> Any:
-    """The reverse for a whole data set. Tensors of unlike shapes stay a list."""
+    """Stack the examples' outputs, undoing `by_example`. Tensors of unlike shapes stay a list."""
     if all(isinstance(row, Tensor) and row.shape == rows[0].shape for row in rows):
         return torch.stack(list(rows))
     if all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):

@@ -1,4 +1,4 @@
-"""Telling one experiment from another, so that a rerun resumes and a changed one does not."""
+"""Tell one experiment from another, so that a rerun resumes and a changed one does not."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 def data_fingerprint(splits: Sequence[Split]) -> str:
-    """Of the sizes, the tensors of a few examples, and what a ready sampler picks first."""
+    """Hash the sizes, the tensors of a few examples, and a user's sampler's first batch."""
     digest = xxhash.xxh3_64()
 
     def add(tensor: torch.Tensor) -> None:
@@ -37,7 +37,7 @@ def data_fingerprint(splits: Sequence[Split]) -> str:
 
 
 def described(part: Any, depth: int = 0) -> Any:
-    """As JSON, the code of a model, a loss or a factory, and the plain values that it is set to."""
+    """Return as JSON the code and the plain settings of a model, a loss or a factory."""
     if isinstance(part, _PLAIN):
         return part
     if depth > _DEEPEST:
@@ -52,7 +52,7 @@ def described(part: Any, depth: int = 0) -> Any:
     if isinstance(part, torch.Tensor):
         return part.flatten()[:1000].tolist()
     if inspect.isfunction(part) and not _is_a_librarys(part):
-        with contextlib.suppress(ValueError):  # a variable that is not set yet
+        with contextlib.suppress(ValueError):  # A variable may not be set yet.
             seen = inspect.getclosurevars(part)
             values = {**seen.globals, **seen.nonlocals}
             return [_source(part), deeper(part.__defaults__), _plain(values)]
@@ -67,7 +67,7 @@ def described(part: Any, depth: int = 0) -> Any:
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Names such as `rank` and `device` tell the layout, not the experiment."""
+    """Return the plain values, except those like `rank` and `device` that vary with the layout."""
     layouts = ("training", "rank", "local_rank", "world_size", "device")
     return {
         name: value
@@ -82,6 +82,6 @@ def _is_a_librarys(thing: Any) -> bool:
 
 def _source(thing: Any) -> str:
     if not _is_a_librarys(thing):
-        with contextlib.suppress(OSError, TypeError):  # typed at a prompt, or built in
+        with contextlib.suppress(OSError, TypeError):  # It was typed at a prompt, or is built in.
             return inspect.getsource(thing)
     return str(getattr(thing, "__qualname__", ""))

@@ -1,4 +1,4 @@
-"""The operations that an example costs a user's module, counted once, as it first runs."""
+"""Count the FLOPs per example of a user's module, once, on its first forward pass."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ _FORMULAS = flop_registry | {
         _ATEN._scaled_dot_product_flash_attention
     ]
 }
-_PASSES = 3  # the backward pass has two products for each of the forward pass's
+_PASSES = 3  # The backward pass has two matmuls for each one of the forward pass.
 
 
 class ExampleFlops(TorchDispatchMode):
-    """Unlike torch's own counter, it leaves every operation as it is, and so every result."""
+    """Count FLOPs. Unlike torch's counter, it decomposes no operator, so no result changes."""
 
     supports_higher_order_operators = True
 
@@ -30,7 +30,7 @@ class ExampleFlops(TorchDispatchMode):
         return _PASSES * self._total * examples / self._examples if self._examples else 0.0
 
     @contextlib.contextmanager
-    def watching(self, examples: int) -> Iterator[None]:
+    def counting(self, examples: int) -> Iterator[None]:
         is_first = examples and not self._examples
         self._examples = self._examples or examples
         with self if is_first else contextlib.nullcontext():
@@ -38,11 +38,11 @@ class ExampleFlops(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # else a compiled module would run uncompiled
+        return True  # Otherwise a compiled module would run uncompiled.
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if formula := _FORMULAS.get(getattr(func, "_overloadpacket", None)):
-            with contextlib.suppress(Exception):  # a formula does not know every form of its op
+            with contextlib.suppress(Exception):  # A formula does not know every form of its op.
                 self._total += formula(*args, **(kwargs or {}), out_val=output)
         return output

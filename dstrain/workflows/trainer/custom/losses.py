@@ -1,10 +1,11 @@
-"""The tasks that a loss stands for, or a model that returns its own."""
+"""The built-in Tasks: one for a loss function, and one for a model that returns its own loss."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.core.errors import UserError
@@ -20,7 +21,7 @@ from dstrain.workflows.trainer.custom.task import Context, Task
 
 
 class Supervised(Task):
-    """`loss(model(inputs), target)`. Only inputs are cast, so a target keeps its digits."""
+    """Compute `loss(model(inputs), target)`. Only inputs are downcast, never the target."""
 
     def __init__(
         self, loss: Callable[..., Any], metrics: Collection[str], dtype: torch.dtype
@@ -44,7 +45,7 @@ class Supervised(Task):
         return self._output(model, without_target(model, batch))
 
     def weight(self, batch: Any) -> float | None:
-        """What torch's losses divide by: the targets that count, each with its class's weight."""
+        """Return what torch's losses divide by: the targets that count, weighted by class."""
         target = inputs_and_target(batch)[1]
         if not isinstance(target, Tensor):
             return None
@@ -52,15 +53,11 @@ class Supervised(Task):
             return target.numel()
         ignored, weights = self._setting("ignore_index"), self._setting("weight")
         counted = target[target != (IGNORED if ignored is None else ignored)]
-        if isinstance(weights, Tensor) and self._is_by_class:
+        is_function = getattr(self._loss, "func", None) in (F.cross_entropy, F.nll_loss)
+        is_by_class = is_function or isinstance(self._loss, nn.CrossEntropyLoss | nn.NLLLoss)
+        if is_by_class and isinstance(weights, Tensor):
             return float(weights.cpu()[counted.cpu()].sum())
         return len(counted)
-
-    @property
-    def _is_by_class(self) -> bool:
-        function = getattr(self._loss, "func", None)
-        is_function = function in (nn.functional.cross_entropy, nn.functional.nll_loss)
-        return is_function or isinstance(self._loss, nn.CrossEntropyLoss | nn.NLLLoss)
 
     def _output(self, model: Any, inputs: Any) -> Any:
         output = call_model(model, cast(inputs, self._dtype))
@@ -104,6 +101,5 @@ class OwnLoss(Task):
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return None
-        return int(
-            ((labels[..., 1:] if self._shifts_labels else labels) != IGNORED).count_nonzero()
-        )
+        targets = labels[..., 1:] if self._shifts_labels else labels
+        return int((targets != IGNORED).count_nonzero())

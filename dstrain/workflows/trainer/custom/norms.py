@@ -1,7 +1,7 @@
 """Batch normalisation in fp32, and over all ranks if that is asked for.
 
 torch's own fails on bf16 weights beside fp32 statistics, which is how DeepSpeed leaves a layer.
-Its SyncBatchNorm needs a GPU, and would count fillers.
+Its SyncBatchNorm needs a GPU, and would count dummy batches.
 """
 
 from functools import partial
@@ -37,31 +37,29 @@ class BatchNorms:
             rate = 1 / float(norm.num_batches_tracked) if norm.momentum is None else rate
         if norm.training and self._is_synced:
             return self._over_all_ranks(norm, inputs, rate)
-        affine = [None if part is None else part.float() for part in (norm.weight, norm.bias)]
-        by_batch = norm.training or norm.running_mean is None
-        statistics = (norm.running_mean, norm.running_var)
-        outputs = F.batch_norm(
-            inputs.float(), *statistics, affine[0], affine[1], by_batch, rate, norm.eps
-        )
-        return outputs.to(inputs.dtype)
+        weight, bias = (None if p is None else p.float() for p in (norm.weight, norm.bias))
+        mean, var = norm.running_mean, norm.running_var
+        training = norm.training or mean is None
+        output = F.batch_norm(inputs.float(), mean, var, weight, bias, training, rate, norm.eps)
+        return output.to(inputs.dtype)
 
     def _over_all_ranks(self, norm: Any, inputs: Tensor, rate: float) -> Tensor:
-        values = inputs.float().transpose(1, -1)  # channels last
-        rows = values.flatten(0, -2)[: 0 if self.is_dummy else None]
-        totals = _SumOverRanks.apply(torch.cat([rows.sum(0), rows.new_tensor([len(rows)])]))
+        values = inputs.float().transpose(1, -1)  # [batch, ..., channels]
+        rows = values.flatten(0, -2)[: 0 if self.is_dummy else None]  # [rows, channels]
+        totals = _AllReduce.apply(torch.cat([rows.sum(0), rows.new_tensor([len(rows)])]))
         count = totals[-1].detach()
         mean = totals[:-1] / count
-        variance = _SumOverRanks.apply((rows - mean).square().sum(0)) / count
+        var = _AllReduce.apply((rows - mean).square().sum(0)) / count
         if norm.track_running_stats:
             norm.running_mean.lerp_(mean.detach(), rate)
-            norm.running_var.lerp_(variance.detach() * count / (count - 1).clamp(min=1), rate)
-        values = (values - mean) * (variance + norm.eps).rsqrt()
+            norm.running_var.lerp_(var.detach() * count / (count - 1).clamp(min=1), rate)
+        values = (values - mean) * (var + norm.eps).rsqrt()
         if norm.affine:
             values = values * norm.weight + norm.bias
         return values.transpose(1, -1).contiguous().to(inputs.dtype)
 
 
-class _SumOverRanks(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, values: Tensor) -> Tensor:
         dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
@@ -69,4 +67,4 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return _SumOverRanks.forward(ctx, upstream)
+        return _AllReduce.forward(ctx, upstream)

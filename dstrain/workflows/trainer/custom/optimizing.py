@@ -1,9 +1,9 @@
 """The user's own optimizer and scheduler, from their factories."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.errors import UserError, metric_in
 from dstrain.core.logs.messages import notice
-from dstrain.core.protocols import GROUP, GROUPS, Callback, Metrics, Progress, Schedule, Stateful
+from dstrain.core.protocols import GROUP, GROUPS, Callback, Metrics, Progress, Stateful
 from dstrain.engines.optim.optimizers import parameter_groups
 
 
@@ -24,7 +24,7 @@ def is_optimizer_class(factory: Any) -> bool:
 
 
 def make_optimizer(factory: Callable[..., Optimizer], model: nn.Module, plan: Plan) -> Optimizer:
-    """A function gets the model. A class gets dstrain's two groups and learning rate."""
+    """Call a function with the model, or a class with dstrain's parameter groups and lr."""
     if is_optimizer_class(factory):
         given = getattr(factory, "keywords", {})
         groups = parameter_groups(model, given.get("weight_decay", plan.options.weight_decay))
@@ -32,7 +32,7 @@ def make_optimizer(factory: Callable[..., Optimizer], model: nn.Module, plan: Pl
     else:
         optimizer = factory(model)
     if not isinstance(optimizer, Optimizer):
-        raise UserError("the optimizer's factory does not return an optimizer\nMend it.")
+        raise UserError("the optimizer's factory does not return an optimizer\nFix it.")
     trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
     held = set()
     for group in optimizer.param_groups:
@@ -50,23 +50,19 @@ def make_optimizer(factory: Callable[..., Optimizer], model: nn.Module, plan: Pl
 
 
 def number_groups(optimizer: Optimizer) -> Optimizer:
-    """Return a twin for schedules to work on: ZeRO rearranges the real one's groups."""
+    """Number the groups, and return a dummy copy for schedulers: ZeRO regroups the real one."""
     for number, group in enumerate(optimizer.param_groups):
         group[GROUP] = number
     groups = [group | {"params": [torch.zeros(1)]} for group in optimizer.param_groups]
     for group in groups:
         group.pop("param_names", None)
-    return _Twin(groups, dict(optimizer.defaults))
-
-
-def scaled_by_group(schedule: Schedule, peak: float, twin: Optimizer) -> Schedule:
-    """dstrain's schedule as a factor on the rate that each of the user's groups has."""
-    rates = [float(group["lr"]) for group in twin.param_groups]
-    return _ByGroup(schedule, peak, rates)
+    return _DummyOptimizer(groups, dict(optimizer.defaults))
 
 
 @dataclass
-class _ByGroup(Callback):
+class ScaledByGroup(Callback):
+    """Apply dstrain's schedule as a factor on the learning rate of each of the user's groups."""
+
     schedule: Any
     peak: float
     rates: list[float]
@@ -90,26 +86,24 @@ class _ByGroup(Callback):
 
 @dataclass
 class UsersSchedule(Callback):
-    """A torch scheduler. A resume steps it again, so none of its state needs storing."""
+    """A torch scheduler. A resume replays its steps, so its own state is never stored."""
 
     scheduler: Any
-    interval: str  # "step", "epoch", or a metric's name
+    interval: str  # It is "step", "epoch", or a metric's name.
     epochs: int = 0
     values: list[float] = field(default_factory=list)
     _updates: int = 0
 
     @classmethod
-    def of(
-        cls, factory: Any, twin: Optimizer, interval: str | None, watched: str
-    ) -> "UsersSchedule":
-        scheduler = factory(twin)
-        if not hasattr(scheduler, "step") or getattr(scheduler, "optimizer", twin) is not twin:
+    def of(cls, factory: Any, dummy: Optimizer, interval: str | None, monitored: str) -> Self:
+        scheduler = factory(dummy)
+        if not hasattr(scheduler, "step") or getattr(scheduler, "optimizer", dummy) is not dummy:
             raise UserError(
                 "the scheduler's factory does not return a scheduler of the optimizer it is given\n"
                 "Fix it."
             )
         follows_metric = isinstance(scheduler, ReduceLROnPlateau)
-        interval = interval or (watched if follows_metric else "step")
+        interval = interval or (monitored if follows_metric else "step")
         is_torchs = type(scheduler).__module__.startswith("torch.")
         if is_torchs and follows_metric == (interval in ("step", "epoch")):
             fix = "an evaluation metric" if follows_metric else "step or epoch"
@@ -117,15 +111,18 @@ class UsersSchedule(Callback):
                 f"{type(scheduler).__name__} cannot step by {interval}\n"
                 f"Set scheduler_interval to {fix}."
             )
-        twin.step()  # or torch warns that the scheduler steps first
-        scheduler.optimizer = twin
+        dummy.step()  # Otherwise torch warns that the scheduler steps before the optimizer.
+        scheduler.optimizer = dummy
         return cls(scheduler, interval)
 
     def __call__(self, updates: int) -> dict[str, Any]:
         while self.interval == "step" and self._updates < updates:
             self.scheduler.step()
             self._updates += 1
-        groups = [_settings(group) for group in self.scheduler.optimizer.param_groups]
+        groups = [
+            {key: group[key] for key in ("lr", "momentum", "betas", "weight_decay") if key in group}
+            for group in self.scheduler.optimizer.param_groups
+        ]
         return {"lr": float(groups[0]["lr"]), GROUPS: groups}
 
     def on_epoch_end(self, progress: Progress) -> None:
@@ -140,27 +137,24 @@ class UsersSchedule(Callback):
         return {"epochs": self.epochs, "values": self.values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go through these events, which are then part of the state."""
-        for _ in range(state["epochs"] if self.interval == "epoch" else 0):
-            self.scheduler.step()
+        """Replay these epochs and metric values on the scheduler, and add them to the state."""
+        if self.interval == "epoch":
+            for _ in range(state["epochs"]):
+                self.scheduler.step()
         for value in state["values"]:
             self.scheduler.step(value)
         self.epochs, self.values = self.epochs + state["epochs"], self.values + state["values"]
 
 
-class _Twin(Optimizer):
+class _DummyOptimizer(Optimizer):
     def step(self, closure: Any = None) -> Any:
         return None
-
-
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: group[key] for key in ("lr", "momentum", "betas", "weight_decay") if key in group}
 
 
 def _check_shardable(name: str) -> None:
     kind = OPTIMIZERS.get(name.lower().removeprefix("fused").removeprefix("deepspeedcpu"))
     if kind is None:
-        notice(f"ZeRO hands {name} flat shards, which is right only if it works element by element")
+        notice(f"ZeRO gives {name} flat shards, which is right only if it works element by element")
     elif kind.needs_full_tensors:
         raise UserError(
             f"{name} {kind.needs_full_tensors}, so ZeRO's flat shards would change its "

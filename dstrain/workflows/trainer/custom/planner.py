@@ -1,4 +1,4 @@
-"""Planning a run of the user's own module, whose data is counted in examples."""
+"""Plan a run of the user's own module, whose data is counted in examples."""
 
 import math
 import sys
@@ -33,15 +33,15 @@ class ModulePlanner:
     settings: Settings
     machine: Machine
     splits: Sequence[Split]
-    has_users_optimizer: bool
+    has_optimizer: bool
     shape: ModelShape = _ANY_SHAPE
     weights: Weights = _ANY_WEIGHTS
 
     @staticmethod
     def completed(options: RunConfig, has_evaluation: bool) -> RunConfig:
-        """With evaluation data, each epoch is evaluated unless steps are given."""
+        """Fill in a Trainer's defaults, such as an evaluation after each epoch."""
         check_fit_trainer(options)
-        if options.gradient_checkpointing == "auto":  # how few would do is not known
+        if options.gradient_checkpointing == "auto":  # Without a trace, take every layer.
             options = options.with_options({"gradient_checkpointing": True})
         if has_evaluation and not (options.eval_steps or options.eval_strategy):
             return options.with_options({"eval_strategy": "epoch"})
@@ -55,9 +55,8 @@ class ModulePlanner:
                 "Make them agree, or pass its data set instead."
             )
         if sizes:
-            self.settings = self.settings.with_defaults(
-                {"global_batch_size": min(sizes)}, "the DataLoader"
-            )
+            defaults = {"global_batch_size": min(sizes)}
+            self.settings = self.settings.with_defaults(defaults, "the DataLoader")
 
     def set_length(self, max_steps: int | None, epochs: float | None) -> None:
         if max_steps is None and epochs is None:
@@ -65,14 +64,12 @@ class ModulePlanner:
         if max_steps is not None and epochs is not None:
             raise UserError("max_steps and num_train_epochs are both given\nKeep one.")
         options = self.settings.options
-        kept = options.model_fields_set - {"max_steps", "num_train_epochs"}
-        options = RunConfig(
-            **given_options(options, kept), max_steps=max_steps, num_train_epochs=epochs
-        )
+        kept = given_options(options, options.model_fields_set - {"max_steps", "num_train_epochs"})
+        options = RunConfig(**kept, max_steps=max_steps, num_train_epochs=epochs)
         self.settings = replace(self.settings, options=options)
 
     def provisional_plan(self) -> Plan:
-        """To build the model by, before its size is known: with the least sharding allowed."""
+        """Return the least sharded plan, to build the model with before its size is known."""
         options, plan_inputs = self.settings.options, self._plan_inputs(Position(), None)
         every = sys.maxsize if options.gradient_checkpointing else 0
         tradeoffs = Tradeoffs(checkpointed_layers=options.gradient_checkpointing_layers or every)
@@ -98,12 +95,5 @@ class ModulePlanner:
         behind = (sum(steps[:index]) + math.ceil(start.offset / size)) * size
         data, start = DataShape(sum(steps) * size, longest=1), replace(start, offset=behind)
         footprint = RoughFootprint(self.weights, self.shape, data, _UNTRACED)
-        facts = (self.shape, data, self.machine, footprint)
-        return PlanInputs(
-            self.settings,
-            *facts,
-            start,
-            kept_batch_size,
-            is_users_module=True,
-            has_users_optimizer=self.has_users_optimizer,
-        )
+        facts = (self.settings, self.shape, data, self.machine, footprint, start, kept_batch_size)
+        return PlanInputs(*facts, is_users_module=True, has_users_optimizer=self.has_optimizer)

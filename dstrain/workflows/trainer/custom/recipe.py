@@ -1,4 +1,4 @@
-"""What the user handed to the Trainer, checked before anything is built."""
+"""The Trainer's arguments, which are checked before anything is built."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ _OF_THE_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", 
 
 @dataclass(frozen=True)
 class Recipe:
-    models: Mapping[str, Any]  # modules, or functions that build them
+    models: Mapping[str, Any]  # Each is a module, or a function that builds one.
     loss: Any
     callbacks: Sequence[Callback]
     collate: Any
@@ -54,21 +54,15 @@ class Recipe:
         named = made if isinstance(made, Mapping) else {} if made is None else {default_name: made}
         named = {str(name): _made(one, options.seed, ranks) for name, one in named.items()}
         common: dict[str, Any] = {"collate_fn": self.collate} if self.collate else {}
-        common |= (
-            {"num_workers": options.dataloader_num_workers}
-            if options.dataloader_num_workers
-            else {}
-        )
-        common |= {"shuffle": False} if is_training and not options.shuffle else {}
+        if options.dataloader_num_workers:
+            common["num_workers"] = options.dataloader_num_workers
+        if is_training and not options.shuffle:
+            common["shuffle"] = False
         own = self.loader_options
         with ranks.sync_errors():
+            common.update(own.get(default_name, {}))
             return [
-                Split.of(
-                    name,
-                    one,
-                    {**common, **own.get(default_name, {}), **own.get(name, {})},
-                    is_training,
-                )
+                Split.of(name, one, {**common, **own.get(name, {})}, is_training)
                 for name, one in named.items()
             ]
 
@@ -78,7 +72,7 @@ class Recipe:
             raise UserError(f"loader_options has {name}, which is no split; {suggest(name, names)}")
 
     def described(self) -> Any:
-        """Take it before the model is built or trained."""
+        """Return the code and settings to fingerprint. Call this before the model is built."""
         parts = [*self.models.values(), self.loss, self.optimizer, self.scheduler, self.collate]
         return [described(part) for part in parts]
 
@@ -87,21 +81,20 @@ class Recipe:
             yield "model should be a module, a function that builds one, or a mapping of them"
         if any("." in name for name in self.models):
             yield "a model's name cannot hold a dot"
-        if self.has_phases and not isinstance(self.loss, Task):
+        loss = self.loss
+        if self.has_phases and not isinstance(loss, Task):
             yield "several models need a dstrain.Task, whose train_step reads context.phase"
-        if isinstance(self.loss, type):
-            yield f"the loss is a class; write {self.loss.__name__}()"
-        elif not (self.loss is None or callable(self.loss) or isinstance(self.loss, Task)):
+        if isinstance(loss, type):
+            yield f"the loss is a class; write {loss.__name__}()"
+        elif not (loss is None or callable(loss) or isinstance(loss, Task)):
             yield "the second argument should be a loss, a dstrain.Task, or None"
-        elif isinstance(self.loss, nn.Module) and any(
-            p.requires_grad for p in self.loss.parameters()
-        ):
+        elif isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
             yield "the loss has weights that would not be trained; make it part of the model"
         yield from callback_problems(self.callbacks)
         for kind in ("optimizer", "scheduler"):
-            given = getattr(self, kind)
-            for name in given.keys() - self.models.keys() if isinstance(given, Mapping) else ():
-                yield f"{kind} has {name}, which is no model; {suggest(name, self.models)}"
+            if isinstance(given := getattr(self, kind), Mapping):
+                for name in given.keys() - self.models.keys():
+                    yield f"{kind} has {name}, which is no model; {suggest(name, self.models)}"
             factories = filter(None, (self.factory(kind, name) for name in self.models))
             if any(isinstance(one, Optimizer) or not callable(one) for one in factories):
                 argument = "model" if kind == "optimizer" else "optimizer"
@@ -126,7 +119,7 @@ class Recipe:
 
 
 def _made(data: Any, seed: int, ranks: Ranks) -> Any:
-    """A function makes the data, on one rank at a time and with the same random numbers."""
+    """Call a function that makes the data, on one rank at a time and with the same seed."""
     if not callable(data) or inspect.isgeneratorfunction(data) or hasattr(data, "__getitem__"):
         return data
     seed_everything(seed, "data")

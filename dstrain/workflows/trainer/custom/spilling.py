@@ -1,4 +1,4 @@
-"""Keeping a large step's loaded batches on disk, so that memory does not grow with accumulation.
+"""Keep a large step's loaded batches on disk, so that memory does not grow with accumulation.
 
 A step's loss is divided by a total over all its batches, so all are loaded before the first runs.
 """
@@ -24,7 +24,7 @@ class StepStore:
     def keep(self, batch: Any) -> Callable[[], Any]:
         """Return a function that gives the batch back."""
         if self._held_bytes >= BYTES_IN_MEMORY:
-            # A batch that cannot be pickled, or that the disk has no room for, stays in memory.
+            # A batch that cannot be pickled, or that does not fit on the disk, stays in memory.
             with contextlib.suppress(Exception):
                 return self._spill(batch)
         sizes: list[int] = []
@@ -33,7 +33,7 @@ class StepStore:
         return lambda: batch
 
     def _spill(self, batch: Any) -> Callable[[], Any]:
-        if self._file is None:  # it has no name, so nothing else can write to it or is left of it
+        if self._file is None:  # It has no name, so nothing else writes to it and none is left.
             cache_folder().mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
             weakref.finalize(self, self._file.close)

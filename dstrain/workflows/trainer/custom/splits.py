@@ -27,10 +27,10 @@ class Split:
     data: Any
     collate: Callable[[list[Any]], Any] = torch_data.default_collate
     shuffle: bool = False
-    batch_size: int | None = None  # if it brings its own
-    batch_sampler: Iterable[list[int]] | None = None  # a ready DataLoader's
+    batch_size: int | None = None  # It is set if the data brings its own.
+    batch_sampler: Iterable[list[int]] | None = None  # It comes from the user's DataLoader.
     loader_options: Mapping[str, Any] = field(default_factory=dict)
-    counted: int | None = None  # examples, of an iterable that has no length
+    counted: int | None = None  # The number of examples in an iterable that has no length.
 
     @classmethod
     def of(cls, name: str, data: Any, options: Mapping[str, Any], is_training: bool) -> "Split":
@@ -53,9 +53,8 @@ class Split:
         return split.with_options(options, is_training)
 
     def with_options(self, options: Mapping[str, Any], is_training: bool) -> "Split":
-        own = {"collate_fn": "collate"} | (
-            {"shuffle": "shuffle"} if is_training else {"batch_size": "batch_size"}
-        )
+        extra = "shuffle" if is_training else "batch_size"
+        own = {"collate_fn": "collate", extra: extra}  # These options are fields of the Split.
         for key in options.keys() - {*_LOADER_OPTIONS, *own}:
             fix = "Set global_batch_size." if key == "batch_size" else "Fix loader_options."
             known = suggest(key, [*_LOADER_OPTIONS, *own])
@@ -89,7 +88,7 @@ class Split:
         return replace(self, counted=sum(map(len, self.steps(0, 0, 1024))))
 
     def steps(self, seed: int, epoch: int, size: int, skip: int = 0) -> Iterator[list[Any]]:
-        """Each step's keys, after `skip` examples: indices, or an iterable's own examples."""
+        """Yield each step's keys after `skip` examples: indices, or an iterable's examples."""
         if self.is_indexed and not self.batch_sampler:
             order = permutation(len(self.data), seed if self.shuffle else None, epoch)
             starts = range(skip, len(order), size)
@@ -107,7 +106,7 @@ class Split:
             )
 
     def fetch(self, keys: list[Any], seed: int, epoch: int) -> Any:
-        """Each example draws its own random numbers, so augmentation is the same on any layout."""
+        """Load and collate. Each example has its own seed, so no layout changes augmentation."""
         if not self.is_indexed:
             return self.collate(keys)
 
@@ -121,7 +120,7 @@ class Split:
         return self.collate(examples)
 
     def _read(self, seed: int, epoch: int, size: int) -> Iterator[list[Any]]:
-        """Seeded at every turn, so that all ranks read the same, and so does a resume."""
+        """Yield steps, reseeding before each, so that all ranks and a resume read the same."""
         seed_everything(seed, self.name, epoch)
         _prepare_for(epoch, seed, self.data, self.batch_sampler)
         if self.batch_sampler:
@@ -150,13 +149,13 @@ def _is_fixed(data: Any) -> bool:
 
 
 def _from_loader(name: str, loader: torch_data.DataLoader[Any], is_training: bool) -> Split:
-    """dstrain runs its parts itself, so that each of its batches is dealt to all ranks."""
+    """Take a DataLoader apart, so that each of its batches can be divided among the ranks."""
     options = {key: getattr(loader, key) for key in _LOADER_OPTIONS}
     split = Split(name, loader.dataset, loader.collate_fn, False, loader.batch_size, None, options)
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if loader.batch_sampler is None:
         raise UserError(
-            f"{name} is a DataLoader of ready-made batches, which cannot be dealt to ranks\n"
+            f"{name} is a DataLoader of ready-made batches, which cannot be split over ranks\n"
             "Give a data set of single examples, and a collate_fn."
         )
     if isinstance(sampler, torch_data.DistributedSampler):
@@ -177,10 +176,8 @@ def _from_loader(name: str, loader: torch_data.DataLoader[Any], is_training: boo
     if is_training:
         notice(f"{name} is a ready DataLoader: {lost}")
         return split
-    if split.batch_sampler and type(sampler) not in (
-        torch_data.SequentialSampler,
-        torch_data.RandomSampler,
-    ):
+    is_plain = type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler)
+    if split.batch_sampler and not is_plain:
         notice(f"{name} is a ready DataLoader: its sampler decides which examples are scored")
         return split
-    return replace(split, batch_sampler=None)  # every example once, in order
+    return replace(split, batch_sampler=None)  # Score every example once, in order.

@@ -1,8 +1,8 @@
-"""A user's task as the loop's: means become sums, which add up over any split of a step."""
+"""Adapt a user's Task to the loop. Means become sums, which add up over any split of a step."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from dstrain.workflows.trainer.custom.batch_loaders import WEIGHT, MicroBatch
 from dstrain.workflows.trainer.custom.batches import cast, describe
 from dstrain.workflows.trainer.custom.flop_counter import ExampleFlops
 from dstrain.workflows.trainer.custom.norms import BatchNorms
-from dstrain.workflows.trainer.custom.task import Context
 from dstrain.workflows.trainer.custom.task import Task as UsersTask
 
 _RESERVED = ("step", "epoch", "grad_norm", "learning_rate", "num_examples", "examples_per_second")
@@ -24,24 +23,24 @@ _RESERVED = ("step", "epoch", "grad_norm", "learning_rate", "num_examples", "exa
 @dataclass(frozen=True)
 class TaskWrapper(Task):
     task: UsersTask
-    model: nn.Module  # as the user sees it: the one, or a ModuleDict of several
+    model: nn.Module  # It is the user's one module, or a ModuleDict of several.
     metrics: Mapping[str, Any]
-    dtype: torch.dtype | None  # that batches are cast to; None if the task casts them
-    phase: str | None  # None in evaluation
+    dtype: torch.dtype | None  # Batches are cast to it. It is None if the task casts them.
+    phase: str | None  # It is None in evaluation.
     norms: BatchNorms
     _flops: ExampleFlops = field(default_factory=ExampleFlops)
 
     def sums(self, model: nn.Module, batch: MicroBatch) -> Sums:
         step = self.task.train_step if self.phase else self.task.evaluate_step
         self.norms.is_dummy = not batch.size
-        context = Context(batch.context.step, batch.context.epoch, batch.context.split, self.phase)
-        with self._training_only(model), self._flops.watching(batch.size if self.phase else 0):
+        context = replace(batch.context, phase=self.phase)
+        with self._training_only(model), self._flops.counting(batch.size if self.phase else 0):
             returned = step(self.model, self._data(batch), context)
         named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         losses = {}
         if self.phase or "loss" in named:
             loss = _scalar(named.pop("loss", None), "the loss", model.training)
-            losses[WEIGHT] = loss.float() * batch.weight if batch.weight else _nothing(loss, model)
+            losses[WEIGHT] = loss.float() * batch.weight if batch.weight else _zeroed(loss, model)
         if not self.phase and (absent := self.metrics.keys() - named.keys()):
             raise UserError(
                 f"the metric {min(absent)} never appears: the step returns "
@@ -56,12 +55,12 @@ class TaskWrapper(Task):
             return self.task.predict_step(self.model, self._data(batch), batch.context)
 
     def compute_metrics(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
-        figures = super().compute_metrics(metrics)
-        for name, metric in self.metrics.items() if self.phase is None else ():
-            if _is_stateful(metric):
-                figures |= _flattened(name, metric.compute())  # which gathers every rank's state
+        values = super().compute_metrics(metrics)
+        for name, metric in self.metrics.items():
+            if self.phase is None and _is_stateful(metric):
+                values |= _flattened(name, metric.compute())  # This gathers every rank's state.
                 metric.reset()
-        return figures
+        return values
 
     def _data(self, batch: MicroBatch) -> Any:
         return cast(batch.data, self.dtype) if self.dtype else batch.data
@@ -82,13 +81,10 @@ class TaskWrapper(Task):
             total = total if isinstance(value, tuple) else total * count
             return torch.stack([total, torch.as_tensor(count).to(total)]).to(batch.device)
 
-    def _training_only(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if model is self.model else self._holding_others(model)
-
     @contextlib.contextmanager
-    def _holding_others(self, model: nn.Module) -> Iterator[None]:
-        """In one model's phase the others follow its mode, and collect no gradient."""
-        others = [other for other in self.model.children() if other is not model]
+    def _training_only(self, model: nn.Module) -> Iterator[None]:
+        """In one model's phase, put any others in its mode and keep gradients out of them."""
+        others = [] if model is self.model else [m for m in self.model.children() if m is not model]
         held = [p for other in others for p in other.parameters() if p.requires_grad]
         for other in others:
             if other.training != model.training:
@@ -102,8 +98,8 @@ class TaskWrapper(Task):
                 parameter.requires_grad_(True)
 
 
-def _nothing(loss: Tensor, model: nn.Module) -> Tensor:
-    """A loss that joins the backward pass and adds zero, though a mean over nothing is NaN."""
+def _zeroed(loss: Tensor, model: nn.Module) -> Tensor:
+    """Return a loss that joins the backward pass and adds zero, even if `loss` is NaN."""
     zero = loss.float().nan_to_num() * 0
 
     def clean_this_pass(_: Tensor) -> None:
