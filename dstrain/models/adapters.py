@@ -1,4 +1,4 @@
-"""A saved LoRA adapter, before it is loaded."""
+"""Reading and checking a saved LoRA adapter, without loading its weights."""
 
 import functools
 import json
@@ -40,7 +40,7 @@ _FUSED_FROM = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj"
 
 
 def whole_patterns(words: Sequence[str]) -> list[str]:
-    """Options are split at commas, so join again the pieces of an expression like `a{1,2}`."""
+    """Rejoin regular expressions such as `a{1,2}`, which the option parser split at commas."""
     patterns: list[str] = []
     for word in words:
         last = re.sub(r"\\.", "", patterns[-1]) if patterns else ""
@@ -56,7 +56,7 @@ def is_plain_name(word: str) -> bool:
 
 
 def matches(word: str, name: str) -> bool:
-    """As in peft, a plain word is the end of a name, and a regular expression is all of it."""
+    """Match as peft does: a plain word against the name's suffix, a regex against all of it."""
     if is_plain_name(word):
         return f".{name}".endswith(f".{word}")
     return re.fullmatch(word, name) is not None
@@ -64,7 +64,7 @@ def matches(word: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class LoraTargets:
-    """What a LoRA adapter trains, by full names. The fields are arguments of peft's LoraConfig."""
+    """The full names of what a LoRA adapter trains. The fields are arguments of `LoraConfig`."""
 
     target_modules: list[str]
     target_parameters: list[str] = field(default_factory=list)
@@ -74,18 +74,14 @@ class LoraTargets:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "LoraTargets":
-        """Return those that a run began with, which another version might not choose."""
+        """Return the targets that the run began with; another version might choose others."""
         config = json.loads(dict(checkpoint.assets())[ADAPTER_CONFIG])
         parameters = config.get("target_parameters") or []
-        # The config's own list is shortened, so it can stand for more than was adapted.
+        # peft shortens the config's target_modules, so they can match more than was adapted.
         layers = {plain_name(name) for name in checkpoint.model()["adapter"]["layers"]}
-        return cls(
-            sorted(layers - {name.rpartition(".")[0] for name in parameters}),
-            parameters,
-            config["rank_pattern"],
-            config["alpha_pattern"],
-            config.get("trainable_token_indices"),
-        )
+        modules = sorted(layers - {name.rpartition(".")[0] for name in parameters})
+        patterns = config["rank_pattern"], config["alpha_pattern"]
+        return cls(modules, parameters, *patterns, config.get("trainable_token_indices"))
 
 
 @dataclass(frozen=True)
@@ -95,13 +91,10 @@ class Adapter:
 
     @classmethod
     def find(cls, name: str, revision: str | None) -> "Adapter | None":
-        """The adapter, if the name is one's."""
-
-        def fetch(file: str) -> Any:
-            return cached_file(
-                name, file, revision=revision, _raise_exceptions_for_missing_entries=False
-            )
-
+        """Return the adapter at this path or hub id, or None if it is not an adapter."""
+        fetch = functools.partial(
+            cached_file, name, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
         file = transformers.utils.find_adapter_config_file(name, revision=revision)
         if not file:
             return None
@@ -113,11 +106,10 @@ class Adapter:
                 f"{name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}\n"
                 "Merge it into its model with peft, and name that."
             )
-        if not adapter.base or (
-            Path(adapter.base).is_absolute() and not Path(adapter.base).exists()
-        ):
+        base = adapter.base
+        if not base or (Path(base).is_absolute() and not Path(base).exists()):
             raise UserError(
-                f"{name} is an adapter for {adapter.base or 'no model'}, which does not exist\n"
+                f"{name} is an adapter for {base or 'no model'}, which does not exist\n"
                 f"Fix base_model_name_or_path in its {ADAPTER_CONFIG}."
             )
         for key, why in _UNTRAINABLE.items():
@@ -151,14 +143,12 @@ class Adapter:
         return Classes.of_model(transformers.PreTrainedConfig(num_labels=count))
 
     def vocabulary_size(self) -> int:
-        """The rows of the embedding that it brings, if it brings one."""
-        return max(
-            self._rows_of("embed_tokens.", "word_embeddings.", "wte.", "shared.", "embed_in."),
-            default=0,
-        )
+        """Return the number of rows of the embedding saved in the adapter, or 0 if it has none."""
+        embeddings = ("embed_tokens.", "word_embeddings.", "wte.", "shared.", "embed_in.")
+        return max(self._rows_of(*embeddings), default=0)
 
     def holds(self, name: str) -> bool:
-        """Whether it brings its own value for this weight of the model."""
+        """Return whether the adapter stores its own value for this weight of the base model."""
         return KEY_PREFIX + name in self._plain_keys
 
     @functools.cached_property
@@ -167,7 +157,7 @@ class Adapter:
             return set(file.keys())
 
     def check_agrees(self, options: RunConfig) -> None:
-        """Its own settings hold, so an option may only repeat them."""
+        """Refuse LoRA options that differ from the adapter's own settings, which always apply."""
         problems = []
         for option in set(options_in("LoRA")) - {"use_peft"}:
             own, asked = self.config.get(_KEYS.get(option, option)), getattr(options, option)
@@ -192,12 +182,13 @@ class Adapter:
         return set(map(plain_name, self.keys))
 
     def _is_named_by(self, words: Sequence[str], option: str) -> bool:
-        """Whether the words stand for what the adapter has, as they did in the run that made it."""
+        """Return whether the words select the adapter's targets, as in the run that made it."""
         own = self.config.get(_KEYS[option]) or ()
         if option != "lora_target_modules":
             return _leaves(words) == _leaves(own) or _covers(words, own)
         layers = {key.removeprefix(KEY_PREFIX).partition(".lora_")[0] for key in self.keys}
-        layers = {name for name in layers if any(matches(one, name) for one in _as_list(own))}
+        patterns = [own] if isinstance(own, str) else own
+        layers = {name for name in layers if any(matches(one, name) for one in patterns)}
         fused = _leaves(self.config.get("target_parameters") or ())
         known = _leaves(layers) | fused | {n for one in fused for n in _FUSED_FROM.get(one, ())}
         unknown = _leaves(filter(is_plain_name, words)) - known
@@ -215,7 +206,3 @@ def _leaves(names: Iterable[str]) -> set[str]:
 
 def _covers(words: Sequence[str], names: Collection[str]) -> bool:
     return bool(names) and all(any(matches(word, name) for word in words) for name in names)
-
-
-def _as_list(names: str | Sequence[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names

@@ -1,4 +1,4 @@
-"""Attention over documents laid end to end. No mask of the whole row is ever built."""
+"""Attention over packed documents, without ever building a [tokens, tokens] mask."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,25 +15,25 @@ from dstrain.models.packed_sequences import Block, LocalRule, PackedSequences
 from dstrain.models.scores import soft_capped_attention, with_sink_key
 
 BLOCK_ATTENTION, FLASH_ATTENTION = "dstrain_blocks", "dstrain_varlen"
-_WIDEST_FOR_FLASH = 256  # of a head
+_FLASH_MAX_HEAD_DIM = 256
 _PICKS_KEYS = "picks or compresses keys, and would do so across examples"
 _ADDS_BIAS = "adds a bias for each distance between tokens"
 # Arguments that change attention's mathematics in ways that the kernels cannot follow.
-_BEYOND_THE_KERNELS = {
+_UNSUPPORTED_ARGUMENTS = {
     "position_bias": _ADDS_BIAS,
     "sinks": "computes a sink for each token",
     "indices": _PICKS_KEYS,
     "block_indices": _PICKS_KEYS,
 }
-# Submodules that show the same without a forward pass, which the memory plan cannot run.
-_TELLTALES = {"indexer": _PICKS_KEYS, "compressor": _PICKS_KEYS, "rel_logits_proj": _ADDS_BIAS}
+# Submodules that reveal those features without a forward pass, which the memory plan cannot run.
+_UNSUPPORTED = {"indexer": _PICKS_KEYS, "compressor": _PICKS_KEYS, "rel_logits_proj": _ADDS_BIAS}
 
 
 def check_attention(model: torch.nn.Module) -> None:
-    """Raise if it cannot be packed. The probe's short examples would not show a choice of keys."""
+    """Refuse to pack attention that selects keys, which the probe's short examples cannot show."""
     for layer in decoder_layers(model):
         for name, _ in layer.named_modules():
-            if effect := _TELLTALES.get(name.rpartition(".")[2]):
+            if effect := _UNSUPPORTED.get(name.rpartition(".")[2]):
                 raise Unsupported(f"its attention {effect}")
 
 
@@ -50,21 +50,21 @@ def _describe_mask(
 
 def _attend_within_documents(
     module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: Tensor,  # [1, heads, tokens, head_dim]
+    key: Tensor,  # [1, kv_heads, tokens, head_dim]
+    value: Tensor,  # [1, kv_heads, tokens, value_dim]
     attention_mask: LocalRule | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     documents: PackedSequences | None = None,
     flash: bool = False,
     softcap: float | None = None,
-    s_aux: Tensor | None = None,  # each head's sink
-    query_scales: Tensor | None = None,
+    s_aux: Tensor | None = None,  # [heads], the attention sinks
+    query_scales: Tensor | None = None,  # [tokens, 1]
     **arguments: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width]."""
-    for name, effect in _BEYOND_THE_KERNELS.items():
+    """Return [1, tokens, heads, value_dim], as transformers' attention interface expects."""
+    for name, effect in _UNSUPPORTED_ARGUMENTS.items():
         if arguments.get(name) is not None:
             raise Unsupported(f"its attention {effect}")
     if documents is None:
@@ -75,10 +75,10 @@ def _attend_within_documents(
     states = [one.to(value.dtype).squeeze(0).transpose(0, 1) for one in (query, key, value)]
     window = attention_mask.window if attention_mask else None
     if flash and not (dropout or softcap) and s_aux is None:
-        # Flash knows windows that slide, but not those in chunks.
+        # Flash attention supports sliding windows, but not chunked attention.
         is_sliding = window in (None, arguments.get("sliding_window"))
-        if is_sliding and key.shape[3] == value.shape[3] <= _WIDEST_FOR_FLASH:
-            return _in_one_call(states, documents, window, scaling)[None], None
+        if is_sliding and key.shape[3] == value.shape[3] <= _FLASH_MAX_HEAD_DIM:
+            return _flash_varlen(states, documents, window, scaling)[None], None
 
     scale = key.shape[3] ** -0.5 if scaling is None else scaling
     kernel = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
@@ -93,26 +93,19 @@ def _attend_within_documents(
     return output[None, ..., : value.shape[3]], None
 
 
-def _in_one_call(
+def _flash_varlen(
     states: list[Tensor], documents: PackedSequences, window: int | None, scale: float | None
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    query, key, value = states
+    query, key, value = states  # [tokens, heads or kv_heads, head_dim]
     spans = documents.spans(query.device)
-    if spans.key_rows is not None:  # flash lines the last query up with the last key
+    if spans.key_rows is not None:  # Flash aligns a document's last query with its last key.
         key, value = key.index_select(0, spans.key_rows), value.index_select(0, spans.key_rows)
+    bounds = spans.query_bounds, spans.key_bounds, spans.most_queries, spans.most_keys
+    sides = (window - 1 if window else -1, 0)
     output = varlen_attn(
-        query,
-        key,
-        value,
-        spans.query_bounds,
-        spans.key_bounds,
-        spans.most_queries,
-        spans.most_keys,
-        scale=scale,
-        window_size=(window - 1 if window else -1, 0),
-        enable_gqa=True,
+        query, key, value, *bounds, scale=scale, window_size=sides, enable_gqa=True
     )
     assert isinstance(output, Tensor)
     return output
@@ -125,11 +118,11 @@ def _in_blocks(
     rule: LocalRule | None,
     has_sink: bool = False,
 ) -> Tensor:
-    query, *keys_and_values = states
+    query, *keys_and_values = states  # [tokens, heads or kv_heads, head_dim]
     repeats = query.shape[1] // states[1].shape[1]
     key_rows, blocks = documents.blocks(rule, repeats, query, has_sink)
-    queries = query.split([block.queries for block in blocks])
-    keys, values = (
+    queries = query.split([block.queries for block in blocks])  # each [queries, heads, head_dim]
+    keys, values = (  # each [1, kv_heads, keys, head_dim]
         one.index_select(0, key_rows).transpose(0, 1)[None].split([b.keys for b in blocks], dim=2)
         for one in keys_and_values
     )
@@ -141,18 +134,19 @@ def _attend(
 ) -> Tensor:
     heads, key_heads = query.shape[1], key.shape[1]
     if block.mask is not None:
-        # Heads that share their keys go as one longer run of queries, which multiplies faster.
+        # Fold grouped heads into [1, kv_heads, group * queries, head_dim], which is faster.
         folded = query.transpose(0, 1).reshape(1, key_heads, -1, query.shape[2])
         output = kernel(folded, key, value, block.mask)
         return output.reshape(heads, block.queries, -1).transpose(0, 1)
-    fits_flash = key.shape[3] == value.shape[3] <= _WIDEST_FOR_FLASH
+    fits_flash = key.shape[3] == value.shape[3] <= _FLASH_MAX_HEAD_DIM
     if query.is_cuda and not (fits_flash and has_flash_attention(query.device, query.dtype)):
-        # Of CUDA's fused kernels only flash takes grouped heads; torch would keep every score.
+        # Only CUDA's flash kernel takes grouped heads; torch's fallback would keep every score.
         key, value = (one.repeat_interleave(heads // key_heads, dim=1) for one in (key, value))
-    if idle := block.keys - block.queries:  # in the borrowed places, they cost less than a mask
-        query = F.pad(query, (0, 0, 0, 0, idle, 0))
+    # Left-pad the queries over the shared prefix, since is_causal=True is cheaper than a mask.
+    if padding := block.keys - block.queries:
+        query = F.pad(query, (0, 0, 0, 0, padding, 0))
     output = kernel(query.transpose(0, 1)[None], key, value, is_causal=True, enable_gqa=True)
-    return output.squeeze(0).transpose(0, 1)[idle:]
+    return output.squeeze(0).transpose(0, 1)[padding:]  # [queries, heads, value_dim]
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
@@ -161,7 +155,7 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def suits_flash_attention(model: torch.nn.Module) -> bool:
-    """Flash attention has neither sinks nor soft-capping."""
+    """Return whether the model has neither sinks nor soft-capping, which flash attention lacks."""
     return not any(
         hasattr(module, "sinks") or getattr(module, "attn_logit_softcapping", None)
         for module in model.modules()

@@ -1,4 +1,4 @@
-"""Model converters: the ordered steps from a model as its files have it to one that can train.
+"""Model converters: the ordered steps that prepare a freshly loaded model for training.
 
 The loader applies them to the real model, and the memory tracer to a copy on the meta device.
 Fused kernels and packed attention come later, in `ForwardPath.install`, because the probe has to
@@ -49,8 +49,8 @@ def resize_embeddings(model: Any, conversion: Conversion) -> Any:
         model.resize_token_embeddings(rows, mean_resizing=not conversion.is_meta)
     elif not getattr(source.tokenizer, GREW, False):
         return model
-    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    grown = {parameter for module in ends for parameter in module.parameters()}
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    grown = {parameter for module in layers for parameter in module.parameters()}
     named = model.named_parameters(remove_duplicate=False)
     conversion.new |= {name for name, parameter in named if parameter in grown}
     return model
@@ -67,7 +67,7 @@ def untie_head(model: Any, conversion: Conversion) -> Any:
 
 
 def record_assets(model: Any, conversion: Conversion) -> Any:
-    """Keep the config and the tokenizer for the export, before training's changes to the config."""
+    """Save the config and the tokenizer for the export, before training changes the config."""
     if conversion.is_meta:
         return model
     tokenizer = conversion.spec.source.tokenizer
@@ -88,7 +88,7 @@ def record_assets(model: Any, conversion: Conversion) -> Any:
 
 
 def freeze_all_but_text(model: Any, _: Conversion) -> Any:
-    """Text gives a vision tower no gradient: DDP would wait for one, and ZeRO would decay it."""
+    """Freeze vision and audio towers: DDP would wait for their gradients, and ZeRO decay them."""
     if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
         return model
     heads = (model.get_output_embeddings(), getattr(model, "score", None))
@@ -101,7 +101,7 @@ def freeze_all_but_text(model: Any, _: Conversion) -> Any:
 
 def keep_ranks_in_step(model: Any, _: Conversion) -> Any:
     """Stop ranks from asking for different weights, which would hang their collectives."""
-    for mixer in mixers_of(model):  # A rank runs its parts once for each of its padded batches.
+    for mixer in mixers_of(model):  # Ranks call a mixer's submodules different numbers of times.
         setattr(mixer, LEAF_MODULE, True)
     if dropping := [module for module in model.modules() if getattr(module, "layerdrop", 0)]:
         notice("LayerDrop is turned off: ranks that skipped different layers would hang")
@@ -130,7 +130,7 @@ def add_lora(model: Any, conversion: Conversion) -> Any:
         carried = {name for name in names if saved and saved.holds(name)}
         conversion.adapter = lora.describe_adapter(wrapped, carried)
         conversion.new |= carried | lora.rewritten_weights(wrapped)
-    # A new adapter keeps the --lora_dropout that was asked for, but a saved one's is the model's.
+    # --disable_dropout also applies to a saved adapter, but a new one keeps its --lora_dropout.
     return freeze_all_but_text(turn_off_dropout(model, conversion) if saved else model, conversion)
 
 
@@ -158,7 +158,7 @@ def convert(model: Any, conversion: Conversion) -> Any:
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern matches a parameter's whole name, or that of a module that holds it."""
+    """Freeze each parameter whose full name, or that of a parent module, matches a pattern."""
     named = model.named_parameters(remove_duplicate=False)
     parameters = {plain_name(name): parameter for name, parameter in named}
     for pattern in patterns:

@@ -11,9 +11,13 @@ from dstrain.core.tensors import full_shape
 from dstrain.models.dropout import has_dropout
 
 
+def _count_parameters(module: nn.Module) -> tuple[int, int]:
+    sizes = {parameter: full_shape(parameter).numel() for parameter in module.parameters()}
+    return sum(sizes.values()), sum(sizes[one] for one in sizes if one.requires_grad)
+
+
 def describe_weights(model: nn.Module) -> str:
-    sizes = {parameter: full_shape(parameter).numel() for parameter in model.parameters()}
-    total, trained = sum(sizes.values()), sum(sizes[one] for one in sizes if one.requires_grad)
+    total, trained = _count_parameters(model)
     if trained == total:
         return f"all {total:,} parameters are trained"
     text = f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%})"
@@ -33,10 +37,8 @@ def layout_dependence(models: Sequence[nn.Module], syncs_batchnorm: bool) -> Ite
 
 
 def show_summary(model: nn.Module) -> None:
-    def row(name: str, module: nn.Module) -> list[str]:
-        sizes = {p: full_shape(p).numel() for p in module.parameters()}
-        trained = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
-        return [name, type(module).__name__, f"{sum(sizes.values()):,}", f"{trained:,}"]
-
-    rows = [row(name, child) for name, child in model.named_children()]
-    say_table(["child", "class", "parameters", "trained"], [*rows, row("(all)", model)])
+    rows = [
+        [name, type(module).__name__, *(f"{count:,}" for count in _count_parameters(module))]
+        for name, module in (*model.named_children(), ("(all)", model))
+    ]
+    say_table(["child", "class", "parameters", "trained"], rows)

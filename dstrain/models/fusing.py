@@ -1,7 +1,7 @@
-"""Putting kernels into a model, wherever its code is just what they compute.
+"""Patching fused kernels into the modules whose code computes exactly the same thing.
 
-transformers gives each family a copy of Llama's or Gemma's code, so a copy is known by its
-bytecode, whatever its name. A family that differs by a line keeps its own.
+transformers gives each family a copy of Llama's or Gemma's code, so a copy is recognised by its
+bytecode, whatever its name. A family that differs by even a line keeps its own code.
 """
 
 import dis
@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[type, Activation] = {
 
 
 def fuse(model: nn.Module, kernels: Kernels | None) -> None:
-    """Given None, put the model's own code back."""
+    """Patch the kernels into the model, or restore the model's own code if `kernels` is None."""
     for module in model.modules():
         if forward := _fused_forward(module):
             vars(module).pop("forward", None)
@@ -58,20 +58,19 @@ def _forward_for(kind: Any) -> Callable[..., Any] | None:
         return _gated
     forward = inspect.unwrap(kind.forward)
     calls_rotary = isinstance(forward, types.FunctionType) and _ROTARY in forward.__code__.co_names
-    return (
-        _attention if calls_rotary and _rotates_halves(forward.__globals__.get(_ROTARY)) else None
-    )
+    is_known = calls_rotary and _rotates_halves(forward.__globals__.get(_ROTARY))
+    return _attention if is_known else None
 
 
 def _rotates_halves(rotate: Any) -> bool:
-    """Tried on numbers, since the `kernels` package hides the function's code behind a module."""
-    with _disable_current_modes():  # the planner comes here with tensors that hold none
+    """Compare outputs, since the `kernels` package hides the function's code behind a module."""
+    with _disable_current_modes():  # The memory tracer calls this under FakeTensorMode.
         numbers = torch.arange(144.0, device="cpu").sin()
         states, angles = numbers[:96].view(2, 1, 2, 3, 8), numbers[96:].view(2, 1, 3, 8)
         try:
             theirs, ours = (torch.stack(one(*states, *angles)) for one in (rotate, FUSED.rotate))
             return torch.allclose(theirs, ours, atol=1e-6)
-        except Exception:  # it takes other arguments, or other shapes
+        except Exception:  # It takes other arguments or other shapes.
             return False
 
 
@@ -94,13 +93,13 @@ def _attention(layer: nn.Module, kernels: Kernels, *arguments: Any, **keywords: 
 
 @functools.cache
 def _with_rotary(forward: Any, kernels: Kernels) -> Callable[..., Any]:
-    """A copy with other globals: patching the module would reach every model in the process."""
+    """Copy `forward` with new globals, since patching its module would affect every model."""
     own = inspect.unwrap(forward)
 
     def rotate(*arguments: Any, **keywords: Any) -> Any:
         if len(arguments) == 4 and not keywords:
-            query, key, cos, sin = arguments
-            if cos.shape[1:] == query.shape[2:]:  # else it is laid out otherwise, or partial
+            query, key, cos, sin = arguments  # cos: [batch, tokens, head_dim]
+            if cos.shape[1:] == query.shape[2:]:  # Otherwise the layout differs or RoPE is partial.
                 return kernels.rotate(query, key, cos, sin)
         return own.__globals__[_ROTARY](*arguments, **keywords)
 

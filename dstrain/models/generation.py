@@ -1,8 +1,7 @@
-"""Generating text, the same whatever else is in the batch."""
+"""Generating text so that a reply does not depend on the other prompts in its batch."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -14,8 +13,9 @@ from dstrain.data.chat import ChatTemplate
 from dstrain.data.examples import Tokens
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
 from dstrain.models.sampling import Sampling
+from dstrain.models.scheduling import longrope_threshold
 
-# Recurrent families whose state takes in padding, whatever the attention mask says.
+# Padding enters the recurrent state of these families, whatever the attention mask says.
 _READ_THEIR_PADDING = ("rwkv", "recurrent_gemma", "xlstm")
 
 
@@ -24,7 +24,7 @@ class Request:
     """A prompt to complete."""
 
     prompt: Tokens
-    row: int  # with the seed, it decides the sampling noise
+    row: int  # The row and the seed determine the sampling noise.
 
     def __len__(self) -> int:
         return len(self.prompt)
@@ -40,12 +40,12 @@ class Generator:
     longest_prompt: int
     device: torch.device
     own_attention: str
-    in_lockstep: bool  # under ZeRO-3, a rank that has finished must go on gathering weights
-    sampling: Sampling | None = None  # None takes the likeliest token
+    in_lockstep: bool  # Under ZeRO-3, a rank that has finished must keep gathering weights.
+    sampling: Sampling | None = None  # None means greedy decoding.
 
     def __call__(self, model: Any, examples: Sequence[Request]) -> list[dict[str, Any]]:
         """Return a prediction for each request. Given none, it only joins the collectives."""
-        criteria = [] if examples else [_at_once]
+        criteria = [] if examples else [_stop_at_once]
         replies = self._generate(model, examples or [_DUMMY], stopping_criteria=criteria)
         return [{"prediction": self._text(reply)} for reply in replies[: len(examples)]]
 
@@ -64,19 +64,23 @@ class Generator:
         return longest <= _longest_in_a_batch(model.config.get_text_config())
 
     def _generate(self, model: Any, requests: Sequence[Request], **more: Any) -> list[list[int]]:
-        """Return the tokens of each reply, without the one that ends it."""
+        """Return the tokens of each reply, without its EOS token."""
         prompts = [request.prompt[-self.longest_prompt :] for request in requests]
         is_seq2seq, stops = model.config.is_encoder_decoder, self._stop_ids(model)
         input_ids, mask = self._padded(prompts, on_the_left=not is_seq2seq)
         if self.sampling:
             processors = self.sampling.processors([request.row for request in requests])
             more |= {"logits_processor": processors, "num_beams": 1}
-        with self._with_own_attention(model):
+        installed = model.config._attn_implementation
+        with ExitStack() as restore:
+            if installed in (BLOCK_ATTENTION, FLASH_ATTENTION):
+                model.set_attn_implementation(self.own_attention)
+                restore.callback(model.set_attn_implementation, installed)
             rows = model.generate(
                 input_ids=input_ids,
                 attention_mask=mask,
                 max_new_tokens=self.max_new_tokens,
-                do_sample=False,  # transformers would draw for the whole batch at once
+                do_sample=False,  # transformers would use one random stream for the whole batch.
                 num_return_sequences=1,
                 eos_token_id=stops or None,
                 pad_token_id=stops[0] if stops else 0,
@@ -89,15 +93,12 @@ class Generator:
 
     def _padded(self, prompts: Sequence[Any], on_the_left: bool) -> tuple[torch.Tensor, ...]:
         width = max(map(len, prompts))
-        gaps = [(width - len(prompt), 0)[:: 1 if on_the_left else -1] for prompt in prompts]
-        # Padded with a token of its own, because a repetition penalty counts masked tokens too.
-        ids = [np.pad(prompt, gap, "edge") for prompt, gap in zip(prompts, gaps, strict=True)]
-        mask = [
-            np.pad(np.ones(len(prompt)), gap) for prompt, gap in zip(prompts, gaps, strict=True)
-        ]
-        return tuple(
-            torch.from_numpy(np.stack(rows)).to(self.device, torch.int64) for rows in (ids, mask)
-        )
+        pads = [(width - len(prompt), 0)[:: 1 if on_the_left else -1] for prompt in prompts]
+        # Pad with a prompt's own token, because a repetition penalty counts masked tokens too.
+        ids = [np.pad(prompt, pad, "edge") for prompt, pad in zip(prompts, pads, strict=True)]
+        mask = [np.pad(np.ones(width - sum(pad)), pad) for pad in pads]
+        arrays = np.stack(ids), np.stack(mask)  # [prompts, width]
+        return tuple(torch.from_numpy(one).to(self.device, torch.int64) for one in arrays)
 
     def _stop_ids(self, model: Any) -> list[int]:
         own = model.generation_config.eos_token_id
@@ -108,22 +109,11 @@ class Generator:
     def _text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
-    @contextmanager
-    def _with_own_attention(self, model: Any) -> Iterator[None]:
-        installed = model.config._attn_implementation
-        if is_packed := installed in (BLOCK_ATTENTION, FLASH_ATTENTION):
-            model.set_attn_implementation(self.own_attention)
-        try:
-            yield
-        finally:
-            if is_packed:
-                model.set_attn_implementation(installed)
-
 
 class _Streamer:
-    """Decodes the whole reply at each token, and writes what is new.
+    """A streamer that decodes the whole reply after each token, and writes only the new text.
 
-    transformers' TextStreamer decodes each line apart, which loses SentencePiece's indentation.
+    transformers' TextStreamer decodes line by line, which loses SentencePiece's indentation.
     """
 
     def __init__(
@@ -134,9 +124,9 @@ class _Streamer:
         self._written = 0
 
     def put(self, tokens: torch.Tensor) -> None:
-        if tokens.ndim == 1 and int(tokens) not in self._stops:  # the prompt has two dimensions
+        if tokens.ndim == 1 and int(tokens) not in self._stops:  # The prompt comes as [1, tokens].
             self._tokens.append(int(tokens))
-            # A character can take several tokens, and decodes to U+FFFD until it is whole.
+            # A character can take several tokens, and decodes to U+FFFD until it is complete.
             self._catch_up(self._decode(self._tokens).rstrip("\ufffd"))
 
     def end(self) -> None:
@@ -154,12 +144,9 @@ def _longest_in_a_batch(config: Any) -> float:
     if config.model_type in _READ_THEIR_PADDING or is_biased_mamba:
         return 0
     if getattr(config, "attn_temperature_tuning", False):
-        return int(config.floor_scale) - 1  # Llama 4 counts padding when it scales later queries
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # the longest row picks the batch's frequencies
-        return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
-    return math.inf
+        return int(config.floor_scale) - 1  # Llama 4 counts padding when it scales later queries.
+    return longrope_threshold(config)
 
 
-def _at_once(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def _stop_at_once(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return input_ids.new_ones(len(input_ids), dtype=torch.bool)

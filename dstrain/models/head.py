@@ -1,7 +1,7 @@
-"""The output head and the cross-entropy in one, a chunk of tokens at a time.
+"""Chunked cross-entropy: the output head and the loss, fused and run a chunk of tokens at a time.
 
-Full logits never exist. For a summed loss, each chunk's gradient is taken while its logits are at
-hand, so nothing is computed twice; the backward pass only scales what the forward pass left.
+The [tokens, vocabulary] logits never exist in full. For a summed loss, the forward pass computes
+each chunk's gradient while it has the logits, and the backward pass only scales those gradients.
 """
 
 import math
@@ -15,22 +15,22 @@ from torch import Tensor, nn
 
 from dstrain.core.errors import Unsupported
 
-# Logits in a chunk: 100 MB of fp32 on a CPU; a GPU needs more to stay busy.
+# A chunk has this many logits: 100 MB of fp32 on a CPU, and more on a GPU to keep it busy.
 CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}
-# In fp32 a CPU multiplies a fifth faster by this many words at a time, which stay in its cache.
+# In fp32, a CPU is a fifth faster with this many rows of the head at a time, which fit its cache.
 _CACHED_WORDS = 512
 
 
 @dataclass(frozen=True)
 class LogitRule:
-    """What a model does to its logits after the head."""
+    """The scaling and soft-capping that a model applies to its logits after the head."""
 
     scale: float = 1.0
     soft_cap: float | None = None
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
-        """A guess from the names that families use; the probe finds out whether it is right."""
+        """Guess the rule from the config keys that families use. The probe checks the guess."""
         names = ("logit_scale", "lm_head_multiplier", "output_multiplier")
         scale = next(filter(None, (getattr(config, name, None) for name in names)), 1.0)
         divisor = getattr(config, "logits_scaling", None) or 1.0
@@ -41,8 +41,8 @@ class LogitRule:
 class TrainedRows(NamedTuple):
     """Rows that a LoRA adapter trains, which replace those of the head's frozen weight."""
 
-    token_ids: Tensor
-    weight: Tensor
+    token_ids: Tensor  # [rows]
+    weight: Tensor  # [rows, hidden]
 
 
 def install_chunked_cross_entropy(head: nn.Module, rule: LogitRule) -> None:
@@ -53,7 +53,7 @@ def install_chunked_cross_entropy(head: nn.Module, rule: LogitRule) -> None:
     """
     # peft wraps a head that is trained in full, and passes each call on to its copy.
     (layer,) = head.modules_to_save.values() if hasattr(head, "modules_to_save") else [head]  # type: ignore[operator]
-    if hasattr(head, "token_adapter"):  # it passes each call on, and adds its `rows`
+    if hasattr(head, "token_adapter"):  # This wrapper passes each call on, and adds `rows`.
         layer = head.original_module
     if type(layer) is not nn.Linear:
         raise Unsupported("its output head is not a plain linear layer")
@@ -63,17 +63,16 @@ def install_chunked_cross_entropy(head: nn.Module, rule: LogitRule) -> None:
 def _logits_or_losses(
     head: nn.Linear,
     rule: LogitRule,
-    hidden: Tensor,
-    targets: Tensor | None = None,
+    hidden: Tensor,  # [targets, hidden], if there are targets
+    targets: Tensor | None = None,  # [targets]
     summed: bool = True,
     rows: TrainedRows | None = None,
 ) -> Any:
     if targets is None:
         return nn.Linear.forward(head, hidden)
     device = hidden.device.type
-    dtype = (
-        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    )
+    is_autocast = torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if is_autocast else head.weight.dtype
     row_ids, row_weight = rows or (None, None)
     inputs = (hidden.to(dtype), head.weight, head.bias, row_weight, row_ids)
     with torch.autocast(device, enabled=False):
@@ -92,13 +91,13 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
-        # Handed over rather than kept, so that autograd can use the weight's gradient in place.
+        # Drop our reference, so that autograd can take the weight's gradient without a copy.
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if grad is None else grad.mul_(upstream) for grad in gradients), None, None
 
 
 class _TokenLosses(torch.autograd.Function):
-    """The tokens' weights come only with the backward pass, so a trained head runs again then."""
+    """Per-token losses. Their weights come only in backward, so a trained head runs again there."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -125,8 +124,8 @@ def _sweep(
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """Each token's loss, the number of right predictions, and the inputs' wanted gradients."""
-    hidden, weight, bias, row_weight, row_ids = inputs
+    """Return each target's loss, the number of correct predictions, and the `wanted` gradients."""
+    hidden, weight, bias, row_weight, row_ids = inputs  # weight: [vocabulary, hidden]
     gradients = hidden_grad, weight_grad, bias_grad, row_grad, _ = [
         torch.zeros_like(one, dtype=torch.float32) if is_wanted else None
         for one, is_wanted in zip(inputs, wanted, strict=True)
@@ -140,8 +139,8 @@ def _sweep(
     slabs = [slice(start, start + words) for start in range(0, len(weight), words)]
     for start in range(0, len(targets), rows):
         chunk = slice(start, start + rows)
-        states = hidden[chunk]
-        logits = states.new_empty(len(states), len(weight))
+        states = hidden[chunk]  # [chunk, hidden]
+        logits = states.new_empty(len(states), len(weight))  # [chunk, vocabulary]
         for slab in slabs:
             torch.mm(states, weight[slab].T, out=logits[:, slab])
         if row_ids is not None:
@@ -156,46 +155,46 @@ def _sweep(
             grad *= token_weights[chunk, None]
         if bias_grad is not None:
             bias_grad += grad.sum(dim=0)
-        grad = grad.to(hidden.dtype)
+        grad = grad.to(hidden.dtype)  # [chunk, vocabulary]
         if row_ids is not None:
             if hidden_grad is not None:
                 _add_product(hidden_grad[chunk], grad[:, row_ids], row_weight.to(hidden.dtype))
             if row_grad is not None:
                 _add_product(row_grad, grad[:, row_ids].T, states)
-            grad.index_fill_(1, row_ids, 0)  # the frozen rows that they replace have no part
+            grad.index_fill_(1, row_ids, 0)  # The frozen rows that they replace took no part.
         for slab in slabs:
             if hidden_grad is not None:
                 _add_product(hidden_grad[chunk], grad[:, slab], weight[slab])
             if weight_grad is not None:
                 _add_product(weight_grad[slab], grad[:, slab].T, states)
-        del logits, grad  # before the next chunk's are made
+        del logits, grad  # Free them before the next chunk's are allocated.
     return losses, hits, gradients
 
 
 def _count_hits(logits: Tensor, targets: Tensor) -> Tensor:
     """Count the targets that beat every other logit. `amax` is much faster than `argmax`."""
-    places = targets[:, None]
-    own = logits.gather(1, places)
-    others = logits.scatter_(1, places, -math.inf).amax(1, keepdim=True)
-    logits.scatter_(1, places, own)
+    index = targets[:, None]  # [chunk, 1]
+    own = logits.gather(1, index)
+    others = logits.scatter_(1, index, -math.inf).amax(1, keepdim=True)
+    logits.scatter_(1, index, own)
     return (own > others).sum()
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif left.dtype == torch.float16:  # the sum over a chunk's tokens may be out of its range
-        total += (
-            torch.mm(left, right, torch.float32) if left.is_cuda else left.float() @ right.float()
-        )
-    else:
+    elif left.dtype != torch.float16:
         total += left @ right
+    elif left.is_cuda:  # A sum over a chunk's tokens may overflow fp16, so both branches use fp32.
+        total += torch.mm(left, right, torch.float32)
+    else:
+        total += left.float() @ right.float()
 
 
 def _cross_entropy(
     logits: Tensor, targets: Tensor, rule: LogitRule, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss and its gradient by the logits, which are overwritten."""
+    """Return the [chunk] losses and their gradient, which overwrites the logits in place."""
     if rule.scale != 1:
         logits *= rule.scale
     if rule.soft_cap:

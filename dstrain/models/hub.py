@@ -1,4 +1,4 @@
-"""Saying why a model could not be read, in words that name the fix."""
+"""Turning errors from the Hugging Face hub and transformers into messages that name the fix."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,12 +15,12 @@ def explained(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # transformers raises many kinds for a malformed folder
+    except Exception as error:  # transformers raises many kinds of error for a malformed folder.
         raise UserError(_explain(name, error)) from error
 
 
 def check_absent(name: str, commit: str, files: Sequence[str], what: str) -> None:
-    """transformers takes a file that it could not download for one that the model does not have."""
+    """Raise if the hub is unreachable, which transformers mistakes for files that do not exist."""
     for file in files:
         # The cache remembers the files that the hub has said it lacks.
         if try_to_load_from_cache(name, file, revision=commit) is None:
@@ -37,8 +37,12 @@ def check_absent(name: str, commit: str, files: Sequence[str], what: str) -> Non
 
 
 def _explain(name: str, error: BaseException) -> str:
-    def caused_by(kind: type[BaseException]) -> bool:
-        return any(isinstance(cause, kind) for cause in _causes(error))
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+
+    def caused_by(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
 
     if caused_by(hub_errors.GatedRepoError):
         return (
@@ -52,7 +56,7 @@ def _explain(name: str, error: BaseException) -> str:
             f"{name} is neither a folder nor a model on the hub\n"
             "Check --model_name_or_path; for a private model, run `hf auth login`."
         )
-    if _is_hub_unreachable(error):
+    if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
         return (
             f"{name} is not a folder, is not in the cache, and could not be had from the hub\n"
             "Check --model_name_or_path and the connection."
@@ -62,14 +66,3 @@ def _explain(name: str, error: BaseException) -> str:
             f"{name} comes with Python code of its own\nIf you trust it, pass --trust_remote_code."
         )
     return f"cannot read the model {name}: {first_line(error)}\nCheck --model_name_or_path."
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__
-
-
-def _is_hub_unreachable(error: BaseException) -> bool:
-    offline = (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled)
-    return any(isinstance(cause, offline) for cause in _causes(error))

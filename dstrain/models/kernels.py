@@ -1,4 +1,4 @@
-"""The small operations between a decoder's matrix products, in fewer passes over memory."""
+"""Fused RMSNorm, rotary embedding and gated activation: in PyTorch, compiled, or from Liger."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": partial(F.gelu, approximate="tanh"),
 }
-_SLOPES: dict[Activation, Callable[..., Tensor]] = {
+_BACKWARDS: dict[Activation, Callable[..., Tensor]] = {
     "silu": torch.ops.aten.silu_backward.grad_input,
     "gelu": partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
 }
@@ -23,13 +23,15 @@ _SLOPES: dict[Activation, Callable[..., Tensor]] = {
 
 @dataclass(frozen=True)
 class Kernels:
+    """One set of kernels. `rotate` takes q and k as [batch, heads, tokens, head_dim]."""
+
     name: str
     norm: Callable[[Tensor, Tensor, float, float], Tensor]  # states, weight, epsilon, offset
     rotate: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # q, k, cos, sin
-    gate: Callable[[Tensor, Tensor, Activation], Tensor]  # activation(first) * second
+    gate: Callable[[Tensor, Tensor, Activation], Tensor]  # activation(gate) * up
 
     def try_out(self, device: torch.device) -> None:
-        """Raises where a compiler is missing, which only a pass with gradients may show."""
+        """Run one kernel forward and backward, which raises if a compiler is missing."""
         states = torch.ones(1, 3, 16, device=device, requires_grad=True)
         with torch.enable_grad():
             self.gate(states + 1, states + 2, "silu").sum().backward()
@@ -37,26 +39,26 @@ class Kernels:
 
 def _norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     scale = weight.float() + offset if offset else weight
-    if states.is_cuda and scale.dtype == states.dtype:  # torch has a fused kernel for that
+    if states.is_cuda and scale.dtype == states.dtype:  # torch has a fused kernel for this case.
         return F.rms_norm(states, weight.shape, scale, epsilon)
     return _RMSNorm.apply(states, scale, epsilon)
 
 
 class _RMSNorm(torch.autograd.Function):
-    """Keeps only its input, where autograd would keep the normalised states too."""
+    """An RMSNorm that saves only its input, where autograd would save the normalised states too."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        # Not by vector_norm, which is quicker but rounds more than the model's own mean does.
+        # vector_norm would be faster, but has more rounding error than the model's own mean.
         scale = states.float().square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(states, weight, scale)
+        ctx.save_for_backward(states, weight, scale)  # [..., hidden], [hidden], [..., 1]
         return (states * scale).mul_(weight).to(states.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, scale = (one.float() for one in ctx.saved_tensors)
         upstream, mean, wanted = upstream.float(), torch.zeros_like(scale), ctx.needs_input_grad[1]
-        # A layer norm's fused kernel, told that the mean is 0, is off only by the mean's own term.
+        # LayerNorm's fused backward with a mean of 0 lacks only the mean's term, added below.
         gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
             upstream, states, weight.shape, mean, scale, weight, None, [True, wanted, False]
         )
@@ -65,7 +67,7 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    cos, sin = cos[:, None], sin[:, None]
+    cos, sin = cos[:, None], sin[:, None]  # [batch, 1, tokens, head_dim]
     return _Rotation.apply(query, cos, sin), _Rotation.apply(key, cos, sin)
 
 
@@ -89,7 +91,7 @@ def _turn(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], direction: int
 
 
 class _Gate(torch.autograd.Function):
-    """Works the activation out again, instead of keeping it."""
+    """A gated activation that computes the activation again in backward, instead of saving it."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -101,7 +103,7 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         gate_gradient = upstream * up
-        _SLOPES[ctx.activation](gate_gradient, gate, grad_input=gate_gradient)
+        _BACKWARDS[ctx.activation](gate_gradient, gate, grad_input=gate_gradient)
         return gate_gradient, _ACTIVATIONS[ctx.activation](gate).mul_(upstream), None
 
 
@@ -114,7 +116,7 @@ def _plain_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -
 
 
 def _plain_rotation(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = states.chunk(2, dim=-1)
+    first, second = states.chunk(2, dim=-1)  # each [batch * tokens, heads, head_dim / 2]
     return states * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
 
 
@@ -123,14 +125,14 @@ def _plain_gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 def _compiled_over_rows(function: Callable[..., Tensor], by_row: int) -> Callable[..., Tensor]:
-    """One kernel for any number of rows, which the first `by_row` arguments have."""
+    """Compile `function` once, with a dynamic dimension 0 in its first `by_row` arguments."""
     kernel = torch.compile(function, dynamic=False)
 
     def run(*arguments: Any) -> Tensor:
-        # torch would compile anew for a single row, and for passes without gradients.
+        # torch would recompile for a single row, and for passes without gradients.
         if len(arguments[0]) < 2 or not arguments[0].requires_grad:
             return function(*arguments)
-        # Told how many rows there are, it would sum a weight's gradient otherwise from 4,096 on.
+        # Given a size hint, torch sums a weight's gradient differently from 4,096 rows on.
         dynamo = torch._dynamo
         mark = dynamo.decorators.mark_unbacked if by_row == 1 else dynamo.maybe_mark_dynamic
         for tensor in arguments[:by_row]:

@@ -1,4 +1,4 @@
-"""Doing less in a model's layers: skipping what no target needs, and recomputing to save memory."""
+"""Changes to a model's layers: skipping positions without a target, and checkpointing."""
 
 import inspect
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from dstrain.config.planning.run_plan import Tradeoffs
 from dstrain.core.errors import UserError, first_line
 
-WANTED = "wanted_rows"  # the model's argument that names the positions whose output is read
+WANTED = "wanted_rows"  # This model argument lists the positions whose output is used.
 
 
 def _stacks(model: nn.Module) -> list[list[nn.Module]]:
-    """An encoder, a decoder and a vision tower each have their own run of layers."""
+    """Return the lists of layers: an encoder, a decoder and a vision tower each have one."""
     lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
     return [one for one in lists if one and isinstance(one[0], GradientCheckpointingLayer)]
 
@@ -39,7 +39,7 @@ def body_of(model: Any) -> Any:
 
 
 def mlp_of(layer: nn.Module) -> nn.Module | None:
-    """The part that takes each token alone. A mixture's does too, but its router sees them all."""
+    """Return the layer's MLP if it treats tokens independently. An MoE router sees them all."""
     block = getattr(layer, "mlp", None)
     if not isinstance(block, nn.Module) or hasattr(block, "experts") or hasattr(block, "router"):
         return None
@@ -52,60 +52,40 @@ def last_mlp(model: Any) -> nn.Module | None:
 
 
 def skip_unwanted_rows(model: Any, is_on: bool) -> None:
-    """Have the last layer run its feed-forward part only at the `WANTED` positions."""
-    if skipper := vars(model).pop("_skipper", None):
-        skipper.remove()
+    """Make the last layer run its MLP only at the `WANTED` positions, or undo that."""
+    for hook in vars(model).pop("_skipping_hooks", ()):
+        hook.remove()
     if is_on and (block := last_mlp(model)) is not None:
-        vars(model)["_skipper"] = _Skipper(body_of(model), block)
+        skipper = _Skipper()
+        vars(model)["_skipping_hooks"] = [
+            body_of(model).register_forward_pre_hook(skipper.record, with_kwargs=True),
+            block.register_forward_pre_hook(skipper.select),
+            block.register_forward_hook(skipper.put_back),
+        ]
 
 
 class _Skipper:
-    def __init__(self, body: nn.Module, block: nn.Module) -> None:
-        self._rows: Tensor | None = None  # kept until the next pass, for a layer that recomputes
-        self._hooks = [
-            body.register_forward_pre_hook(self._note, with_kwargs=True),
-            block.register_forward_pre_hook(self._select),
-            block.register_forward_hook(self._put_back),
-        ]
+    _rows: Tensor | None = None  # [wanted], kept for activation checkpointing's second pass
 
-    def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _note(self, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    def record(self, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
         self._rows = keywords.pop(WANTED, None)
         return arguments, keywords
 
-    def _select(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
-        self._shape = arguments[0].shape
+    def select(self, _: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
+        self._shape = arguments[0].shape  # [1, tokens, hidden]
         return None if self._rows is None else arguments[0].index_select(1, self._rows)
 
-    def _put_back(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def put_back(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
         if self._rows is None:
             return output
         return output.new_zeros(self._shape).index_copy_(1, self._rows, output)
 
 
 def checkpoint_activations(model: Any, tradeoffs: Tradeoffs) -> None:
-    """Call it once the model has its kernels, since the tiles wrap them."""
+    """Enable activation checkpointing. Install the kernels first, as the tiled MLP wraps them."""
     count, tiles = tradeoffs.checkpointed_layers, tradeoffs.feed_forward_tiles
     if not count:
         return
-    enable_gradient_checkpointing(model)
-    for stack in _stacks(model):
-        for layer in stack[count:]:
-            vars(layer)["gradient_checkpointing"] = False
-        for block in filter(None, map(mlp_of, stack[:count])) if tiles > 1 else ():
-            block.forward = partial(_in_tiles, block.forward, tiles)
-
-
-def _in_tiles(forward: Callable[[Tensor], Tensor], count: int, states: Tensor) -> Tensor:
-    # As many however short the row is: under ZeRO-3 all ranks must call each layer equally often.
-    tiles = states.tensor_split(count, dim=-2) if torch.is_grad_enabled() else [states]
-    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], dim=-2)
-
-
-def enable_gradient_checkpointing(model: Any) -> None:
     if not hasattr(model, "gradient_checkpointing_enable"):
         raise UserError(
             "--gradient_checkpointing is for Hugging Face models\n"
@@ -117,3 +97,15 @@ def enable_gradient_checkpointing(model: Any) -> None:
         enable()
     except ValueError as error:
         raise UserError(f"{first_line(error)}\nLeave --gradient_checkpointing out.") from None
+    for stack in _stacks(model):
+        for layer in stack[count:]:
+            vars(layer)["gradient_checkpointing"] = False
+        if tiles > 1:
+            for block in filter(None, map(mlp_of, stack[:count])):
+                block.forward = partial(_tiled_mlp, block.forward, tiles)
+
+
+def _tiled_mlp(forward: Callable[[Tensor], Tensor], count: int, states: Tensor) -> Tensor:
+    # Split even a short row `count` ways: under ZeRO-3, all ranks must call a layer equally often.
+    tiles = states.tensor_split(count, dim=-2) if torch.is_grad_enabled() else [states]
+    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], dim=-2)

@@ -1,4 +1,4 @@
-"""Loading a model's weights and readying it for training."""
+"""Loading a model's weights and preparing it for training."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ from dstrain.models.model_spec import ModelSpec
 class ModelLoader:
     def __init__(self, spec: ModelSpec, gather: Gather) -> None:
         self._spec, self._gather = spec, gather
-        self._meta_model = spec.meta_model()  # made now, since ZeRO-3 would shard it while loading
+        self._meta_model = spec.meta_model()  # During loading, ZeRO-3 would shard it.
 
     def __call__(self, dtype: torch.dtype) -> tuple[Any, Conversion]:
         model, missing = self._read(dtype)
@@ -25,14 +25,16 @@ class ModelLoader:
         return convert(model, conversion), conversion
 
     def _read(self, dtype: torch.dtype) -> tuple[Any, set[str]]:
-        """The model, and the weights that its files lack."""
+        """Return the model, and the names of the weights that its files lack."""
         spec, source = self._spec, self._spec.source
         common = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
         if source.from_scratch:
             model = spec.auto_class.from_config(spec.config(), **common)
             return model, set(dict(model.named_parameters(remove_duplicate=False)))
-        head = self._last_layer() if spec.replaces_base_head else None
-        if head:  # ZeRO-3's loader needs the first of these, and the plain loader the second
+        head = None
+        if spec.replaces_base_head:
+            head = [n for n, m in self._meta_model.named_modules() if isinstance(m, nn.Linear)][-1]
+            # ZeRO-3's loader needs the first of these, and the plain loader the second.
             common["key_mapping"] = {rf"^{re.escape(head)}\.": "replaced."}
             common["ignore_mismatched_sizes"] = True
         model, report = spec.auto_class.from_pretrained(
@@ -40,19 +42,16 @@ class ModelLoader:
             config=spec.config(),
             revision=source.commit,
             output_loading_info=True,
-            use_kernels=False,  # the hub's are not probed, and displace ours at every `train()`
+            use_kernels=False,  # Hub kernels are not probed, and replace ours at every `train()`.
             **common,
         )
         names = dict(model.named_parameters(remove_duplicate=False))
-        read = {
-            parameter for name, parameter in names.items() if name not in report["missing_keys"]
-        }
+        read = {weight for name, weight in names.items() if name not in report["missing_keys"]}
         missing = {name for name, parameter in names.items() if parameter not in read}
         replaced = {name for name in names if name.rpartition(".")[0] == head}
         missing = self._read_dropped(model, missing - replaced) | replaced
-        if lacking := {
-            name for name in missing if not (source.adapter and source.adapter.holds(name))
-        }:
+        adapter = source.adapter
+        if lacking := {name for name in missing if not (adapter and adapter.holds(name))}:
             why = "has other classes, so it lacks" if spec.replaces_head else "lacks"
             notice(
                 f"{source.name} {why} {len(lacking)} weight(s), such as {min(lacking)}; "
@@ -64,8 +63,8 @@ class ModelLoader:
     def _read_dropped(self, model: Any, missing: set[str]) -> set[str]:
         """Read the missing weights that the files do hold, and return the rest.
 
-        transformers' renaming of old keys garbles a few that are right already. Its plain loader
-        then falls back to the key as it was, but its ZeRO-3 loader drops the tensor.
+        transformers' renaming of legacy keys garbles a few that are already correct. Its plain
+        loader then falls back to the original key, but its ZeRO-3 loader drops the tensor.
         """
         paths = self._spec.source.fetch_weights() if missing else []
         for path in (one for one in paths if one.suffix == ".safetensors"):
@@ -76,7 +75,3 @@ class ModelLoader:
                         parameter.copy_(file.get_tensor(name))
             missing = missing - found
         return missing
-
-    def _last_layer(self) -> str:
-        modules = self._meta_model.named_modules()
-        return [str(name) for name, module in modules if isinstance(module, nn.Linear)][-1]

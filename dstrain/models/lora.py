@@ -11,10 +11,8 @@ from typing import Any
 import peft
 import torch
 from peft.tuners import lora
+from peft.utils import transformers_weight_conversion as conversion
 from peft.utils.other import TrainableTokensWrapper
-from peft.utils.transformers_weight_conversion import (
-    convert_peft_adapter_state_dict_for_transformers,
-)
 from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -23,31 +21,35 @@ from dstrain.checkpoint.adapter import plain_name
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice
 from dstrain.models import token_rows
-from dstrain.models.adapters import KEY_PREFIX, Adapter, LoraTargets
+from dstrain.models.adapters import KEY_PREFIX, Adapter
 from dstrain.models.fresh import Gather
 from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 
-_HEADS = ("classifier", "score")  # which peft trains in full of its own accord
+_HEADS = ("classifier", "score")  # peft always trains these in full.
 _ADAPTER = "default"
 # Every other named initialisation, such as PiSSA, subtracts the adapter from the base weight.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def add_adapter(model: Any, spec: ModelSpec, new: Collection[str], gather: Gather) -> Any:
-    """Change `model` in place. `new` names weights that its files lack, which must be saved."""
+    """Add LoRA in place, and return peft's wrapper. The `new` weights are trained and saved too."""
     source = spec.source
     torch.manual_seed(spec.options.seed)
-    # Not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
+    # The adapter is not upcast to fp32, because ZeRO-3 needs every parameter in one dtype.
     with _refusals_explained(source), token_rows.reading_gathered_rows():
         adapter = source.adapter
         config = _saved_config(adapter, model) if adapter else _config(model, spec, new)
         named = model.named_parameters(remove_duplicate=False)
         overwritten = [weight for name, weight in named if adapter and adapter.holds(name)]
-        with _gathered(_ends(model) if config.trainable_token_indices else (), gather):
+        read = []
+        if config.trainable_token_indices:
+            layers = (model.get_input_embeddings(), model.get_output_embeddings())
+            read = [layer.weight for layer in layers if layer is not None]
+        with _gathered(read, gather):
             wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
-        if adapter:  # a step of its own, since DoRA gathers weights as it is made
+        if adapter:  # This is a separate step, since DoRA gathers weights while it is created.
             with _gathered(overwritten, gather):
                 wrapped.load_adapter(
                     adapter.folder, _ADAPTER, is_trainable=True, autocast_adapter_dtype=False
@@ -67,7 +69,7 @@ def adapter_config(wrapped: Any, source: ModelSource) -> bytes:
     config.base_model_name_or_path, config.revision = source.location, source.commit
     config.inference_mode = True
     if fused_experts(model := wrapped.get_base_model()):
-        # peft shortens a long list to names like up_proj, which on loading take in the experts.
+        # peft shortens a long list to names like up_proj, which on loading match the experts too.
         config.target_modules = [
             name for name, layer in _layers(model) if not isinstance(layer, lora.ParamWrapper)
         ]
@@ -75,18 +77,17 @@ def adapter_config(wrapped: Any, source: ModelSource) -> bytes:
 
 
 def describe_adapter(wrapped: Any, carried: Collection[str] = ()) -> dict[str, Any]:
-    """Each weight's key in peft's file, and how the layers and the token rows are merged."""
+    """Return each weight's key in peft's file, and how to merge the layers and token rows."""
     model = wrapped.get_base_model()
     names = list(wrapped.state_dict(keep_vars=True))
     marks = {name: torch.tensor([number]) for number, name in enumerate(names)}
     saved = peft.get_peft_model_state_dict(wrapped, marks, save_embedding_layers=False)
     wrapped_names = {plain_name(name.removeprefix(KEY_PREFIX)): name for name in names}
+    keys = {_carried_key(name, wrapped_names[name]): name for name in carried}
+    for key, mark in saved.items():
+        keys[key] = plain_name(names[int(mark)].removeprefix(KEY_PREFIX))
     description = {
-        "keys": {_carried_key(name, wrapped_names[name]): name for name in carried}
-        | {
-            key: plain_name(names[int(mark)].removeprefix(KEY_PREFIX))
-            for key, mark in saved.items()
-        },
+        "keys": keys,
         "layers": {name: _merge_rule(name, layer) for name, layer in _layers(model)},
         "tokens": {
             name: list(module.token_adapter.token_indices[_ADAPTER])
@@ -107,7 +108,7 @@ def rewritten_weights(wrapped: Any) -> set[str]:
 def _saved_config(adapter: Adapter, model: Any) -> Any:
     config = peft.LoraConfig.from_pretrained(str(adapter.folder))
     config.inference_mode = False
-    if model.device.type == "meta":  # PiSSA and its kin read the weights' values
+    if model.device.type == "meta":  # Initialisations such as PiSSA read the weights' values.
         config.init_lora_weights = True
     return config
 
@@ -121,7 +122,8 @@ def _config(model: Any, spec: ModelSpec, new: Collection[str]) -> Any:
     saved += sorted({name.rpartition(".")[0] for name in new})
     saved = [name for name in dict.fromkeys(saved) if not is_within(name, heads)]
     targets = spec.lora_targets
-    if not (targets and _fits(targets, modules)):
+    # Targets that do not fit come from another model's checkpoint, which is refused later.
+    if not (targets and all(name in modules for name in targets.target_modules)):
         targets = choose_targets(model, options, heads + saved)
         rows = token_rows.choose_rows(model, spec, saved + targets.target_modules)
         targets = replace(targets, trainable_token_indices=rows)
@@ -137,26 +139,16 @@ def _config(model: Any, spec: ModelSpec, new: Collection[str]) -> Any:
     )
 
 
-def _fits(targets: LoraTargets, modules: Collection[str]) -> bool:
-    """If not, the checkpoint is of another model, and is refused later in those words."""
-    return all(name in modules for name in targets.target_modules)
-
-
 @contextmanager
 def _refusals_explained(source: ModelSource) -> Iterator[None]:
     try:
-        # Quiet, because it warns of tied weights and transposed layers, which the export handles.
+        # peft warns of tied weights and transposed layers, both of which the export handles.
         with warnings.catch_warnings(action="ignore"):
             yield
     except (ValueError, TypeError, RuntimeError, KeyError) as error:
         fix = "Check that it was made for" if source.adapter else "Fix the LoRA options for"
         detail = first_line(error).removesuffix(":")
         raise UserError(f"peft refuses the adapter: {detail}\n{fix} {source.base}.") from None
-
-
-def _ends(model: Any) -> list[nn.Parameter]:
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    return [module.weight for module in ends if module is not None]
 
 
 @contextmanager
@@ -169,14 +161,12 @@ def _gathered(weights: Iterable[nn.Parameter], gather: Gather) -> Iterator[None]
 
 
 def _check_all_loaded(wrapped: Any, adapter: Adapter, source: ModelSource) -> None:
-    """peft only warns of a weight that has no place, and would leave the model as it was."""
-    places = describe_adapter(wrapped)["keys"]
-    strays = {key for key in adapter.keys - places.keys() if ".lora_" in key}
-    if strays:  # peft renames and fuses the weights of an adapter made with an older transformers
-        converted = convert_peft_adapter_state_dict_for_transformers(
-            wrapped, wrapped.peft_config[_ADAPTER], load_file(adapter.weights)
-        )
-        strays = {key for key in converted.keys() - places.keys() if ".lora_" in key}
+    """Refuse adapter weights that match no layer. peft would only warn, and then ignore them."""
+    known = describe_adapter(wrapped)["keys"]
+    strays = {key for key in adapter.keys - known.keys() if ".lora_" in key}
+    if strays:  # peft renames and fuses the weights of an adapter made with an older transformers.
+        converted = _converted_keys(wrapped, load_file(adapter.weights))
+        strays = {key for key in converted - known.keys() if ".lora_" in key}
     if strays:
         raise UserError(
             f"{source.base} has no place for {min(strays)} of the adapter\n"
@@ -185,16 +175,19 @@ def _check_all_loaded(wrapped: Any, adapter: Adapter, source: ModelSource) -> No
 
 
 def _garbled_key(wrapped: Any) -> str | None:
-    """peft applies transformers' renaming of published weights to keys that are right already."""
+    """Return a correct key that peft breaks by applying transformers' legacy renaming, if any."""
     keys = {key for key in describe_adapter(wrapped)["keys"] if ".lora_" in key}
-    converted = convert_peft_adapter_state_dict_for_transformers(
-        wrapped, wrapped.peft_config[_ADAPTER], {key: torch.zeros(1, 1) for key in keys}
-    )
-    return min(keys - converted.keys(), default=None)
+    converted = _converted_keys(wrapped, {key: torch.zeros(1, 1) for key in keys})
+    return min(keys - converted, default=None)
+
+
+def _converted_keys(wrapped: Any, state: dict[str, torch.Tensor]) -> set[str]:
+    config = wrapped.peft_config[_ADAPTER]
+    return set(conversion.convert_peft_adapter_state_dict_for_transformers(wrapped, config, state))
 
 
 def _carried_key(name: str, wrapped_name: str) -> str:
-    """peft loads a base weight by its name inside the wrappers, but a saved module's by its own."""
+    # peft loads a base weight by its name inside the wrappers, but a saved module's by its own.
     return KEY_PREFIX + name if ".original_module." in wrapped_name else wrapped_name
 
 
@@ -207,13 +200,13 @@ def _weight_name(name: str, layer: Any) -> str:
 
 
 def _merge_rule(name: str, layer: Any) -> dict[str, Any] | None:
-    """None stands for a kind of layer that the export cannot merge."""
+    """Return how the export merges this layer, or None if it cannot."""
     rule = {"scale": layer.scaling[_ADAPTER]}
     if type(layer) is lora.ParamWrapper:
         is_stack = layer.num_experts > 1
         is_transposed = is_stack and not layer._did_swap_in_out_features
         return rule | {"transposed": is_transposed, "weight": _weight_name(name, layer)}
-    is_known = not layer.lora_variant or _ADAPTER in layer.lora_magnitude_vector  # or DoRA
+    is_known = not layer.lora_variant or _ADAPTER in layer.lora_magnitude_vector  # LoRA or DoRA
     if type(layer) not in (lora.Linear, lora.Embedding) or not is_known:
         return None
     return rule | {"transposed": isinstance(layer.get_base_layer(), Conv1D | nn.Embedding)}

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ _USUAL_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 _UNFUSED_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 # A router or a sparse attention's indexer picks top-k entries; the default leaves it as it is.
 _SELECTS = re.compile(r"\.(router|indexer)(\.|$)")
-# `self.child.parameter`, unless only its type, device or shape is looked at.
+# This matches `self.child.parameter`, unless only its type, device or shape is used.
 _DIRECT_READ = re.compile(
     r"(?<!isinstance\()self\.(\w+)\.(\w+)\b(?!\.(?:dtype|device|shape|size)\b)"
 )
@@ -56,17 +56,15 @@ def choose_targets(model: Any, options: RunConfig, in_full: Collection[str]) -> 
             f"LoRA leaves out {len(lost)} layer(s), such as {min(lost)}: peft misreads their names "
             "when it loads an adapter, and would drop what they had learnt"
         )
-    targets = replace(
-        targets,
-        target_modules=[name for name in targets.target_modules if name not in lost],
-        target_parameters=sorted({*targets.target_parameters, *parameters}),
-    )
+    kept = [name for name in targets.target_modules if name not in lost]
+    parameters = sorted({*targets.target_parameters, *parameters})
+    targets = replace(targets, target_modules=kept, target_parameters=parameters)
     _check_targets(model, targets, options)
     return targets
 
 
 def modules_named(model: Any, words: Sequence[str], flag: str) -> list[str]:
-    """Return the modules that the words name. peft would skip a misspelt one in silence."""
+    """Return the modules that the words name. peft would silently skip a misspelt one."""
     names = _modules_with_weights(model)
     return [name for word in whole_patterns(words) for name in _matching(word, names, flag)]
 
@@ -113,7 +111,7 @@ def _named_modules(
         experts += [name for name in found if name in unfused]
         needs_experts |= all(name in unfused for name in found)
     if len(absent) == len(words):
-        _matching(absent[0], existing, flag)  # raises, and suggests a name
+        _matching(absent[0], existing, flag)  # This raises an error that suggests a name.
     if absent:
         notice(f"{flag}: the model has no {', '.join(absent)}{_left_out(model, layers, linear)}")
     if experts and not needs_experts and (why := _why_not_experts(experts, options)):
@@ -155,12 +153,9 @@ def _modules_with_weights(model: nn.Module) -> list[str]:
 
 
 def _left_out(model: Any, layers: Sequence[str], chosen: Collection[str]) -> str:
-    """Tell the user what this family has in place of the usual names."""
-    others = {
-        name.rpartition(".")[2]
-        for name in layers
-        if name not in chosen and _is_default_target(model, name)
-    }
+    """Return a hint that lists what this family has instead of the usual names."""
+    skipped = (name for name in layers if name not in chosen and _is_default_target(model, name))
+    others = {name.rpartition(".")[2] for name in skipped}
     text = f". Its other linear layers are {', '.join(sorted(others))}" if others else ""
     if fused := sorted({".".join(name.split(".")[-2:]) for name in fused_experts(model)}):
         text += f". To adapt its experts, pass --lora_target_parameters {','.join(fused)}"
@@ -168,7 +163,7 @@ def _left_out(model: Any, layers: Sequence[str], chosen: Collection[str]) -> str
 
 
 def _unfused_experts(model: Any, modules: Collection[str], options: RunConfig) -> list[str]:
-    """Return the names, of no module any more, by which peft finds this family's experts."""
+    """Return the names from before the experts were fused, which peft still accepts for them."""
     holders = dict.fromkeys(name.rpartition(".")[0] for name in fused_experts(model))
     names = [f"{one}.{leaf}" for one in holders if one in modules for leaf in _UNFUSED_NAMES]
     unknown = _as_peft_converts(model, names, options).target_modules
@@ -176,7 +171,7 @@ def _unfused_experts(model: Any, modules: Collection[str], options: RunConfig) -
 
 
 def _as_peft_converts(model: Any, names: Sequence[str], options: RunConfig) -> LoraTargets:
-    """peft turns gate_proj and up_proj into one target of twice the rank where they are fused."""
+    """Convert as peft does: a fused gate_proj and up_proj become one target of twice the rank."""
     config = peft.LoraConfig(r=options.lora_r, lora_alpha=options.lora_alpha, target_modules=names)
     conversion.convert_peft_config_for_transformers(config, model, conversions=None)
     targets = sorted(config.target_modules), sorted(config.target_parameters or ())
@@ -184,7 +179,7 @@ def _as_peft_converts(model: Any, names: Sequence[str], options: RunConfig) -> L
 
 
 def _lost_on_loading(model: Any, names: Sequence[str]) -> set[str]:
-    """peft renames an adapter's keys as if they were old, which garbles a few, as in Laguna."""
+    """Return the layers whose keys peft garbles by renaming them on loading, as in Laguna."""
     keys = {f"{KEY_PREFIX}{name}.lora_A.weight": name for name in names}
     loaded = conversion.convert_peft_adapter_state_dict_for_transformers(
         model, peft.LoraConfig(), dict.fromkeys(keys, torch.empty(0))
@@ -236,23 +231,21 @@ def _check_adapter_would_run(model: Any, weight: str, is_parameter: bool) -> Non
 
 
 def _acts_as_linear(module: Any) -> bool:
-    """Some subclasses of nn.Linear do not: a router may return its scores and its choices."""
+    """Check the output, since a router may subclass nn.Linear and return scores and choices."""
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    weights = {
-        name: torch.empty(full_shape(weight), device="meta")
-        for name, weight in module.named_parameters()
-    }
+    named = module.named_parameters()
+    weights = {name: torch.empty(full_shape(weight), device="meta") for name, weight in named}
     states = torch.empty(3, module.in_features, device="meta")
     try:
         output = torch.func.functional_call(module, weights, states)
-    except Exception:  # it takes other arguments or other shapes
+    except Exception:  # It takes other arguments or other shapes.
         return False
     return torch.is_tensor(output) and output.shape == (3, module.out_features)
 
 
 def _is_read_directly(model: Any, weight: str) -> bool:
-    """Whether a module's parent uses this weight itself, as a Mamba mixer does for its kernels.
+    """Return whether a module's parent uses its weight directly, as a Mamba mixer's kernels do.
 
     The source is read rather than run, since which branch runs depends on the device and on the
     installed kernels, and the targets must not.
@@ -266,12 +259,10 @@ def _is_read_directly(model: Any, weight: str) -> bool:
 
 @functools.cache
 def _direct_reads(kind: type) -> set[tuple[str, str]]:
-    return {read for source in _method_sources(kind) for read in _DIRECT_READ.findall(source)}
-
-
-def _method_sources(kind: type) -> Iterator[str]:
+    reads = set()
     for base in kind.__mro__:
-        methods = vars(base) if "forward" in vars(base) and base is not nn.Module else {}
-        for name, method in methods.items():
-            if inspect.isfunction(method) and "init" not in name and "tie_" not in name:
-                yield inspect.getsource(method)
+        if "forward" in vars(base) and base is not nn.Module:
+            for name, method in vars(base).items():
+                if inspect.isfunction(method) and "init" not in name and "tie_" not in name:
+                    reads.update(_DIRECT_READ.findall(inspect.getsource(method)))
+    return reads

@@ -1,8 +1,8 @@
 """Keeping packed documents apart in convolution, linear-attention and state-space layers.
 
 Such a mixer carries state from token to token. Only its optional CUDA kernels can be told where a
-document ends, so it is never given the packed row. It gets the documents as padded batches of like
-length instead, each with its own copy of a shared prefix, and runs its own code on them.
+document ends, so it is never given the packed row. It runs its own code on padded batches of
+documents of similar length instead, each with its own copy of a shared prefix.
 """
 
 from collections.abc import Iterator
@@ -16,17 +16,17 @@ from torch.utils._pytree import tree_map, tree_map_only
 from dstrain.models.layers import decoder_layers
 from dstrain.models.packed_sequences import PackedSequences
 
-_DELTA_RULE_CHUNK = 64  # fixed in its kernels, where Mamba-2 has a setting
+_DELTA_RULE_CHUNK = 64  # The delta rule's kernels fix this, whereas Mamba-2 has a setting.
 
 
 def mixers_of(model: nn.Module) -> list[nn.Module]:
-    """Return a decoder's mixers. Every kind has a short convolution, which is how it is known."""
+    """Return a decoder's mixers, recognised by the short convolution that every kind has."""
     return [mixer for layer in decoder_layers(model) for mixer in _with_a_convolution(layer)]
 
 
 def _with_a_convolution(parent: nn.Module) -> Iterator[nn.Module]:
     for module in parent.children():
-        layers = (getattr(child, "base_layer", child) for child in module.children())  # for LoRA
+        layers = (getattr(child, "base_layer", child) for child in module.children())  # Skip LoRA.
         if any(isinstance(layer, nn.Conv1d) for layer in layers):
             yield module
         else:
@@ -61,7 +61,7 @@ def _by_document(
     batches, packed_order = documents.padded(states.device)
 
     def unpack(rows: Tensor, tensor: Tensor) -> Tensor:
-        if tensor.shape[:2] != (1, len(packed_order)):  # it has no entry for each token
+        if tensor.shape[:2] != (1, len(packed_order)):  # It is not [1, tokens, ...].
             return tensor
         return tensor.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
@@ -70,7 +70,7 @@ def _by_document(
         return forward(*positional, **named)
 
     def pack(*parts: Tensor | None) -> Tensor | None:
-        tokens = [part.flatten(0, 1) for part in parts if part is not None]
+        tokens = [part.flatten(0, 1) for part in parts if part is not None]  # each [padded, ...]
         return torch.cat(tokens).index_select(0, packed_order)[None] if tokens else None
 
     return tree_map(pack, *map(run, batches))

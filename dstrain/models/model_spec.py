@@ -1,4 +1,4 @@
-"""Which model a task needs of a source: its class and config, settled before any weight is read."""
+"""The model class and config that a task needs of a source, settled before any weight is read."""
 
 import copy
 import functools
@@ -20,10 +20,10 @@ from dstrain.models.tasks.task_spec import TaskSpec, task_named
 @dataclass(frozen=True)
 class ModelSpec:
     source: ModelSource
-    options: RunConfig  # with the task settled
+    options: RunConfig  # Its task has been inferred by now.
     classes: Classes | None = None
-    token_ids: frozenset[int] = frozenset()  # in the data; LoRA trains their untrained rows
-    lora_targets: LoraTargets | None = None  # of the checkpoint that the run goes on from
+    token_ids: frozenset[int] = frozenset()  # LoRA trains the untrained ones of the data's tokens.
+    lora_targets: LoraTargets | None = None  # They come from the checkpoint that the run resumes.
 
     @property
     def task(self) -> TaskSpec:
@@ -51,9 +51,8 @@ class ModelSpec:
         config, task = self.source.config, self.task
         for name in task.model_classes(config):
             auto = getattr(transformers, f"AutoModelFor{name}")
-            if type(config) in auto._model_mapping or auto.__name__ in getattr(
-                config, "auto_map", {}
-            ):
+            remote_classes = getattr(config, "auto_map", {})
+            if type(config) in auto._model_mapping or auto.__name__ in remote_classes:
                 return auto
         raise UserError(
             f"{self.source.name} is a {config.model_type} model, not {task.model_kind}, as "
@@ -82,26 +81,21 @@ class ModelSpec:
         return config
 
     def meta_model(self) -> Any:
-        """The model without storage."""
+        """Return the model on the meta device, where it takes no memory."""
         with torch.device("meta"):
             return self.auto_class.from_config(
                 self.config(), dtype=torch.float32, trust_remote_code=self.source.trust_remote_code
             )
 
     def shape(self) -> ModelShape:
-        return ModelShape.from_config(self.source.config.to_dict()) or ModelShape.from_parameters(
-            parameter.shape for parameter in self.meta_model().parameters()
-        )
+        shape = ModelShape.from_config(self.source.config.to_dict())
+        return shape or ModelShape.from_parameters(p.shape for p in self.meta_model().parameters())
 
     def _pad_token_id(self, text_config: Any) -> int:
         tokenizer = self.source.tokenizer
-        own = getattr(text_config, "pad_token_id", None)
-        is_trained_with_own = self.source.is_encoder or self.source.classes
-        candidates = (
-            own if is_trained_with_own else None,
-            tokenizer.pad_token_id,
-            tokenizer.eos_token_id,
-        )
+        candidates = [tokenizer.pad_token_id, tokenizer.eos_token_id]
+        if self.source.is_encoder or self.source.classes:  # It was trained with its own.
+            candidates.insert(0, getattr(text_config, "pad_token_id", None))
         pad = next((token for token in candidates if token is not None), None)
         if pad is None:
             raise UserError(

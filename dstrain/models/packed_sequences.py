@@ -1,4 +1,4 @@
-"""Examples laid end to end in one row, and who may attend to whom."""
+"""The layout of examples packed into one row, and which keys each query may attend to."""
 
 import functools
 import itertools
@@ -17,41 +17,41 @@ from dstrain.data.balancing import group_by_length
 # torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each
 # stop at their own last key. Smaller blocks lose more in calls than they save.
 _BLOCK_QUERIES = 128
-_MOST_BLOCKS = 4  # for a document, since each keeps a copy of its keys
+_MOST_BLOCKS = 4  # This limit is per document, since each block keeps a copy of its keys.
 _TOO_LONG_TO_MASK = 1024
 
 
 @dataclass(frozen=True)
 class LocalRule:
-    """Stands in for the mask of a layer that sees only a window."""
+    """A stand-in for the mask of a layer with sliding-window or chunked attention."""
 
     window: int
     allows: Callable[..., Tensor] = field(compare=False)  # (batch, head, query, key) -> visible
 
     def __getitem__(self, _: Any) -> Self:
-        """Gemma 4 slices its masks on the way to the layers that share keys."""
+        """Ignore slicing, which Gemma 4 applies to the masks of layers that share keys."""
         return self
 
 
 class Block(NamedTuple):
-    """One call of the attention kernel."""
+    """One call of the attention kernel. Its queries follow those of the previous block."""
 
-    queries: int  # how many; they follow those of the block before
+    queries: int
     keys: int
-    mask: Tensor | None  # to add to the scores; None is plainly causal
+    mask: Tensor | None  # [repeats * queries, keys], added to the scores. None means causal.
 
 
 class Blocks(NamedTuple):
-    key_rows: Tensor  # each block's keys in turn
+    key_rows: Tensor  # [keys of all blocks], as indices into the row
     each: Sequence[Block]
 
 
 class Spans(NamedTuple):
-    """The row as variable-length flash attention is told of it."""
+    """The arguments that describe a packed row to variable-length flash attention."""
 
-    key_rows: Tensor | None  # each document's keys in turn, if any borrows
-    query_bounds: Tensor
-    key_bounds: Tensor
+    key_rows: Tensor | None  # [keys of all documents], or None if no prefix is shared
+    query_bounds: Tensor  # [documents + 1], flash attention's cu_seqlens_q
+    key_bounds: Tensor  # [documents + 1]
     most_queries: int
     most_keys: int
 
@@ -59,32 +59,30 @@ class Spans(NamedTuple):
 class Padded(NamedTuple):
     """The row's documents as batches that are padded on the right."""
 
-    batches: Sequence[Tensor]  # each is [documents, width], and holds indices into the row
-    packed_order: Tensor  # where each token of the row is, counted through all the batches
+    batches: Sequence[Tensor]  # each [documents, width], as indices into the row
+    packed_order: Tensor  # [tokens], as indices into the flattened and concatenated batches
 
 
 class _Piece(NamedTuple):
-    """Some queries of one document."""
-
-    rows: Any  # of its tokens, up to the last of these queries
+    rows: Any  # These index one document's tokens, up to the piece's last query.
     queries: int
     is_masked: bool
 
 
 @dataclass(frozen=True)
 class PackedSequences:
-    """How a row is made up. A document leaves out the tokens that it shares with the one before."""
+    """A packed row's layout. A document omits the prefix that it shares with the previous one."""
 
-    lengths: Sequence[int]  # as laid out
+    lengths: Sequence[int]  # They exclude the shared prefixes.
     shared_prefixes: Sequence[int]
-    _made: dict[Any, Any] = field(default_factory=dict, compare=False)  # once, for all layers
+    _cache: dict[Any, Any] = field(default_factory=dict, compare=False)  # All layers reuse it.
 
     @functools.cached_property
     def rows(self) -> list[Any]:
-        """Where in the row each document's tokens are, the borrowed ones too."""
+        """Return each document's indices into the row, including those of its shared prefix."""
         rows, start = [np.zeros(0, np.int64)], 0
-        for length, shared_prefixes in zip(self.lengths, self.shared_prefixes, strict=True):
-            rows.append(np.append(rows[-1][:shared_prefixes], np.arange(start, start + length)))
+        for length, shared in zip(self.lengths, self.shared_prefixes, strict=True):
+            rows.append(np.append(rows[-1][:shared], np.arange(start, start + length)))
             start += length
         return rows[1:]
 
@@ -94,63 +92,57 @@ class PackedSequences:
         return np.concatenate([np.arange(start, start + length) for start, length in spans])
 
     def positions_on(self, device: torch.device) -> Tensor:
-        if (key := ("positions", device)) not in self._made:
-            self._made[key] = to_device(self.positions, device)
-        return self._made[key]
+        if (key := ("positions", device)) not in self._cache:
+            self._cache[key] = to_device(self.positions, device)  # [tokens]
+        return self._cache[key]
 
     def padded(self, device: torch.device) -> Padded:
-        if (key := ("padded", device)) not in self._made:
+        if (key := ("padded", device)) not in self._cache:
             batches, start = [], 0
             packed_order = np.empty(len(self.positions), np.int64)
             for group in group_by_length(list(map(len, self.rows))):
                 members = [self.rows[index] for index in group]
                 width = len(members[0])
-                for rows in members:  # any copy of a shared token will do, since all are equal
+                for rows in members:  # Any copy of a shared token will do, since all are equal.
                     packed_order[rows] = start + np.arange(len(rows))
                     start += width
                 batch = np.stack([np.pad(rows, (0, width - len(rows)), "edge") for rows in members])
                 batches.append(to_device(batch, device))
-            self._made[key] = Padded(batches, to_device(packed_order, device))
-        return self._made[key]
+            self._cache[key] = Padded(batches, to_device(packed_order, device))
+        return self._cache[key]
 
     def spans(self, device: torch.device) -> Spans:
-        if device not in self._made:
-            wholes = list(map(len, self.rows))
-            query_bounds, key_bounds = (
-                to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
-                for lengths in (self.lengths, wholes)
-            )
-            key_rows = (
-                to_device(np.concatenate(self.rows), device) if any(self.shared_prefixes) else None
-            )
-            self._made[device] = Spans(
-                key_rows, query_bounds, key_bounds, max(self.lengths), max(wholes)
-            )
-        return self._made[device]
+        if device not in self._cache:
+            lengths = self.lengths, list(map(len, self.rows))  # These count queries, and keys.
+            queries, keys = (to_device(np.cumsum([0, *n], dtype=np.int32), device) for n in lengths)
+            is_shared = any(self.shared_prefixes)
+            key_rows = to_device(np.concatenate(self.rows), device) if is_shared else None
+            self._cache[device] = Spans(key_rows, queries, keys, max(lengths[0]), max(lengths[1]))
+        return self._cache[device]
 
     def blocks(
         self, rule: LocalRule | None, repeats: int, like: Tensor, has_sink: bool = False
     ) -> Blocks:
-        """A mask has its rows `repeats` times, for the query heads that share a key head.
+        """Split the row into kernel calls. `repeats` query heads share each key head.
 
         A sink is one more key after the row's last, which every query sees.
         """
         key = rule, repeats, like.dtype, has_sink
-        if key not in self._made:
+        if key not in self._cache:
             key_rows, each = [], []
             for pieces in _grouped(self._pieces(rule)):
-                keys = _keys_of(pieces, rule)
+                reach = rule.window if rule else max(len(piece.rows) for piece in pieces)
+                keys = np.unique(np.concatenate([p.rows[-p.queries - reach :] for p in pieces]))
                 mask = self._mask(pieces, keys, rule, like) if pieces[0].is_masked else None
-                if has_sink:  # it goes first, where a causal kernel shows it to all
+                if has_sink:  # It goes first, where a causal kernel shows it to every query.
                     keys = np.append(len(self.positions), keys)
                     mask = None if mask is None else F.pad(mask, (1, 0))
                 queries = sum(piece.queries for piece in pieces)
                 key_rows.append(keys)
-                each.append(
-                    Block(queries, len(keys), None if mask is None else mask.tile(repeats, 1))
-                )
-            self._made[key] = Blocks(to_device(np.concatenate(key_rows), like.device), each)
-        return self._made[key]
+                mask = None if mask is None else mask.tile(repeats, 1)
+                each.append(Block(queries, len(keys), mask))
+            self._cache[key] = Blocks(to_device(np.concatenate(key_rows), like.device), each)
+        return self._cache[key]
 
     def _pieces(self, rule: LocalRule | None) -> Iterator[_Piece]:
         for rows, own in zip(self.rows, self.lengths, strict=True):
@@ -169,18 +161,16 @@ class PackedSequences:
         queries = np.concatenate([piece.rows[-piece.queries :] for piece in pieces])
         is_own = np.stack([np.isin(keys, piece.rows) for piece in pieces])
         is_own = is_own.repeat([piece.queries for piece in pieces], axis=0)
-        visible = to_device(is_own & (keys <= queries[:, None]), like.device)
+        visible = to_device(is_own & (keys <= queries[:, None]), like.device)  # [queries, keys]
         if rule:
-            asking, asked = (
-                to_device(self.positions[rows], like.device) for rows in (queries, keys)
-            )
-            first = asking.new_zeros(1, 1)  # indexing with a scalar would wait for the device
-            visible &= rule.allows(first, first, asking[:, None], asked[None, :])
+            q_pos, k_pos = (to_device(self.positions[one], like.device) for one in (queries, keys))
+            first = q_pos.new_zeros(1, 1)  # Indexing with a scalar would wait for the device.
+            visible &= rule.allows(first, first, q_pos[:, None], k_pos[None, :])
         return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
 
 
 def _grouped(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
-    """Short documents share a block."""
+    """Group consecutive pieces, so that short documents share a block."""
     group: list[_Piece] = []
     for piece in pieces:
         if group and sum(one.queries for one in (*group, piece)) > _BLOCK_QUERIES:
@@ -188,8 +178,3 @@ def _grouped(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
             group = []
         group.append(piece)
     yield group
-
-
-def _keys_of(pieces: list[_Piece], rule: LocalRule | None) -> Any:
-    reach = rule.window if rule else max(len(piece.rows) for piece in pieces)
-    return np.unique(np.concatenate([piece.rows[-piece.queries - reach :] for piece in pieces]))

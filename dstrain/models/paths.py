@@ -1,8 +1,9 @@
-"""The ways to run a causal language model on examples, from the tuned one to the plain one."""
+"""ForwardPath, which collates examples and runs a causal language model on them."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,31 +34,33 @@ _DUMMY = Example(np.zeros(2, np.int32), np.full(2, IGNORED, np.int32))
 
 @dataclass(frozen=True)
 class TokenBatch:
-    inputs: dict[str, Any]  # for the model
-    predictors: Tensor  # the positions, counted through all rows, that have a target
-    targets: Tensor
-    counts: Tensor  # of each example's targets
-    places: Sequence[Tensor]  # the positions of each example's tokens
+    inputs: dict[str, Any]  # The model's keyword arguments, with input_ids as [rows, width].
+    predictors: Tensor  # [targets], the positions in the flattened rows that predict a target
+    targets: Tensor  # [targets]
+    counts: Tensor  # [examples], each one's number of targets
+    places: Sequence[Tensor]  # each [length], an example's positions in the flattened rows
 
 
 class Losses(NamedTuple):
-    cross_entropy: Tensor  # summed, or each target's
-    hits: Tensor  # the number of targets that the model finds likeliest
-    balance: Tensor | None  # each example's, for a mixture of experts
+    cross_entropy: Tensor  # [targets], or a scalar if summed
+    hits: Tensor  # The number of targets that have the highest logit.
+    balance: Tensor | None  # [examples], the router auxiliary loss of a mixture of experts
 
 
 @dataclass(frozen=True)
 class ForwardPath:
+    """The optimisations that a forward pass uses. With none, it is the model's own."""
+
     packed: bool
     chunked_head: bool
-    own_attention: str  # the model's, for when it is not packed
+    own_attention: str  # The model's attention implementation, used when it is not packed.
     kernels: Kernels | None = None
-    skips_rows: bool = False  # those with no target, in the last layer's feed-forward part
+    skips_rows: bool = False  # The last layer's MLP skips positions that have no target.
     flash: bool = False
 
     @classmethod
     def tuned(cls, model: Any, options: RunConfig) -> "ForwardPath":
-        """The fastest that the options allow on any device. The probe finds out if it is right."""
+        """Return the fastest device-independent path that the options allow, for the probe."""
         return cls(
             packed=options.packing,
             chunked_head=True,
@@ -76,7 +79,7 @@ class ForwardPath:
         return ", ".join(part for part in parts if isinstance(part, str))
 
     def install(self, model: Any) -> None:
-        """Ready the model for this path. `Unsupported` says why it cannot take it."""
+        """Patch the model for this path, or raise `Unsupported` with the reason."""
         if self.packed:
             check_attention(model)
         fuse(model, self.kernels)
@@ -86,26 +89,23 @@ class ForwardPath:
         skip_unwanted_rows(model, self.skips_rows)
         ours = FLASH_ATTENTION if self.flash else BLOCK_ATTENTION
         attention = ours if self.packed else self.own_attention
-        if _has_attention(model):
+        # A model that has only mixers, such as Mamba, has no attention to replace.
+        if hasattr(model.config.get_text_config(), "num_attention_heads") or not mixers_of(model):
             model.set_attn_implementation(attention)
             if model.config._attn_implementation != attention:
                 raise Unsupported("transformers has no way to tell it where an example ends")
         if self.chunked_head:
-            install_chunked_cross_entropy(
-                model.get_output_embeddings(), LogitRule.of(model.config.get_text_config())
-            )
+            rule = LogitRule.of(model.config.get_text_config())
+            install_chunked_cross_entropy(model.get_output_embeddings(), rule)
 
     def collate(self, examples: Sequence[Example], device: torch.device) -> TokenBatch:
         examples = examples or [_DUMMY]
-        arrays, places, extras = (_packed if self.packed else _padded)(examples)
+        arrays, positions, extras = (_packed if self.packed else _padded)(examples)
         labels = np.concatenate([example.labels[1:] for example in examples])
-        predictors = np.concatenate([place[:-1] for place in places])
-
-        def on_device(array: Any) -> Tensor:
-            return to_device(array, device, torch.int64)
-
+        predictors = np.concatenate([own[:-1] for own in positions])
+        on_device = partial(to_device, device=device, dtype=torch.int64)
         is_target = labels != IGNORED
-        if self.skips_rows:  # a filler keeps one, so that every weight gets a gradient
+        if self.skips_rows:  # A dummy batch keeps one row, so that every weight gets a gradient.
             arrays[WANTED] = np.unique(predictors[is_target]) if is_target.any() else np.zeros(1)
         inputs = {name: on_device(array) for name, array in arrays.items()}
         return TokenBatch(
@@ -113,7 +113,7 @@ class ForwardPath:
             on_device(predictors[is_target]),
             on_device(labels[is_target]),
             on_device(np.array([example.num_targets for example in examples])),
-            on_device(np.concatenate(places)).split(list(map(len, places))),
+            on_device(np.concatenate(positions)).split(list(map(len, positions))),
         )
 
     def losses(
@@ -122,55 +122,43 @@ class ForwardPath:
         inputs = batch.inputs | ({"output_router_logits": True} if balance else {})
         if self.chunked_head:
             output = body_of(model)(**inputs)
-            hidden = output[0].flatten(0, 1)[batch.predictors]
+            hidden = output[0].flatten(0, 1)[batch.predictors]  # [targets, hidden]
             losses, hits = model.get_output_embeddings()(hidden, batch.targets, summed)
         else:
             output = model(**inputs)
-            logits = output.logits.flatten(0, 1)[batch.predictors].float()
+            logits = output.logits.flatten(0, 1)[batch.predictors].float()  # [targets, vocabulary]
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
             hits = (logits.argmax(1) == batch.targets).sum()
-        if not balance:
-            return Losses(losses, hits, None)
-        return Losses(losses, hits, router_losses(model, output.router_logits, batch.places))
-
-
-def _has_attention(model: Any) -> bool:
-    """A model that has only mixers, such as Mamba, has no attention to replace."""
-    return hasattr(model.config.get_text_config(), "num_attention_heads") or not mixers_of(model)
+        router = router_losses(model, output.router_logits, batch.places) if balance else None
+        return Losses(losses, hits, router)
 
 
 def lay_out(examples: Sequence[Example]) -> tuple[list[int], PackedSequences]:
-    """The examples' order in one row, which has a prefix that they share only once."""
-    # Sorted, the example that starts most like another comes right before it.
+    """Return the examples' order in a packed row and its layout, with shared prefixes once."""
+    # Sorting puts each example next to the one that shares its longest prefix.
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
     rows = [examples[index].input_ids for index in order]
-    # Each keeps a token of its own.
-    shared_prefixes = [
-        0,
-        *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows)),
-    ]
-    lengths = [len(row) - shared for row, shared in zip(rows, shared_prefixes, strict=True)]
-    return order, PackedSequences(lengths, shared_prefixes)
+    # Each example keeps at least its last token to itself.
+    prefixes = [0, *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
+    lengths = [len(row) - shared for row, shared in zip(rows, prefixes, strict=True)]
+    return order, PackedSequences(lengths, prefixes)
 
 
 def _packed(examples: Sequence[Example]) -> _Layout:
     order, documents = lay_out(examples)
-    own = [
-        examples[i].input_ids[shared:]
-        for i, shared in zip(order, documents.shared_prefixes, strict=True)
-    ]
-    arrays = {
-        "input_ids": np.concatenate(own)[None],
+    prefixes = zip(order, documents.shared_prefixes, strict=True)
+    arrays = {  # each [1, tokens]
+        "input_ids": np.concatenate([examples[i].input_ids[n:] for i, n in prefixes])[None],
         "position_ids": documents.positions[None],
         # Given a mask, transformers leaves it to our attention to tell the documents apart.
         "attention_mask": np.ones((1, len(documents.positions)), np.int64),
     }
-    return arrays, [documents.rows[place] for place in np.argsort(order)], {"documents": documents}
+    return arrays, [documents.rows[index] for index in np.argsort(order)], {"documents": documents}
 
 
 def _padded(examples: Sequence[Example]) -> _Layout:
-    """A row each. It needs no mask: padding comes last, where no token of a causal model looks."""
+    """Give each example a row. Right padding needs no mask, as a causal model never sees it."""
     width = max(map(len, examples))
     rows = [np.pad(example.input_ids, (0, width - len(example))) for example in examples]
-    places = [row * width + np.arange(len(example)) for row, example in enumerate(examples)]
-    return {"input_ids": np.stack(rows)}, places, {}
+    positions = [row * width + np.arange(len(example)) for row, example in enumerate(examples)]
+    return {"input_ids": np.stack(rows)}, positions, {}

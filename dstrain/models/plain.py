@@ -1,4 +1,4 @@
-"""A model as the reference losses of `dstrain check` see it: one example, its own forward pass."""
+"""The model behind `dstrain check`'s reference losses: one example, its own forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class PlainModel:
     spec: ModelSpec
     device: torch.device
     router_loss_weight: float
-    references: Mapping[int, Sequence[float]]  # The reference model's, by the id of an example.
+    references: Mapping[int, Sequence[float]]  # Reference log-probabilities, by `id(example)`.
 
     def row(self, tokens: Any) -> Tensor:
         return torch.tensor([tokens.tolist()], device=self.device)  # [1, length]

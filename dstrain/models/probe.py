@@ -23,10 +23,10 @@ from dstrain.models.kernels import Kernels, compiled, ligers
 from dstrain.models.paths import ForwardPath
 
 _LENGTHS = (11, 14, 7)
-# Mean difference allowed between two runs' token losses, as a share of the losses' spread.
-# Rounding stays well below these; a wrong scale or wrong positions come to a good part of it.
+# Two runs' token losses may differ on average by this share of the losses' standard deviation.
+# Rounding stays well below these limits, and a wrong scale or wrong positions exceed them.
 _TOLERANCE = {"fp32": 1e-3, "bf16": 1e-1, "fp16": 2e-2}
-# With only a neighbour's tokens changed, the same kernels run on the same shapes.
+# The limit for leaks is tighter: with only a neighbour's tokens changed, rounding is the same.
 _LEAK_SHARE = 0.1
 
 
@@ -55,7 +55,7 @@ class Probe:
         if not fault_of(fastest):
             return fastest
 
-        path = _soundest_layout(plain, tuned.packed, fault_of)
+        path = _fastest_correct_path(plain, tuned.packed, fault_of)
         wanted: dict[str, Any] = {f"{one.name} kernels": {"kernels": one} for one in kernels[::-1]}
         if path.packed and fastest.skips_rows:
             wanted["skipping positions with no target"] = {"skips_rows": True}
@@ -70,7 +70,7 @@ class Probe:
         return path
 
     def _kernels(self, tuned: ForwardPath, compiles: bool, has_liger: bool) -> list[Kernels]:
-        """Those that work on every rank, the fastest first."""
+        """Return the sets of kernels that work on every rank, the fastest first."""
         if not tuned.kernels:
             if compiles:
                 notice("--torch_compile finds no norm, rotary embedding or gate that it knows")
@@ -97,7 +97,7 @@ class Probe:
             fault = attempt()
         except Unsupported as reason:
             fault = str(reason)
-        except Exception:  # a model can break in any way on inputs that it never expected
+        except Exception:  # A model can fail in any way on inputs that it never expected.
             log_file.write(f"The start-up probe ruled out a faster path:\n{traceback.format_exc()}")
             fault = failure
         return next(filter(None, self.ranks.gather(fault)), None)
@@ -120,29 +120,28 @@ class Probe:
         return self.engine.infer(partial(path.losses, batch=batch)).cross_entropy
 
     def _examples(self, seed: int) -> list[Example]:
-        # Low ids, since the highest are often special tokens that stand for images or sound.
+        # Use low ids, since the highest are often special tokens that stand for images or sound.
         highest = min(1000, self.model.config.get_text_config().vocab_size)
         prefix = np.random.RandomState(2).randint(highest, size=SHORTEST_SHARED_PREFIX)
         random = np.random.RandomState(seed)
         draws = [np.append(prefix, random.randint(highest, size=n - len(prefix))) for n in _LENGTHS]
-        draws[0][len(prefix)] = 0  # so that it is packed first, where the others could see it
+        draws[0][len(prefix)] = 0  # It is then packed first, where the others could see it.
         rows = [tokens[: self.max_length].astype(np.int32) for tokens in draws]
         # Each has a prompt, whose positions a path may skip.
         return [Example.of(tokens, len(tokens) // 3) for tokens in rows]
 
 
-def _soundest_layout(
+def _fastest_correct_path(
     plain: ForwardPath, packing: bool, fault_of: Callable[[ForwardPath], str | None]
 ) -> ForwardPath:
     paths = [replace(plain, packed=True, chunked_head=True)] if packing else []
     reasons: dict[str, None] = {}
     for path in (*paths, replace(plain, chunked_head=True), plain):
-        if fault := fault_of(path):
-            reasons[fault] = None
-            continue
-        if reasons:
-            notice(f"this model takes a slower path ({path}): {'; '.join(reasons)}")
-        return path
+        if not (fault := fault_of(path)):
+            if reasons:
+                notice(f"this model takes a slower path ({path}): {'; '.join(reasons)}")
+            return path
+        reasons[fault] = None
     raise UserError(
         "this model's tokens see the ones that follow them, so it is not a causal language "
         "model\nName a decoder-only model."

@@ -1,4 +1,4 @@
-"""The balance loss of a mixture of experts."""
+"""The router auxiliary (load-balancing) loss of a mixture of experts."""
 
 import sys
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from dstrain.models.model_spec import ModelSpec
 
 
 def has_router_loss(model: Any) -> bool:
-    """A dense model may have the class and config of a mixture of experts, so look for experts."""
+    """Look for the experts too, since a dense model may have an MoE's class and config."""
     has_function = hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
     names = (name for name, _ in model.named_parameters())
     has_experts = any("experts." in name or "router" in name for name in names)
@@ -33,16 +33,16 @@ def router_loss_weight(model: Any, spec: ModelSpec) -> float:
 
 
 def router_losses(model: Any, router_logits: Sequence[Tensor], places: Sequence[Tensor]) -> Tensor:
-    """The model's own loss for each example alone, so that the split of a step cannot matter."""
+    """Return each example's own router loss, so that micro-batching cannot change the result."""
     loss = sys.modules[type(model).__module__].load_balancing_loss_func
     layers = torch.stack([logits.reshape(-1, logits.shape[-1]) for logits in router_logits])
     sizes = _sizes(model)
-    # The loss pools its layers anyway, and one tall layer saves a loop over them.
-    return torch.stack([loss((layers[:, place].flatten(0, 1),), *sizes) for place in places])
+    # The loss pools its layers anyway, so [layers * length, experts] saves a loop over them.
+    return torch.stack([loss((layers[:, own].flatten(0, 1),), *sizes) for own in places])
 
 
 def _sizes(model: Any) -> list[int | None]:
-    """A multimodal model has them only in its text model's config."""
+    """Return the expert count and top-k, which a multimodal model keeps in its text config."""
     config = model.config.get_text_config()
     names = ("num_experts", "num_experts_per_tok")
     return [getattr(model, name, getattr(config, name, None)) for name in names]

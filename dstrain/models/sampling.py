@@ -20,7 +20,7 @@ class Sampling:
     seed: int
     temperature: float = 1.0
     top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
+    top_k: int = 0  # 0 keeps every token.
 
     @classmethod
     def of(cls, options: RunConfig, generation_config: Any) -> "Sampling":
@@ -61,7 +61,7 @@ class _DrawToken:
         side = math.ceil(math.sqrt(vocabulary))
         blocks = F.pad(scores, (0, side**2 - vocabulary), value=-math.inf).view(count, side, side)
         drawn = np.stack([generator.gumbel(size=(2, side)) for generator in self._generators], 1)
-        block_noise, token_noise = torch.from_numpy(drawn).to(scores)
-        block = (blocks.logsumexp(2) + block_noise).argmax(1)
+        block_noise, token_noise = torch.from_numpy(drawn).to(scores)  # each [count, side]
+        block = (blocks.logsumexp(2) + block_noise).argmax(1)  # [count]
         token = block * side + (blocks[range(count), block] + token_noise).argmax(1)
         return torch.full_like(scores, -math.inf).scatter(1, token[:, None], 0.0)

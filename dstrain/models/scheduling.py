@@ -14,7 +14,7 @@ from dstrain.models.paths import ForwardPath
 def scheduler_for(
     spec: ModelSpec, model: Any, path: ForwardPath | None, batch: Batch, longest: int
 ) -> MicroBatchScheduler:
-    """There is no `path` for a classifier, an encoder-decoder model or generation."""
+    """Build the scheduler. `path` is None for a classifier, an encoder-decoder or generation."""
     config = model.config.get_text_config()
     return MicroBatchScheduler(
         batch.data_size,
@@ -22,13 +22,13 @@ def scheduler_for(
         longest,
         CostModel.of(config, spec.shape(), chunk_of_mixers(model)),
         packed=bool(path and path.packed),
-        longest_in_company=_longest_in_company(config),
+        longest_in_company=longrope_threshold(config),
         limits_padding=bool(path and not path.packed and spec.options.packing),
     )
 
 
-def _longest_in_company(config: Any) -> float:
-    """LongRoPE gives a whole micro-batch other frequencies once one example passes a length."""
+def longrope_threshold(config: Any) -> float:
+    """Return the length past which one example changes its whole micro-batch's frequencies."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
         return math.inf

@@ -1,6 +1,7 @@
-"""What some families do to their attention scores: sinks, soft-capping and a temperature."""
+"""Variants of attention scores that some families use: sinks, soft-capping and a temperature."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_ALIGNMENT = 8  # fused attention kernels need a head size that is a multiple of this
-_MOST_SCORES = {"cpu": 2**22, "cuda": 2**26}  # that soft-capped attention holds at a time
+_ALIGNMENT = 8  # Fused attention kernels need a head size that is a multiple of this.
+_MOST_SCORES = {"cpu": 2**22, "cuda": 2**26}  # Soft-capped attention holds this many at a time.
 
 
 def with_sink_key(states: list[Tensor], sinks: Tensor, scale: float) -> list[Tensor]:
     """Express each head's sink as one more key, which lets a fused kernel compute it.
 
-    The queries, keys and values are [tokens, heads, width]. They gain a feature in which a query
+    Queries, keys and values are [tokens, heads, head_dim]. They gain a feature in which a query
     holds its head's sink, the new last key holds 1, and every other key holds 0. That key's score
     is therefore the sink, and its value is zero.
     """
@@ -28,60 +29,49 @@ def with_sink_key(states: list[Tensor], sinks: Tensor, scale: float) -> list[Ten
 
 
 def soft_capped_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
+    query: Tensor,  # [1, heads, queries, head_dim]
+    key: Tensor,  # [1, kv_heads, keys, head_dim]
+    value: Tensor,  # [1, kv_heads, keys, value_dim]
+    mask: Tensor | None = None,  # [queries, keys]
     *,
     cap: float,
     scale: float,
     dropout_p: float,
     **_: Any,
 ) -> Tensor:
-    """Stand in for torch's kernel, which cannot cap scores. Without a mask it is causal.
+    """Replace torch's SDPA, which cannot cap scores. Without a mask, attention is causal.
 
     It takes a chunk of queries at a time and computes the scores again in the backward pass, so
     that memory grows with the length and not with its square.
     """
     rows = max(1, _MOST_SCORES[query.device.type] // (query.shape[1] * key.shape[2]))
-    attend = partial(_soft_capped_chunk, cap=cap, scale=scale, dropout=dropout_p)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        queries, keys = query.shape[2], key.shape[2]
+        if mask is None:  # The last query is aligned with the last key.
+            mask = query.new_full((queries, keys), -math.inf).triu_(keys - queries + 1)
+        grouped = query.unflatten(1, (key.shape[1], -1))  # [1, kv_heads, group, queries, head_dim]
+        scores = torch.tanh(grouped @ key[:, :, None].mT * (scale / cap)) * cap + mask
+        weights = scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32))
+        return (F.dropout(weights.to(value.dtype), dropout_p) @ value[:, :, None]).flatten(1, 2)
+
+    run: Callable[..., Tensor] = attend
     if torch.is_grad_enabled():
-        attend = partial(
-            checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(dropout_p)
-        )
+        run = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(dropout_p))
     outputs = []
     for number, queries in enumerate(query.split(rows, dim=2)):
         chunk = slice(number * rows, (number + 1) * rows)
         if mask is None:
-            outputs.append(attend(queries, key[:, :, : chunk.stop], value[:, :, : chunk.stop]))
+            outputs.append(run(queries, key[:, :, : chunk.stop], value[:, :, : chunk.stop]))
         else:
-            outputs.append(attend(queries, key, value, mask[chunk]))
+            outputs.append(run(queries, key, value, mask[chunk]))
     return torch.cat(outputs, dim=2)
 
 
-def _soft_capped_chunk(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    *,
-    cap: float,
-    scale: float,
-    dropout: float,
-) -> Tensor:
-    queries, keys = query.shape[2], key.shape[2]
-    if mask is None:  # the last query belongs to the last key
-        mask = query.new_full((queries, keys), -math.inf).triu_(keys - queries + 1)
-    grouped = query.unflatten(1, (key.shape[1], -1))  # by the key head that they share
-    scores = torch.tanh(grouped @ key[:, :, None].mT * (scale / cap)) * cap + mask
-    weights = scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32))
-    return (F.dropout(weights.to(value.dtype), dropout) @ value[:, :, None]).flatten(1, 2)
-
-
 def take_over_temperature(model: nn.Module, is_on: bool) -> None:
-    """Llama 4's NoPE layers scale a query by its index in the row, and ignore `position_ids`.
+    """Make Llama 4's NoPE layers scale each query by its position in its own document.
 
-    In a pass over packed documents, turn that off and hand attention the right `query_scales`.
+    Their own code uses the index in the row, so a packed pass turns it off for `query_scales`.
     """
     for layer, hook in vars(model).pop("_temperature_hooks", ()):
         hook.remove()
@@ -99,6 +89,6 @@ def _scale_by_position(layer: Any, arguments: Any, keywords: dict[str, Any]) -> 
     layer.attn_temperature_tuning = documents is None
     if documents is None:
         return None
-    positions = documents.positions_on(keywords["hidden_states"].device)
+    positions = documents.positions_on(keywords["hidden_states"].device)  # [tokens]
     scales = torch.log1p((positions + 1) // layer.floor_scale) * layer.attn_scale + 1
     return arguments, keywords | {"query_scales": scales[:, None]}

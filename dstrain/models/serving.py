@@ -48,12 +48,12 @@ def ready_to_serve(
         markers = _markers(tokenizer, options.added_tokens, stops, sample)
     _write_tokenizer(files, tokenizer, eos, markers)
     is_rewritten = eos != tokenizer.eos_token and _keep_eos_of_templates(files, tokenizer.eos_token)
-    is_borrowed = options.chat_template_path or tokenizer.name_or_path != spec.source.base
-    is_several = isinstance(tokenizer.chat_template, dict)  # which a processor refuses to mix
-    if tokenizer.chat_template and (is_rewritten or is_borrowed or is_several):
+    is_replaced = options.chat_template_path or tokenizer.name_or_path != spec.source.base
+    is_several = isinstance(tokenizer.chat_template, dict)  # A processor refuses to mix these.
+    if tokenizer.chat_template and (is_rewritten or is_replaced or is_several):
         _drop_other_templates(files, own)
     if options.chat_template_path or options.added_tokens:
-        files.pop("tekken.json", None)  # its readers take neither a template nor added tokens
+        files.pop("tekken.json", None)  # Its readers take neither a template nor added tokens.
     return files
 
 
@@ -86,18 +86,17 @@ def _write_stops(files: dict[str, bytes], stops: list[int], spec: ModelSpec) -> 
         return
     with _edited(files, "generation_config.json") as generation:
         stops = extend(generation, stops)
-    whole = spec.source.config
+    full = spec.source.config
     with _edited(files, "config.json") as config:
-        parts = [(config, whole)] + [
-            (config[key], getattr(whole, key))
-            for key in whole.sub_configs
-            if getattr(whole, key, None) is whole.get_text_config() and key in config
-        ]
+        parts, text = [(config, full)], full.get_text_config()
+        for key in full.sub_configs:
+            if getattr(full, key, None) is text and key in config:
+                parts.append((config[key], text))
         for settings, parsed in parts:
             ids = extend(settings, stops)
             try:
                 copy.copy(parsed).eos_token_id = ids
-            except StrictDataclassError:  # the config of this family takes one token only
+            except StrictDataclassError:  # This family's config takes only one token.
                 settings["eos_token_id"] = ids[0]
 
 
@@ -165,7 +164,7 @@ def _keep_eos_of_templates(files: dict[str, bytes], eos: str | None) -> bool:
 
 
 def _drop_other_templates(files: dict[str, bytes], own: Collection[str]) -> None:
-    """A processor prefers the template in any of these older places to the tokenizer's."""
+    """Remove templates from legacy files, which a processor would prefer to the tokenizer's."""
     for name in ("chat_template.json", "chat_template.jinja"):
         if name not in own:
             files.pop(name, None)

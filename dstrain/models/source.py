@@ -23,20 +23,20 @@ from dstrain.models.tokenizer import adapt_tokenizer
 
 DEFAULT_MAX_LENGTH = 4096
 _DEFAULT_NEW_TOKENS = 256
-_ENDS = {"shared.weight", "lm_head.weight"}
+_EMBEDDING_AND_HEAD = {"shared.weight", "lm_head.weight"}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
 class ModelSource:
     name: str
-    base: str  # the same, unless the name is an adapter's
-    commit: str | None  # of the base; None for a folder
+    base: str  # It differs from `name` only where that is an adapter.
+    commit: str | None  # The base model's resolved revision, or None for a local folder.
     trust_remote_code: bool
     from_scratch: bool
     config_file: Path
     config: Any
-    published_config: Any  # stays as the source has it when `config` is replaced
+    published_config: Any  # It stays as the source has it when `config` is replaced.
     tokenizer: Any
     adapter: Adapter | None
 
@@ -51,11 +51,8 @@ class ModelSource:
         if adapter:
             base, revision = adapter.base, adapter.revision
         with explained(base):
-            file = (
-                base
-                if Path(base).is_file()
-                else cached_file(base, "config.json", revision=revision)
-            )
+            is_config = Path(base).is_file()
+            file = base if is_config else cached_file(base, "config.json", revision=revision)
             if file is None:
                 raise UserError(f"{base} has no config.json\nName a model in transformers' format.")
             # The hub's cache keeps each commit's files in a folder named after it.
@@ -74,7 +71,7 @@ class ModelSource:
 
     @property
     def location(self) -> str:
-        """The base, by a name that holds in any working directory."""
+        """Return the base model's hub id or absolute path."""
         return self.base if self.commit else str(Path(self.base).resolve())
 
     @property
@@ -85,7 +82,7 @@ class ModelSource:
 
     @property
     def classes(self) -> Classes | None:
-        """What its head tells apart, if it is a classifier."""
+        """Return the classes of its head, or None if it is not a classifier."""
         if self.adapter and self.adapter.is_classifier:
             return self.adapter.classes()
         is_classifier = "ForSequenceClassification" in "".join(self.config.architectures or ())
@@ -99,22 +96,21 @@ class ModelSource:
         return int(limit) - _unusable_positions(self.config) if self.is_encoder else int(limit)
 
     def untied_head(self) -> torch.Tensor | None:
-        """Flan-T5's config says that its head is tied, and only its weights show that it is not."""
+        """Return the head's weight if the files show it untied despite the config, as Flan-T5's."""
         if self.from_scratch or not self.config.is_encoder_decoder:
             return None
-        ends: dict[str, torch.Tensor] = {}
+        found: dict[str, torch.Tensor] = {}
         with explained(self.base):
             files = self.weight_files()
         for path in files:
             is_safe = path.suffix == ".safetensors"
             mapped = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
-            ends |= {key: mapped[key] for key in _ENDS & mapped.keys()}
-        return (
-            ends["lm_head.weight"] if len(ends) == 2 and not torch.equal(*ends.values()) else None
-        )
+            found |= {key: mapped[key] for key in _EMBEDDING_AND_HEAD & mapped.keys()}
+        is_untied = len(found) == 2 and not torch.equal(*found.values())
+        return found["lm_head.weight"] if is_untied else None
 
     def vocabulary_size(self, options: RunConfig) -> int:
-        """The rows that the embedding will have, once tokens that the options add are in it."""
+        """Return the number of embedding rows, including the tokens that the options add."""
         rows = int(self.config.get_text_config().vocab_size)
         if self.adapter:
             rows = max(rows, self.adapter.vocabulary_size())
@@ -133,7 +129,7 @@ class ModelSource:
         return asked or min(limit, DEFAULT_MAX_LENGTH)
 
     def room_to_generate(self, options: RunConfig) -> tuple[int, int]:
-        """The most tokens that a prompt can have, and a reply."""
+        """Return the token budgets of a prompt and of a reply."""
         prompt, limit = self.max_length(options.max_length), self.positions
         reply = options.max_new_tokens or min(_DEFAULT_NEW_TOKENS, (limit or 2**31) // 2)
         if limit and reply >= limit:
@@ -144,7 +140,7 @@ class ModelSource:
         return min(prompt, limit - reply) if limit and shares_positions else prompt, reply
 
     def fetch_weights(self) -> list[Path]:
-        """The weight files, downloaded if need be, and checked to be readable."""
+        """Return the weight files, after downloading them if need be and checking their headers."""
         with explained(self.base):
             files = [] if self.from_scratch else self.weight_files()
         files += [self.adapter.weights] if self.adapter else []
@@ -157,7 +153,7 @@ class ModelSource:
         return files
 
     def fingerprint(self, weight_files: list[Path]) -> str:
-        """Tells this model from another, wherever it is kept, without reading all of it."""
+        """Return a hash of the config and of samples of the weights, wherever they are stored."""
         samples = [sampled_checksum(file, samples=256) for file in weight_files]
         return fingerprint([json.loads(self.config_file.read_bytes()), samples])
 
@@ -192,32 +188,20 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """Return the files of the base model's weights, downloading them if need be."""
-
-        def fetch(file: str, required: bool = False) -> Any:
-            return cached_file(
-                self.base,
-                file,
-                revision=self.commit,
-                _raise_exceptions_for_missing_entries=required,
-            )
-
+        fetch = functools.partial(cached_file, self.base, revision=self.commit)
+        find = functools.partial(fetch, _raise_exceptions_for_missing_entries=False)
         for name in _WEIGHT_FILES:
-            if single := fetch(name):
+            if single := find(name):
                 return [Path(single)]
-            if index := fetch(f"{name}.index.json"):
+            if index := find(f"{name}.index.json"):
                 shards = set(json.loads(Path(index).read_text())["weight_map"].values())
                 if shard := leading_outside(shards):
-                    raise UserError(
-                        f"{index} names {shard}, which leads out of its folder\nMend it."
-                    )
-                return [Path(fetch(shard, required=True)) for shard in sorted(shards)]
+                    problem = f"{index} names {shard}, which leads out of its folder"
+                    raise UserError(f"{problem}\nFix it.")
+                return [Path(fetch(shard)) for shard in sorted(shards)]
         if self.commit:
-            check_absent(
-                self.base,
-                self.commit,
-                [*_WEIGHT_FILES, f"{_WEIGHT_FILES[0]}.index.json"],
-                "weights",
-            )
+            names = [*_WEIGHT_FILES, f"{_WEIGHT_FILES[0]}.index.json"]
+            check_absent(self.base, self.commit, names, "weights")
         raise UserError(
             f"{self.base} has no weights\n"
             f"Name a model that has {_WEIGHT_FILES[0]}, or pass --from_scratch."
@@ -225,7 +209,7 @@ class ModelSource:
 
 
 def _unusable_positions(config: Any) -> int:
-    """RoBERTa and its kin number their positions from after the padding token's id."""
+    """Return the position offset of models like RoBERTa, which count from the padding id + 1."""
     if type(config) not in transformers.MODEL_MAPPING:
         return 0
     with torch.device("meta"):

@@ -30,13 +30,13 @@ _STALE = (
     *(run_files.RECORD, run_files.DS_CONFIG, run_files.EPOCHS),
 )
 _PROCESSOR_FOLDERS = ("*tokenizer", "*processor")
-_LARGEST_OTHER_FILE = 10 * 2**20  # anything larger is data, and would be in every checkpoint
+_LARGEST_OTHER_FILE = 10 * 2**20  # Anything larger is data, and would be in every checkpoint.
 
 
 def source_files(source: ModelSource) -> dict[str, bytes]:
-    """Return the tokenizer's files, and the model's other than its weights, by name."""
+    """Return the tokenizer's files and the model's files other than weights, by name."""
     tokenizer = str(source.tokenizer.name_or_path)
-    if source.from_scratch:  # its config may lie in any folder, among unrelated files
+    if source.from_scratch:  # Its config may be in any folder, among unrelated files.
         return _read(tokenizer, source.commit if tokenizer == source.base else None, _of_tokenizer)
     if tokenizer == source.base:
         files = _read(source.base, source.commit, _of_either)
@@ -69,8 +69,8 @@ def _matches(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _read(place: str, revision: str | None, wanted: Callable[[str, int], bool]) -> dict[str, bytes]:
-    folder = Path(place) if Path(place).is_dir() else _download(place, revision, wanted)
+def _read(model: str, revision: str | None, wanted: Callable[[str, int], bool]) -> dict[str, bytes]:
+    folder = Path(model) if Path(model).is_dir() else _download(model, revision, wanted)
     inner = (file for pattern in _PROCESSOR_FOLDERS for file in folder.glob(f"{pattern}/*"))
     files = {file.relative_to(folder).as_posix(): file for file in (*folder.glob("*"), *inner)}
     return {
@@ -87,7 +87,7 @@ def _download(name: str, revision: str | None, wanted: Callable[[str, int], bool
             is_file = isinstance(file, RepoFile) and not leading_outside([file.path])
             if is_file and wanted(file.path, getattr(file, "size", 0)):
                 hub.hf_hub_download(name, file.path, revision=revision)
-    except Exception as error:  # the hub's errors have no common base
+    except Exception as error:  # The hub's errors have no common base class.
         if not hub.constants.HF_HUB_OFFLINE:
             notice(
                 f"the export gets only those files of {name} that are in the cache, because the "
@@ -111,7 +111,7 @@ def describe_source(spec: ModelSpec) -> dict[str, Any]:
         "is_remote_code": bool(model.is_remote_code()),
         "vocab_size": getattr(source.config.get_text_config(), "vocab_size", None),
     }
-    if model.is_remote_code():  # which an export does not run, so it cannot ask for these
+    if model.is_remote_code():  # An export does not run remote code, so it cannot ask for these.
         record["parameters"] = list(dict(model.named_parameters(remove_duplicate=False)))
     classes = source.config.architectures or [type(model).__name__] * (not spec.classes)
     if source.from_scratch or type(model).__name__ not in classes:
@@ -129,7 +129,7 @@ def describe_source(spec: ModelSpec) -> dict[str, Any]:
         key: tensor
         for file in files
         if not unloaded.isdisjoint(contents[file])
-        for key, tensor in load_state_dict(file).items()  # mapped, and read at the first save
+        for key, tensor in load_state_dict(file).items()  # They are memory-mapped until a save.
         if key in unloaded
     }
     return record

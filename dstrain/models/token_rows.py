@@ -26,10 +26,10 @@ def choose_rows(model: Any, spec: ModelSpec, taken: Collection[str]) -> dict[str
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not spec.token_ids or head is None:
         return None
-    ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
-    free = [name for name in ends if name not in taken and not _is_frozen(name, spec)]
+    layers = {name: one for name, one in model.named_modules() if one in (embedding, head)}
+    free = [name for name in layers if name not in taken and not _is_frozen(name, spec)]
     # peft would wrap a tied head along with its embedding, whatever else is done to the head.
-    if len(free) == 1 and ends[free[0]] is embedding and head.weight is embedding.weight:
+    if len(free) == 1 and layers[free[0]] is embedding and head.weight is embedding.weight:
         return None
     ids = untrained_tokens(model, spec.source, spec.token_ids) if free else []
     if not ids:
@@ -37,7 +37,7 @@ def choose_rows(model: Any, spec: ModelSpec, taken: Collection[str]) -> dict[str
     tokens = spec.source.tokenizer.convert_ids_to_tokens(ids[:_TOKENS_SHOWN])
     shown = one_line(" ".join(map(str, tokens))) + (" and more" * (len(ids) > _TOKENS_SHOWN))
     fact = f"{len(ids)} token(s) of the data have an untrained embedding or head row: {shown}"
-    if not all(_is_supported(ends[name]) for name in free):
+    if not all(_is_supported(layers[name]) for name in free):
         notice(
             f"{fact}. LoRA cannot learn them, and peft cannot train single rows of this model; "
             f"pass --lora_modules_to_save {','.join(free)}"
@@ -52,7 +52,7 @@ def choose_rows(model: Any, spec: ModelSpec, taken: Collection[str]) -> dict[str
 
 @contextmanager
 def reading_gathered_rows() -> Iterator[None]:
-    """Have peft copy rows from a weight that is gathered. Its own way for ZeRO-3 needs CUDA."""
+    """Make peft copy rows from an already gathered weight. Its own ZeRO-3 code needs CUDA."""
     original = TrainableTokensLayer._collect_token_weights
     TrainableTokensLayer._collect_token_weights = lambda _, weight, rows, __: weight[rows]
     try:
@@ -62,7 +62,7 @@ def reading_gathered_rows() -> Iterator[None]:
 
 
 def replace_only_the_rows(model: nn.Module) -> None:
-    """peft's forward pass copies the whole matrix, and takes a gradient of all of it."""
+    """Replace peft's forward pass, which copies the full matrix and takes a gradient of it all."""
     for wrapper in model.modules():
         if isinstance(wrapper, TrainableTokensWrapper) and _is_supported(wrapper.original_module):
             layer = wrapper.original_module
@@ -73,10 +73,10 @@ def replace_only_the_rows(model: nn.Module) -> None:
 
 def _embed(wrapper: Any, input_ids: Tensor) -> Tensor:
     layer, (token_ids, weight) = wrapper.original_module, _rows_of(wrapper)
-    slots = input_ids.new_full((layer.num_embeddings,), -1)
+    slots = input_ids.new_full((layer.num_embeddings,), -1)  # [vocabulary], -1 for a frozen row
     slots[token_ids] = torch.arange(len(token_ids), dtype=slots.dtype, device=slots.device)
-    slots = slots[input_ids]
-    trained = F.embedding(slots.clamp(min=0), weight)
+    slots = slots[input_ids]  # [batch, tokens]
+    trained = F.embedding(slots.clamp(min=0), weight)  # [batch, tokens, hidden]
     if layer.padding_idx is not None:
         trained = torch.where(input_ids[..., None] == layer.padding_idx, trained.detach(), trained)
     if (scale := wrapper.token_adapter._get_embed_scale()) is not None:
@@ -88,7 +88,7 @@ def _head(wrapper: Any, hidden: Tensor, *loss_arguments: Any) -> Any:
     layer, rows = wrapper.original_module, _rows_of(wrapper)
     if loss_arguments:
         return layer(hidden, *loss_arguments, rows=rows)
-    logits = layer(hidden)
+    logits = layer(hidden)  # [..., vocabulary]
     bias = None if layer.bias is None else layer.bias[rows.token_ids]
     return logits.index_copy(-1, rows.token_ids, F.linear(hidden, rows.weight, bias))
 
@@ -98,7 +98,7 @@ def _rows_of(wrapper: Any) -> TrainedRows:
 
 
 def _is_supported(layer: nn.Module) -> bool:
-    """peft replaces the layer's forward pass by a plain one, which knows only Gemma's scaling."""
+    # peft replaces the layer's forward pass by a plain one, which knows only Gemma's scaling.
     is_scaled = isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale")
     return is_scaled or type(layer).forward in (nn.Embedding.forward, nn.Linear.forward)
 

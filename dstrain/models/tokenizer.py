@@ -10,8 +10,8 @@ from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import read_config_text
 
-GREW = "dstrain_added_tokens"  # the attribute that says whether the options added any
-# The attribute that lists a template's tokens that servers must show, such as <think>.
+GREW = "dstrain_added_tokens"  # This attribute says whether the options added tokens.
+# This attribute lists a template's tokens that servers must show, such as <think>.
 VISIBLE = "dstrain_visible_tokens"
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 CHATML = (
@@ -31,7 +31,7 @@ def adapt_tokenizer(tokenizer: Any, options: RunConfig) -> None:
 
 
 def _template_from(source: str) -> tuple[Any, dict[str, bool]]:
-    """A template, and the added tokens that it is known to write, each with its `special` flag."""
+    """Return a template, and the added tokens that it writes, each with its `special` flag."""
     if Path(source).is_file():
         return _checked(read_config_text(Path(source)), source), {}
     if source.lower() == "chatml":
@@ -41,7 +41,7 @@ def _template_from(source: str) -> tuple[Any, dict[str, bool]]:
     try:
         other = transformers.AutoTokenizer.from_pretrained(source)
         template = other.get_chat_template()
-    except Exception as error:  # transformers raises many kinds for a name that is no model
+    except Exception as error:  # transformers raises many kinds of error for a wrong name.
         raise UserError(
             f"--chat_template_path {source} is neither a file nor a model with a chat template: "
             f"{first_line(error)}\nName a Jinja file, a chat model, or chatml."
@@ -57,6 +57,6 @@ def _checked(template: str, name: str) -> str:
         list(jinja2.Environment().lex(template))
     except jinja2.TemplateSyntaxError as error:
         raise UserError(
-            f"{name}, line {error.lineno}: {error.message}\nMend the template."
+            f"{name}, line {error.lineno}: {error.message}\nFix the template."
         ) from None
     return template

@@ -17,7 +17,7 @@ from dstrain.models.source import ModelSource
 # Rows are the same if they are closer than this share of a typical row's distance from the mean.
 # <|im_end|> is at 0.02 in SmolLM2-135M and at 0.19 in its Instruct version; words are above 0.3.
 _SAME = 0.1
-_COLUMNS = 128  # enough to measure a distance by
+_COLUMNS = 128  # This many are enough to measure a distance.
 _MOST_SPARE_ROWS = 512
 
 
@@ -34,13 +34,13 @@ def untrained_tokens(model: Any, source: ModelSource, used: Collection[int]) -> 
     folder = source.config_file.parent
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         return ids[torch.isin(ids, added)].tolist()
-    # Reserved tokens, and the rows that only pad the vocabulary to a round size.
+    # Spare rows are those of reserved tokens, and those that pad the vocabulary to a round size.
     spare = torch.cat([added[added < rows], torch.arange(min(len(tokenizer), rows), rows)])
     matrices = _matrices(source, (rows, full_shape(embedding.weight)[1]))
     verdicts = [_is_untrained(matrix, ids, spare) for matrix in matrices]
     if not verdicts:
         return []
-    votes = torch.stack(verdicts)
+    votes = torch.stack(verdicts)  # [matrices, ids]
     # The padding token's input row is zero by design, so its head row decides.
     padding = getattr(embedding, "padding_idx", None)
     is_padding = ids == (-1 if padding is None else padding)
@@ -60,8 +60,8 @@ def _matrices(source: ModelSource, shape: tuple[int, int]) -> Iterator[Tensor]:
 
 
 def _is_untrained(matrix: Tensor, ids: Tensor, spare: Tensor) -> Tensor:
-    """Added tokens are compared with every row, and the many others only with spare rows."""
-    matrix = matrix.double()  # so that every machine comes to the same verdict
+    """Compare added tokens with every row, and the many other tokens only with spare rows."""
+    matrix = matrix.double()  # [vocabulary, columns], in fp64 so that every machine agrees
     limit = _SAME * (matrix - matrix.mean(0)).norm(dim=1).median()
 
     def has_duplicate(tokens: Tensor, among: Tensor) -> Tensor:

@@ -16,14 +16,14 @@ CPU = torch.device("cpu")
 
 @st.composite
 def rows(draw):
-    lengths, shared_prefixes, whole = (
+    lengths, shared_prefixes, full_length = (
         draw(st.lists(st.integers(1, 40), min_size=1, max_size=7)),
         [],
         0,
     )
     for length in lengths:
-        shared_prefixes.append(draw(st.integers(0, whole)))
-        whole = shared_prefixes[-1] + length
+        shared_prefixes.append(draw(st.integers(0, full_length)))
+        full_length = shared_prefixes[-1] + length
     return PackedSequences(lengths, shared_prefixes)
 
 
@@ -39,10 +39,10 @@ def chunked(size):
 
 def one_by_one(query, key, value, row, rule):
     outputs = []
-    for places, length in zip(row.rows, row.lengths, strict=True):
-        positions = torch.arange(len(places))
+    for indices, length in zip(row.rows, row.lengths, strict=True):
+        positions = torch.arange(len(indices))
         mask = (rule or sliding(10**6)).allows(0, 0, positions[:, None], positions[None])
-        states = (one[:, :, places] for one in (query, key, value))
+        states = (one[:, :, indices] for one in (query, key, value))
         output = F.scaled_dot_product_attention(*states, mask, enable_gqa=True)
         outputs.append(output[:, :, -length:])
     return torch.cat(outputs, dim=2).transpose(1, 2)
@@ -70,11 +70,11 @@ def test_blocks_give_each_documents_own_attention(row, rule):
 
 def by_the_formula(query, key, value, row, rule, softcap=None, s_aux=None):
     outputs = []
-    for places, length in zip(row.rows, row.lengths, strict=True):
-        positions = torch.arange(len(places))
+    for indices, length in zip(row.rows, row.lengths, strict=True):
+        positions = torch.arange(len(indices))
         mask = (rule or sliding(10**6)).allows(0, 0, positions[:, None], positions[None])
-        keys, values = (one[:, :, places].repeat_interleave(2, dim=1) for one in (key, value))
-        logits = query[:, :, places] @ keys.mT / 8**0.5
+        keys, values = (one[:, :, indices].repeat_interleave(2, dim=1) for one in (key, value))
+        logits = query[:, :, indices] @ keys.mT / 8**0.5
         weights = (softcap * (logits / softcap).tanh() if softcap else logits).exp() * mask
         sinks = 0 if s_aux is None else s_aux.exp()[:, None, None]
         outputs.append((weights / (weights.sum(-1, True) + sinks) @ values)[:, :, -length:])
@@ -131,7 +131,7 @@ def test_a_long_document_needs_no_mask():
     assert blocks[1] == (8000, 8020, None)
 
 
-def test_flash_attention_is_given_each_documents_borrowed_keys():
+def test_flash_attention_is_given_the_keys_of_each_shared_prefix():
     spans = PackedSequences([3, 2, 1], [0, 2, 3]).spans(CPU)
     assert spans.key_rows.tolist() == [0, 1, 2, 0, 1, 3, 4, 0, 1, 3, 5]
     assert spans.query_bounds.tolist() == [0, 3, 5, 6]

@@ -46,9 +46,9 @@ def test_a_frozen_weight_takes_two_thirds():
 
 def test_a_shared_prefix_counts_once():
     count = DecoderFlops(build("CausalLM", tiny.llama_config()))
-    prefix, whole = Example.of(TOKENS[:8], 8), Example.of(TOKENS, 9)
+    prefix, full = Example.of(TOKENS[:8], 8), Example.of(TOKENS, 9)
     other = Example.of([*TOKENS[:8], 50, 51, 52, 53], 9)
-    assert count([whole, other]) == 2 * count([whole]) - count([prefix])
+    assert count([full, other]) == 2 * count([full]) - count([prefix])
 
 
 def test_only_the_chosen_experts_count():

@@ -69,7 +69,7 @@ def family_job(job, tmp_path, family):
 
 
 def own_loss(network, examples):
-    """The model's own loss on each example alone, with a mixture's balance loss in it."""
+    """The model's own loss on each example alone, with the router auxiliary loss in it."""
     extra = {"output_router_logits": True} if hasattr(network, "num_experts") else {}
     total = 0
     for tokens, start in examples:
@@ -124,7 +124,7 @@ def test_a_long_example_leaves_its_neighbours_their_rotary_frequencies(train, jo
 
 
 @on(DDP2, ZERO3)
-def test_a_multimodal_model_trains_its_text_model_and_exports_whole(train, job, tmp_path, layout):
+def test_a_multimodal_model_trains_its_text_model_and_exports_it_all(train, job, tmp_path, layout):
     vision = {
         "hidden_size": 8,
         "intermediate_size": 8,
@@ -154,7 +154,7 @@ def test_each_group_of_examples_shares_its_own_prefix():
     rows = [(1, 1, 1, 1, 5), (2, 2, 2, 2, 6), (1, 1, 1, 1, 7), (2, 2, 2, 2, 8)]
     batch = path.collate([example(*row) for row in rows], torch.device("cpu"))
     assert batch.inputs["input_ids"].tolist() == [[1, 1, 1, 1, 5, 7, 2, 2, 2, 2, 6, 8]]
-    assert [tuple(batch.inputs["input_ids"][0, place].tolist()) for place in batch.places] == rows
+    assert [tuple(batch.inputs["input_ids"][0, own].tolist()) for own in batch.places] == rows
 
 
 @contextlib.contextmanager

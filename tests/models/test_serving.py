@@ -198,8 +198,8 @@ def test_a_multimodal_adapters_card_loads_the_whole_model(tune, tmp_path):
     assert stops_of(merged)[0] == read(merged, "config.json")["eos_token_id"][0] == 6
     base = families.auto_class("llama4").from_pretrained(model)
     ids = torch.tensor([[3, 8, 9, 6]])
-    adapted, whole = (model_by_card(one)(input_ids=ids).logits for one in (folder, merged))
-    torch.testing.assert_close(adapted, whole)
+    adapted, full = (model_by_card(one)(input_ids=ids).logits for one in (folder, merged))
+    torch.testing.assert_close(adapted, full)
     assert not torch.allclose(adapted, base(input_ids=ids).logits, atol=1e-3)
 
 
@@ -207,5 +207,5 @@ def test_a_classifier_adapters_card_loads_its_head(tune, model, tmp_path):
     folder = tune(model, tiny.labelled(4), use_peft=True)
     dstrain.export(folder, merged := tmp_path / "merged", merge=True)
     ids = torch.tensor([[8, 9, 2]])
-    adapted, whole = (model_by_card(one)(input_ids=ids).logits for one in (folder, merged))
-    torch.testing.assert_close(adapted, whole)
+    adapted, full = (model_by_card(one)(input_ids=ids).logits for one in (folder, merged))
+    torch.testing.assert_close(adapted, full)

@@ -1,1 +1,1 @@
-"""Measuring a model and its data without weights, for the estimate that planning makes."""
+"""This package measures a model and its data without loading weights, for the memory estimate."""

@@ -1,4 +1,4 @@
-"""The heaviest work that a rank is dealt, found by dealing the run's first steps."""
+"""Estimating a rank's heaviest load, by assigning the run's first steps to micro-batches."""
 
 import heapq
 import itertools
@@ -14,50 +14,45 @@ from dstrain.data.corpus import Corpus
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.paths import lay_out
 
-_EXAMPLES_DEALT = 2048
-_LARGEST_STEP_DEALT = 2**16
-_HANDS_COLLATED = 8
-_UNSEEN_STEPS = 1.15  # how much heavier than the heaviest of those a later step may be
+_EXAMPLES_SAMPLED = 2048
+_LARGEST_STEP_SAMPLED = 2**16
+_MICRO_BATCHES_COLLATED = 8
+_UNSEEN_STEPS = 1.15  # A later step may be this much heavier than the heaviest sampled one.
 
 
 def heaviest_load(
     corpus: Corpus, scheduler: MicroBatchScheduler, batch: Batch, total_steps: int
 ) -> Load:
-    """Exact for a short run. For a longer one it allows for the steps that were not dealt."""
+    """Return the peak load: exact for a short run, and with a margin for a longer one."""
     options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
-    cost_model, is_packed, bound = (
-        scheduler.cost_model,
-        scheduler.packed,
-        Load.at_most(batch, longest),
-    )
-    if scheduler.limits_padding and global_size > batch.data_size:  # unlike lengths run apart
+    cost_model, is_packed = scheduler.cost_model, scheduler.packed
+    bound = Load.at_most(batch, longest)
+    if scheduler.limits_padding and global_size > batch.data_size:  # Unlike lengths run apart.
         bound = replace(bound, micro_batches=max(2, bound.micro_batches))
-    count = min(total_steps, max(1, _EXAMPLES_DEALT // global_size))
+    count = min(total_steps, max(1, _EXAMPLES_SAMPLED // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
-    is_too_large = min(global_size, corpus.shape.examples) > _LARGEST_STEP_DEALT
+    is_too_large = min(global_size, corpus.shape.examples) > _LARGEST_STEP_SAMPLED
     if options.streaming or is_too_large or (is_sample and not options.shuffle):
         return replace(bound, is_bound=True)
 
     draws = itertools.islice(corpus.training.draws(Position(), global_size), count)
     steps = [draw.examples for draw in draws]
     assignments = list(map(scheduler.assign, steps))
-    hands = [
-        [[step[position] for position in hand] for hand in itertools.chain(*assignment) if hand]
+    by_step = [  # [step][micro-batch][example]
+        [[step[index] for index in indices] for indices in itertools.chain(*assignment) if indices]
         for step, assignment in zip(steps, assignments, strict=True)
     ]
     micro_batches = max(map(len, assignments))
     step_tokens = max(sum(map(len, step)) for step in steps) // scheduler.data_size
     if count == total_steps:
-        first, later = (_fullest(part, scheduler) for part in (hands[:1], hands[1:]))
+        first, later = (_fullest(part, scheduler) for part in (by_step[:1], by_step[1:]))
         return Load(*later, micro_batches, step_tokens, first)
 
-    tokens, targets = _fullest(hands, scheduler)
+    tokens, targets = _fullest(by_step, scheduler)
     unseen = longest - max(len(example) for step in steps for example in step)
-    sizes = (
-        cost_model.costs(step, longest).sizes if is_packed else map(len, step) for step in steps
-    )
+    sizes = (cost_model.costs(one, longest).sizes if is_packed else map(len, one) for one in steps)
     in_a_step = max(map(sum, sizes)) / scheduler.data_size * _UNSEEN_STEPS
-    # A lighter step may need a micro-batch less, and so fill the others more.
+    # A lighter step may need one micro-batch fewer, and so fill the others more.
     heavier = max(tokens * _UNSEEN_STEPS + unseen, in_a_step)
     most = min(bound.tokens, round(heavier)) if is_packed else bound.tokens
     needed = min(math.ceil(in_a_step / bound.tokens), bound.micro_batches)
@@ -66,26 +61,26 @@ def heaviest_load(
 
 
 def _fullest(steps: Sequence[Any], scheduler: MicroBatchScheduler) -> tuple[int, int]:
-    """The most tokens in any hand of these steps, and the most targets."""
-    hands = itertools.chain(*steps)
-    fullest = heapq.nlargest(_HANDS_COLLATED, hands, key=lambda hand: _priced(hand, scheduler))
-    tokens = max((_tokens(hand, scheduler) for hand in fullest), default=0)
-    return tokens, max((hand[0].padded_size(hand)[1] for hand in fullest), default=0)
+    """Return the most tokens and the most targets in any micro-batch of these steps."""
+    batches = itertools.chain(*steps)
+    fullest = heapq.nlargest(_MICRO_BATCHES_COLLATED, batches, lambda one: _cost(one, scheduler))
+    tokens = max((_tokens(one, scheduler) for one in fullest), default=0)
+    return tokens, max((one[0].padded_size(one)[1] for one in fullest), default=0)
 
 
-def _priced(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
-    """The tokens that the dealer counts a micro-batch as."""
+def _cost(examples: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
+    """Return how much of the scheduler's token budget a micro-batch takes."""
     if not scheduler.packed:
-        return len(hand) * max(map(len, hand))
-    costs = scheduler.cost_model.costs(hand, scheduler.longest)
+        return len(examples) * max(map(len, examples))
+    costs = scheduler.cost_model.costs(examples, scheduler.longest)
     return costs.shared_size + sum(costs.sizes) - sum(link.room for link in costs.links)
 
 
-def _tokens(hand: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
-    """As the model gets them: padded, or with what examples share counted once."""
+def _tokens(examples: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
+    """Count the tokens that the model gets: with padding, or with shared prefixes counted once."""
     if not scheduler.packed:
-        return int(hand[0].padded_size(hand)[0])
+        return int(examples[0].padded_size(examples)[0])
     if scheduler.cost_model.mixer_chunk:
-        return _priced(hand, scheduler)
-    _, row = lay_out([sequence for example in hand for sequence in example.sequences])
+        return _cost(examples, scheduler)
+    _, row = lay_out([sequence for example in examples for sequence in example.sequences])
     return sum(row.lengths) + round(scheduler.cost_model.prefix_share * sum(row.shared_prefixes))

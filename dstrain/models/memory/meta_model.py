@@ -1,4 +1,4 @@
-"""A model without storage, readied as training readies the real one."""
+"""A model on the meta device, prepared in the same way as the real one."""
 
 import warnings
 from collections.abc import Iterator
@@ -23,9 +23,7 @@ def trainable_meta_model(spec: ModelSpec) -> Any:
 
 
 def count_weights(model: nn.Module) -> Weights:
-    sizes = {
-        parameter: torch.Size(full_shape(parameter)).numel() for parameter in model.parameters()
-    }
+    sizes = {parameter: full_shape(parameter).numel() for parameter in model.parameters()}
     trained = [size for parameter, size in sizes.items() if parameter.requires_grad]
     stacks = [
         stack
@@ -43,6 +41,6 @@ def count_weights(model: nn.Module) -> Weights:
 
 
 def layer_stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
-    """The outermost lists of modules: a decoder's layers, an encoder's, a vision tower's."""
+    """Yield the outermost module lists: the layers of a decoder, an encoder or a vision tower."""
     for child in module.children():
         yield from [child] if isinstance(child, nn.ModuleList) else layer_stacks(child)

@@ -1,4 +1,4 @@
-"""The footprint of a Hugging Face model on its data, through the code that will train it."""
+"""The memory footprint of a Hugging Face model, traced through the code that will train it."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dstrain.config.planning.batch import Batch
-from dstrain.config.planning.footprint import Activations, Load, Weights
+from dstrain.config.planning.footprint import Activations, Load
 from dstrain.core.errors import Unsupported
 from dstrain.core.logs import log_file
 from dstrain.core.tensors import DTYPES
@@ -23,18 +23,23 @@ from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 from dstrain.models.scheduling import scheduler_for
 
-_WORTH_TRACING = 2**23  # bytes of activations for the longest example, by the rule of thumb
-_COPIES_OF_LOGITS = 3  # the scores, their log-probabilities and the gradient
+_WORTH_TRACING = 2**23  # Below this many bytes of activations, the rule of thumb will do.
+_COPIES_OF_LOGITS = 3  # These are the logits, their log-probabilities and the gradient.
 
 
 class TracedFootprint:
-    """Each figure is worked out when it is first asked for."""
+    """A footprint that computes and caches each estimate when it is first asked for."""
 
     def __init__(self, spec: ModelSpec, corpus: Corpus, device: str) -> None:
         self._device = device
         self._spec, self._corpus, self._shape = spec, corpus, spec.shape()
         self._meta_model = trainable_meta_model(spec)
-        self.weights = stored_weights(count_weights(self._meta_model), spec)
+        weights, dtype = count_weights(self._meta_model), getattr(spec.source.config, "dtype", None)
+        width = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+        file_bytes = 0 if spec.source.from_scratch else width * weights.total
+        # A checkpoint refers to the hub for frozen weights, instead of storing them.
+        stored_frozen = 0 if spec.source.commit else weights.stored_frozen
+        self.weights = replace(weights, file_bytes=file_bytes, stored_frozen=stored_frozen)
         self._path = self._choose_path()
         self._activations: dict[tuple[str, bool], Activations] = {}
         self._loads: dict[tuple[Batch, int], Load] = {}
@@ -50,7 +55,7 @@ class TracedFootprint:
             longest = self._corpus.shape.longest
             scheduler = scheduler_for(self._spec, self._meta_model, self._path, batch, longest)
             load = heaviest_load(self._corpus, scheduler, batch, total_steps)
-            if self._path and not self._path.chunked_head:  # every token gets logits
+            if self._path and not self._path.chunked_head:  # Every token gets logits.
                 load = replace(load, targets=load.tokens, first_step=(load.first_step[0],) * 2)
             self._loads[key] = load
         return self._loads[key]
@@ -60,11 +65,10 @@ class TracedFootprint:
         return Tracer(self._meta_model, self._shape.hidden_size, self._device)
 
     def _choose_path(self) -> ForwardPath | None:
-        """The first that can be installed. The probe, which needs weights, has the last word."""
-        options = self._spec.options
+        """Return the fastest path that installs. The probe, which needs weights, may reject it."""
         if not self._spec.task.is_decoder:
             return None
-        tuned = replace(ForwardPath.tuned(self._meta_model, options), skips_rows=False)
+        tuned = replace(ForwardPath.tuned(self._meta_model, self._spec.options), skips_rows=False)
         for path in (tuned, replace(tuned, packed=False)):
             with contextlib.suppress(Exception):
                 path.install(self._meta_model)
@@ -80,6 +84,7 @@ class TracedFootprint:
         if (guess.layers + guess.logits) * self._corpus.shape.longest < _WORTH_TRACING:
             return guess
         is_mixed = dtype != torch.float32 and not casts_weights
+        weight_dtype, autocast = (torch.float32, dtype) if is_mixed else (dtype, None)
         limit = self._corpus.encoder.max_length
 
         def tokens(length: int) -> Any:
@@ -87,34 +92,18 @@ class TracedFootprint:
 
         try:
             sample = self._spec.task.trace_sample(self._corpus, self._path, tokens)
-            return self._tracer.trace(
-                *sample, torch.float32 if is_mixed else dtype, dtype if is_mixed else None
-            )
+            return self._tracer.trace(*sample, weight_dtype, autocast)
         except Unsupported as reason:
             return replace(guess, untraced_because=f"the model cannot be traced: {reason}")
-        except Exception:  # a model can break in any way on tensors without values
+        except Exception:  # A model can fail in any way on fake tensors.
             log_file.write(traceback.format_exc())
             return replace(guess, untraced_because="the model cannot be traced without its weights")
 
     def _with_chunks(self, traced: Activations) -> Activations:
         if not (self._path and self._path.chunked_head):
             return traced
-        # What the few targets of the trace do not show: their states, and the size of a chunk.
+        # The trace has too few targets to show their hidden states or the size of a chunk.
         vocabulary = self._meta_model.config.get_text_config().vocab_size
-        return replace(
-            traced,
-            outside=traced.outside + 2 * 4 * self._shape.hidden_size,
-            logit_rows=max(1, head.CHUNK_ELEMENTS[self._device] // vocabulary),
-        )
-
-
-def stored_weights(weights: Weights, spec: ModelSpec) -> Weights:
-    """With what the model's files mean for loading it and for its checkpoints."""
-    source = spec.source
-    dtype = getattr(source.config, "dtype", None)
-    width = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
-    return replace(
-        weights,
-        file_bytes=0 if source.from_scratch else width * weights.total,
-        stored_frozen=0 if source.commit else weights.stored_frozen,
-    )
+        outside = traced.outside + 2 * 4 * self._shape.hidden_size
+        logit_rows = max(1, head.CHUNK_ELEMENTS[self._device] // vocabulary)
+        return replace(traced, outside=outside, logit_rows=logit_rows)

@@ -1,4 +1,4 @@
-"""Running a forward and a backward pass on tensors that have a shape and no values."""
+"""Measuring activation memory by running a forward and a backward pass on fake tensors."""
 
 import logging
 import warnings
@@ -19,14 +19,13 @@ from dstrain.config.planning.footprint import Activations
 from dstrain.core.errors import Unsupported
 from dstrain.models.memory.meta_model import layer_stacks
 
-# The first and the last layer are unlike the rest, for which the middle one stands.
+# The first and the last layer are special, and the middle one represents all the others.
 _LAYERS_TRACED = 3
-_MOST_OPERATIONS = 30_000  # a few seconds' worth; a recurrence makes several for each token
-_PER_TOKEN = ("narrow", "wide")
+_MOST_OPERATIONS = 30_000  # These take a few seconds. A recurrence needs several for each token.
 
 
 class Tracer:
-    """It cuts the model's layers and replaces its tensors, so the model is of no further use."""
+    """A memory tracer. It deletes layers and fakes tensors, so the model is unusable afterwards."""
 
     def __init__(self, model: Any, hidden_size: int, device: str) -> None:
         self._model, self._hidden_size = model, hidden_size
@@ -34,15 +33,11 @@ class Tracer:
         self._stacks = [(stack, len(stack)) for stack in layer_stacks(model) if len(stack)]
         for stack, _ in self._stacks:
             del stack[_LAYERS_TRACED:]
-        self._weight_shapes = {
-            shape
-            for weight in model.parameters()
-            if weight.ndim > 1
-            for shape in (weight.shape, weight.shape[::-1])
-        }
+        shapes = {weight.shape for weight in model.parameters() if weight.ndim > 1}
+        self._weight_shapes = shapes | {shape[::-1] for shape in shapes}
 
     def unambiguous(self, length: int, longest: int) -> int:
-        """A length nearby, at which no activation has the shape of a weight."""
+        """Return a length near `length` at which no activation has the shape of a weight."""
         taken = {side for shape in self._weight_shapes for side in shape}
         nearby = (*range(length, 1, -1)[:8], *range(length, longest + 1)[:8])
         return next((one for one in nearby if not {one, one - 1} & taken), length)
@@ -55,55 +50,53 @@ class Tracer:
         dtype: torch.dtype,
         autocast: torch.dtype | None,
     ) -> Activations:
-        """`loss` makes a batch of so many tokens and targets, and runs the model on it."""
+        """Measure `loss(model)`, which builds and runs a batch of this many tokens and targets."""
         head = self._model.get_output_embeddings()
         vocabulary = None if head is None else self._model.config.get_text_config().vocab_size
         with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
             _make_fake(self._model, dtype)
             held = (*self._model.parameters(), *self._model.buffers())
-            ledger = _Ledger(held, self._weight_shapes, self._hidden_size, vocabulary)
-            with ledger, self._watching_layers(ledger) as growths:
+            memory = _MemoryTracker(held, self._weight_shapes, self._hidden_size, vocabulary)
+            with memory, self._track_layers(memory) as growths:
                 with self._kernels(), torch.autocast("cpu", autocast, enabled=autocast is not None):
                     total = loss(self._model)
-                kept, most_copies = ledger.live.copy(), ledger.most["weight"]
+                kept, most_copies = memory.live.copy(), memory.most["weight"]
                 total.backward()
 
         traced: Counter[str] = Counter()
-        whole: Counter[str] = Counter()
+        full: Counter[str] = Counter()  # This is extrapolated to the model's real depth.
         middles = []
         for stack, depth in self._stacks:
             middles.append(middle := growths[stack[len(stack) // 2]])
             for layer in stack:
                 traced.update(growths[layer])
-            whole.update({kind: count * (depth - len(stack)) for kind, count in middle.items()})
-        whole.update(traced)
+            full.update({kind: count * (depth - len(stack)) for kind, count in middle.items()})
+        full.update(traced)
         heaviest = max(middles, key=_per_token, default=Counter())
         return Activations(
-            layers=_per_token(whole) / tokens,
-            layer_inputs=whole["input"] / tokens,
+            layers=_per_token(full) / tokens,
+            layer_inputs=full["input"] / tokens,
             one_layer=_per_token(heaviest) / tokens,
             feed_forward=heaviest["wide"] / tokens,
             outside=max(0, _per_token(kept) - _per_token(traced)) / tokens,
-            working=(ledger.most_per_token - _per_token(kept)) / tokens,
-            logits=ledger.most["logits"] / max(1, targets),
-            weight_copies=whole["weight"],
+            working=(memory.most_per_token - _per_token(kept)) / tokens,
+            logits=memory.most["logits"] / max(1, targets),
+            weight_copies=full["weight"],
             head_copies=max(0, most_copies - traced["weight"]),
         )
 
     @contextmanager
-    def _watching_layers(self, ledger: "_Ledger") -> Iterator[dict[nn.Module, Counter[str]]]:
-        """By layer, what its forward pass leaves behind, and the size of its input."""
-        growths: dict[nn.Module, Counter[str]] = {
-            layer: Counter() for stack, _ in self._stacks for layer in stack
-        }
+    def _track_layers(self, memory: "_MemoryTracker") -> Iterator[dict[nn.Module, Counter[str]]]:
+        """Yield, for each layer, the bytes that its forward pass keeps and its input's size."""
+        growths = {layer: Counter[str]() for stack, _ in self._stacks for layer in stack}
 
         def before(layer: nn.Module, arguments: Any, keywords: Any) -> None:
             first = next(one for one in tree_leaves((arguments, keywords)) if torch.is_tensor(one))
-            growths[layer].subtract(ledger.live)
+            growths[layer].subtract(memory.live)
             growths[layer]["input"] += first.nbytes
 
         def after(layer: nn.Module, *_: Any) -> None:
-            growths[layer].update(ledger.live)
+            growths[layer].update(memory.live)
 
         with ExitStack() as hooks:
             for layer in growths:
@@ -113,7 +106,7 @@ class Tracer:
 
 
 class _FusedDropout(TorchFunctionMode):
-    """A GPU's attention keeps no scores for its dropout. The CPU's, which is traced, keeps all."""
+    """Traces attention without dropout, for which a CPU keeps every score and a GPU none."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.scaled_dot_product_attention and "dropout_p" in (kwargs or {}):
@@ -121,8 +114,8 @@ class _FusedDropout(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _Ledger(TorchDispatchMode):
-    """The bytes of the tensors that are alive, sorted by what their size grows with."""
+class _MemoryTracker(TorchDispatchMode):
+    """Counts the bytes of live tensors, grouped by what their size grows with."""
 
     def __init__(
         self, held: Iterable[Tensor], weight_shapes: set[Any], width: int, vocabulary: int | None
@@ -159,11 +152,11 @@ class _Ledger(TorchDispatchMode):
 
 
 def _per_token(counts: Counter[str]) -> int:
-    return sum(counts[kind] for kind in _PER_TOKEN)
+    return counts["narrow"] + counts["wide"]
 
 
 def _make_fake(model: nn.Module, dtype: torch.dtype) -> None:
-    """Call it under the fake mode. Tied weights stay tied."""
+    """Replace the model's tensors, keeping tied weights tied. Call it under FakeTensorMode."""
     fakes = {
         old: nn.Parameter(torch.empty(old.shape, dtype=dtype), old.requires_grad)
         for old in model.parameters()
@@ -177,7 +170,7 @@ def _make_fake(model: nn.Module, dtype: torch.dtype) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """An operation that cannot be faked is logged with a traceback before it is raised."""
+    """Silence FakeTensorMode, which logs a traceback before it raises for an unknown operation."""
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:

@@ -1,1 +1,1 @@
-"""What a run learns: each task turns micro-batches into loss sums."""
+"""This package defines the tasks, which turn micro-batches into loss sums. See `TaskSpec`."""

@@ -27,7 +27,7 @@ from dstrain.models.tasks.task_spec import (
     register_task,
 )
 
-TOKEN_ACCURACY = "mean_token_accuracy"  # as TRL names it
+TOKEN_ACCURACY = "mean_token_accuracy"  # This is TRL's name for it.
 _TARGETS_TRACED = 23  # The chunked head takes the same memory for any number.
 
 
@@ -35,7 +35,7 @@ _TARGETS_TRACED = 23  # The chunked head takes the same memory for any number.
 class CausalLM(CollatingTask):
     path: ForwardPath
     device: torch.device
-    router_loss_weight: float = 0.0  # of a mixture of experts
+    router_loss_weight: float = 0.0  # Only a mixture of experts has a router auxiliary loss.
 
     def denominators(self, examples: Sequence[Example]) -> dict[str, float]:
         return {"tokens": sum(example.num_targets for example in examples)}
@@ -44,18 +44,16 @@ class CausalLM(CollatingTask):
         return self.path.collate(examples, self.device)
 
     def sums(self, model: torch.nn.Module, batch: TokenBatch) -> Sums:
-        is_balanced = bool(self.router_loss_weight) and model.training
-        total, hits, balances = self.path.losses(model, batch, summed=True, balance=is_balanced)
-        metrics = (
-            {TOKEN_ACCURACY: torch.stack([hits, batch.counts.sum()])} if model.training else {}
-        )
-        if balances is None:
-            return Sums({"tokens": total}, metrics)
-        balance = (balances * batch.counts).sum()
-        return Sums(
-            {"tokens": total + self.router_loss_weight * balance},
-            metrics | {"aux_loss": torch.stack([balance, batch.counts.sum()])},
-        )
+        has_aux = bool(self.router_loss_weight) and model.training
+        total, hits, aux_losses = self.path.losses(model, batch, summed=True, balance=has_aux)
+        metrics = {}
+        if model.training:
+            metrics[TOKEN_ACCURACY] = torch.stack([hits, batch.counts.sum()])
+        if aux_losses is not None:
+            aux_loss = (aux_losses * batch.counts).sum()
+            total = total + self.router_loss_weight * aux_loss
+            metrics["aux_loss"] = torch.stack([aux_loss, batch.counts.sum()])
+        return Sums({"tokens": total}, metrics)
 
 
 class DecoderSpec(TaskSpec):

@@ -1,4 +1,4 @@
-"""Giving a text, or a pair of texts, a class or a number."""
+"""Sequence classification and regression, for a text or a pair of texts."""
 
 import inspect
 import math
@@ -28,25 +28,20 @@ from dstrain.models.paths import ForwardPath
 from dstrain.models.plain import PlainModel
 from dstrain.models.source import ModelSource
 from dstrain.models.tasks.padding import masked_inputs, padded
-from dstrain.models.tasks.task_spec import (
-    TaskContext,
-    TaskSpec,
-    TraceSample,
-    register_task,
-)
+from dstrain.models.tasks.task_spec import TaskContext, TaskSpec, TraceSample, register_task
 
 
 @dataclass(frozen=True)
 class LabelledBatch:
     inputs: dict[str, Tensor]
-    targets: Tensor  # none in a filler
+    targets: Tensor  # [examples], and empty in a dummy batch
 
 
 @dataclass(frozen=True)
 class _Labelling(CollatingTask):
     classes: Classes
     pad_token_id: int
-    dummy: Labelled  # an input that the model accepts
+    dummy: Labelled  # A rank that has no examples runs the model on this.
     device: torch.device
 
     METRICS: ClassVar[tuple[str, ...]]
@@ -69,8 +64,7 @@ class _Labelling(CollatingTask):
         return [self._describe(row, top_k) for row in logits.cpu()]
 
     def _logits(self, model: Any, batch: LabelledBatch) -> Tensor:
-        logits: Tensor = model(**batch.inputs).logits[: len(batch.targets)].float()
-        return logits
+        return model(**batch.inputs).logits[: len(batch.targets)].float()  # [examples, classes]
 
     def _inputs(self, examples: Sequence[Labelled]) -> dict[str, Tensor]:
         rows = examples or [self.dummy]
@@ -90,6 +84,7 @@ class Classification(_Labelling):
             hits = logits.argmax(1) == batch.targets
             return Sums(loss, {"accuracy": torch.stack([hits, torch.ones_like(hits)]).sum(1)})
         count = len(self.classes.names)
+        # Both are [examples, classes].
         said, true = F.one_hot(logits.argmax(1), count), F.one_hot(batch.targets, count)
         return Sums(loss, {"hits": (said * true).sum(0), "said": said.sum(0), "true": true.sum(0)})
 
@@ -103,11 +98,9 @@ class Classification(_Labelling):
 
     def _describe(self, logits: Tensor, top_k: int | None) -> dict[str, Any]:
         scores, numbers = logits.softmax(0).sort(descending=True, stable=True)
-        kept = slice(1 if top_k is None else top_k or None)  # 0 lists every class
-        top = [
-            {"label": self.classes.names[number], "score": score}
-            for number, score in zip(numbers[kept].tolist(), scores[kept].tolist(), strict=True)
-        ]
+        kept = slice(1 if top_k is None else top_k or None)  # 0 lists every class.
+        ranked = zip(numbers[kept].tolist(), scores[kept].tolist(), strict=True)
+        top = [{"label": self.classes.names[number], "score": score} for number, score in ranked]
         best = {"prediction": top[0]["label"], "score": top[0]["score"]}
         return best if top_k is None else best | {"top_classes": top}
 
@@ -182,9 +175,9 @@ class ClassificationSpec(TaskSpec):
 
     def describe(self, spec: ModelSpec) -> str:
         classes = _classes(spec)
-        return (
-            "regression" if classes.is_regression else f"{self.name}, {len(classes.names)} classes"
-        )
+        if classes.is_regression:
+            return "regression"
+        return f"{self.name}, {len(classes.names)} classes"
 
     def model_classes(self, config: Any) -> Sequence[str]:
         return ["SequenceClassification"]

@@ -20,11 +20,7 @@ from dstrain.models.plain import PlainModel
 from dstrain.models.router_loss import router_loss_weight
 from dstrain.models.tasks.causal_lm import DecoderSpec, decoder_sample
 from dstrain.models.tasks.references import References
-from dstrain.models.tasks.task_spec import (
-    TaskContext,
-    TraceSample,
-    register_task,
-)
+from dstrain.models.tasks.task_spec import TaskContext, TraceSample, register_task
 
 METRICS = (
     *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"),
@@ -34,8 +30,8 @@ METRICS = (
 
 @dataclass(frozen=True)
 class PairBatch:
-    tokens: TokenBatch  # each pair's chosen answer, then its rejected one
-    references: Tensor  # [pairs, 2]
+    tokens: TokenBatch  # It has each pair's chosen answer, then its rejected one.
+    references: Tensor  # [pairs, 2], the reference model's log-probabilities
 
 
 @dataclass(frozen=True)
@@ -54,39 +50,39 @@ class DPO(CollatingTask):
         return PairBatch(self._tokens(pairs), references)
 
     def sums(self, model: torch.nn.Module, batch: PairBatch) -> Sums:
-        count, is_balanced = len(batch.references), bool(self.router_loss_weight) and model.training
-        each, _, balances = self.path.losses(model, batch.tokens, balance=is_balanced)
-        # A filler has one answer and no pair: the cut leaves nothing of it but the graph.
+        count, has_aux = len(batch.references), bool(self.router_loss_weight) and model.training
+        each, _, aux_losses = self.path.losses(model, batch.tokens, balance=has_aux)
+        # A dummy batch has one answer and no pair, so the slice keeps only the autograd graph.
         log_probs = _by_answer(-each, batch.tokens)[: 2 * count].view(count, 2)
-        ratios = log_probs - batch.references
+        ratios = log_probs - batch.references  # [pairs, 2]
         lengths = batch.tokens.counts[: 2 * count].view(count, 2)
 
         weights = self.options.loss_weights or [1.0] * len(self.options.loss_type)
         terms = dict(zip(self.options.loss_type, weights, strict=True))
         losses = {"chosen": -terms.pop("sft", 0.0) * log_probs[:, 0].sum()}
         per_pair = [weight * self._loss(kind, ratios, lengths) for kind, weight in terms.items()]
-        if balances is not None:
-            per_pair.append(self.router_loss_weight / 2 * balances[: 2 * count])
+        if aux_losses is not None:
+            per_pair.append(self.router_loss_weight / 2 * aux_losses[: 2 * count])
         if per_pair:
             losses["pairs"] = torch.cat(per_pair).sum()
 
-        chosen, rejected = (self.options.beta * ratios.detach()).T
-        figures = (chosen, rejected, chosen - rejected, chosen > rejected, *log_probs.detach().T)
+        chosen, rejected = (self.options.beta * ratios.detach()).T  # each [pairs]
+        columns = (chosen, rejected, chosen - rejected, chosen > rejected, *log_probs.detach().T)
         metrics = {
             name: torch.stack([values.sum(), ratios.new_full((), count)])
-            for name, values in zip(METRICS, figures, strict=True)
+            for name, values in zip(METRICS, columns, strict=True)
         }
         return Sums({name: loss.float() for name, loss in losses.items()}, metrics)
 
     def log_probabilities(self, model: Any, pairs: Sequence[Preference]) -> list[list[float]]:
-        """Of each pair's two answers. Given the starting weights, these are the references."""
+        """Return both answers' log-probabilities. At the starting weights, they are references."""
         tokens = self._tokens(pairs)
         sums = _by_answer(-self.path.losses(model, tokens).cross_entropy, tokens)
         return sums[: 2 * len(pairs)].view(len(pairs), 2).tolist()
 
     def _loss(self, kind: str, ratios: Tensor, lengths: Tensor) -> Tensor:
         beta, smoothing = self.options.beta, self.options.label_smoothing
-        if kind == "ipo":  # by the token, as in TRL
+        if kind == "ipo":  # It averages over tokens, as in TRL.
             chosen, rejected = (ratios / lengths).T
             return (chosen - rejected - 1 / (2 * beta)).square()
         margin = beta * (ratios[:, 0] - ratios[:, 1])
@@ -100,7 +96,7 @@ class DPO(CollatingTask):
 
 
 def _by_answer(values: Tensor, batch: TokenBatch) -> Tensor:
-    """Summed in fp64, because the loss is a small difference of large sums."""
+    """Sum [targets] into [answers] in fp64, as the loss is a small difference of large sums."""
     running = F.pad(values.double().cumsum(0), (1, 0))
     return running[F.pad(batch.counts.cumsum(0), (1, 0))].diff()
 

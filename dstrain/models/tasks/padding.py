@@ -1,4 +1,4 @@
-"""Rows of unequal length as one tensor, for the tasks that cannot pack."""
+"""Right-padding rows of unequal length into a [rows, longest] tensor, for unpacked tasks."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The reference model's log-probabilities, which stand in for the model itself."""
+"""The reference model's cached log-probabilities, which replace the model during training."""
 
 import contextlib
 import time
@@ -21,11 +21,11 @@ _SECONDS_BETWEEN_WRITES = 60
 
 
 class References:
-    """Looked up by a pair's tokens, so they hold for any order, data set or stream."""
+    """Log-probabilities keyed by a pair's tokens, so they hold for any order or data set."""
 
     def __init__(self) -> None:
-        self._keys = np.zeros(0, np.int64)  # sorted
-        self._values = np.zeros((0, 2))
+        self._keys = np.zeros(0, np.int64)  # [pairs], sorted
+        self._values = np.zeros((0, 2))  # [pairs, 2], chosen and rejected
 
     def of(self, pairs: Sequence[Preference]) -> NDArray[np.float64]:
         keys = np.array([_key(pair) for pair in pairs], np.int64)
@@ -38,14 +38,12 @@ class References:
         score: Callable[[Sequence[Preference]], Sequence[Sequence[float]]],
         keep: Callable[[], None] = lambda: None,
     ) -> None:
-        """Score the pairs that are not known yet, and `keep` them from time to time."""
+        """Score the pairs that are not known yet, and call `keep` periodically to save them."""
         new: dict[int, Sequence[float]] = {}
         count, written = 0, time.monotonic()
         for group in groups:
             keyed = {_key(pair): pair for pair in group}
-            unknown = {
-                key: pair for key, pair in keyed.items() if not (key in new or self._has(key))
-            }
+            unknown = {key: keyed[key] for key in keyed if not (key in new or self._has(key))}
             if not unknown:
                 continue
             if not count:
@@ -62,16 +60,16 @@ class References:
             keep()
 
     def write(self, path: Path, origin: str) -> None:
-        """So that a run which is killed before its first checkpoint need not score them again."""
+        """Save the scores, so that a run killed before its first checkpoint need not redo them."""
         draft = path.with_name(f".{path.name}.partial")
-        with contextlib.suppress(OSError, SafetensorError):  # a checkpoint will hold them too
+        with contextlib.suppress(OSError, SafetensorError):  # A checkpoint will hold them too.
             draft.unlink(missing_ok=True)
             save_file(self.state_dict(), draft, {"origin": origin, "xxh3_64": self._checksum()})
             flush_to_disk(draft)
             draft.replace(path)
 
     def read(self, path: Path, origin: str) -> None:
-        """Take what `write` left, if it is whole and has this origin."""
+        """Load what `write` saved, if the file is intact and has this origin."""
         stored = References()
         try:
             with safe_open(path, "np") as file:
@@ -82,7 +80,7 @@ class References:
         except (OSError, SafetensorError, TypeError):
             metadata = {}
         if metadata.get("xxh3_64") != stored._checksum():
-            if metadata.keys() != {"origin"}:  # as the first release wrote it
+            if metadata.keys() != {"origin"}:  # The first release wrote no checksum.
                 notice(f"{path} is damaged, so pairs that no checkpoint holds are scored again")
         elif metadata.get("origin") == origin:
             self._add(stored._keys, stored._values)
@@ -98,16 +96,15 @@ class References:
 
     def _checksum(self) -> str:
         layout = str([(array.dtype.name, array.shape) for array in (self._keys, self._values)])
-        return xxhash.xxh3_64_hexdigest(
-            layout.encode() + self._keys.tobytes() + self._values.tobytes()
-        )
+        content = layout.encode() + self._keys.tobytes() + self._values.tobytes()
+        return xxhash.xxh3_64_hexdigest(content)
 
     def _has(self, key: int) -> bool:
-        place = np.searchsorted(self._keys, key)
-        return bool(place < len(self._keys) and self._keys[place] == key)
+        index = np.searchsorted(self._keys, key)
+        return bool(index < len(self._keys) and self._keys[index] == key)
 
     def _add(self, keys: Any, values: Any) -> None:
-        """A value that is known stays as it is."""
+        """Add the new keys. One that is already known keeps its value."""
         joined = np.append(self._keys, np.array(keys, np.int64))
         self._keys, first = np.unique(joined, return_index=True)
         self._values = np.vstack([self._values, np.reshape(values, (-1, 2))])[first]

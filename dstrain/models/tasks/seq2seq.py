@@ -1,4 +1,4 @@
-"""Writing a target text from a source text, with an encoder and a decoder."""
+"""Sequence-to-sequence training of an encoder-decoder model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,8 +36,8 @@ _DUMMY = Seq2SeqExample(np.zeros(1, np.int32), np.zeros(1, np.int32))
 @dataclass(frozen=True)
 class Seq2SeqBatch:
     inputs: dict[str, Tensor]
-    labels: Tensor
-    weight: int  # 0 for a filler, whose labels a model may need in order to shift them
+    labels: Tensor  # [examples, target length]
+    weight: int  # It is 0 for a dummy batch, which needs real labels for the model to shift.
 
 
 @dataclass(frozen=True)
@@ -50,20 +50,17 @@ class Seq2Seq(CollatingTask):
 
     def collate(self, examples: Sequence[Seq2SeqExample]) -> Seq2SeqBatch:
         rows = examples or [_DUMMY]
-        return Seq2SeqBatch(
-            masked_inputs([row.prompt for row in rows], self.pad_token_id, self.device),
-            padded([row.target for row in rows], IGNORED, self.device),
-            weight=int(bool(examples)),
-        )
+        inputs = masked_inputs([row.prompt for row in rows], self.pad_token_id, self.device)
+        labels = padded([row.target for row in rows], IGNORED, self.device)
+        return Seq2SeqBatch(inputs, labels, weight=int(bool(examples)))
 
     def sums(self, model: Any, batch: Seq2SeqBatch) -> Sums:
         # Given labels, a model shifts them itself, but also computes a mean loss that is of no use.
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         targets = {"decoder_input_ids": shift(batch.labels)} if shift else {"labels": batch.labels}
         logits = model(**batch.inputs, **targets, use_cache=False).logits
-        loss = F.cross_entropy(
-            logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="sum"
-        )
+        labels = batch.labels.flatten()  # [examples * target length]
+        loss = F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
         counts = [(logits.argmax(2) == batch.labels).sum(), (batch.labels != IGNORED).sum()]
         metrics = {TOKEN_ACCURACY: torch.stack(counts) * batch.weight} if model.training else {}
         return Sums({"tokens": loss * batch.weight}, metrics)

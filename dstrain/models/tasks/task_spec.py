@@ -36,7 +36,7 @@ class TaskContext:
     spec: "ModelSpec"
     model: Any
     device: torch.device
-    path: "ForwardPath | None"  # A decoder's, as the probe chose it.
+    path: "ForwardPath | None"  # The probe chooses one for a decoder. Other models have none.
     references: "References"  # They are empty unless the task `uses_reference`.
 
 
@@ -104,7 +104,7 @@ class TaskSpec(ABC):
         """Return each target's loss for `check`, with none of the code that training uses."""
 
     def plain_share(self, plain: "PlainModel", example: Any, step: Sequence[Any]) -> Tensor:
-        """Return an example's share of its step's loss, likewise."""
+        """Return an example's share of its step's loss for `check`, without the training code."""
         return self.plain_losses(plain, example).sum() / sum(one.num_targets for one in step)
 
     def takes(self, option: str) -> bool:

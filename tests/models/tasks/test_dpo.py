@@ -217,8 +217,8 @@ def test_rewards_in_training_and_from_eval(train, evaluate, job, tmp_path, layou
     scored = evaluate(
         layout, model_name_or_path=run.output_dir, eval_dataset=tests, precision="fp32"
     )
-    for figures in (run.metrics, scored):
-        assert {name: figures[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
+    for reported in (run.metrics, scored):
+        assert {name: reported[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
     assert metrics(run.output_dir)[-1]["rewards/margins"] > 0
 
 
