@@ -1,1 +1,1 @@
-"""Writing, publishing, reading and exporting the format of docs/checkpoint-format.md."""
+"""This package writes, reads and exports checkpoints (see docs/checkpoint-format.md)."""

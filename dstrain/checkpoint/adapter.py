@@ -1,4 +1,4 @@
-"""A checkpoint's LoRA adapter, as peft's file or merged into the model, a weight at a time."""
+"""Exports a checkpoint's LoRA adapter as peft's file, or merges it one weight at a time."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dstrain.checkpoint.stored import StoredTensor
 from dstrain.core.errors import UserError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# Not config.json, which would make transformers look for a whole model beside the adapter.
+# Not config.json, which would make transformers look for a full model beside the adapter.
 ADAPTED_CONFIG = "model_config.json"
 _COPY = ".modules_to_save.default"
 _ROWS = ".token_adapter.trainable_tokens_delta.default"
@@ -19,7 +19,7 @@ _WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 
 def plain_name(name: str) -> str:
-    """A weight of the model has the name that it has without peft's wrappers."""
+    """Return a base weight's name without peft's wrappers. Adapter weights keep their names."""
     return name if _OF_THE_ADAPTER.search(name) else _WRAPPER.sub("", name)
 
 
@@ -28,10 +28,6 @@ class Merged:
     """Stands in for a stored weight, and adds the adapter to it when it is read."""
 
     base: "StoredTensor | Merged"
-
-    @property
-    def numel(self) -> int:
-        return self.base.numel
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,30 +44,30 @@ class Merged:
 
 @dataclass(frozen=True)
 class _LowRank(Merged):
-    """A matrix, or a stack of one matrix for each expert, plus `scale * up @ down`."""
+    """Adds `scale * up @ down` to a matrix, or to each expert's matrix in a stack."""
 
     down: StoredTensor
     up: StoredTensor
-    magnitude: StoredTensor | None  # DoRA's
+    magnitude: StoredTensor | None  # only for DoRA
     scale: float
     transposed: bool  # stored as [in, out]
 
     def _update(self, weight: torch.Tensor) -> None:
         stack = weight.view(-1, *weight.shape[-2:])
         stack = stack.mT if self.transposed else stack
-        experts, outputs, inputs = stack.shape
+        experts, outputs, inputs = stack.shape  # A plain matrix counts as one expert.
         # peft stores `down` as [experts * rank, in], but `up` as [out, rank * experts].
         down = self.down.read_full(torch.float32).view(experts, -1, inputs)
         up = self.up.read_full(torch.float32).view(outputs, -1, experts).permute(2, 0, 1)
         for matrix, left, right in zip(stack, up, down, strict=True):
-            matrix += self.scale * left @ right
+            matrix += self.scale * left @ right  # [out, rank] @ [rank, in]
         if self.magnitude:
             stack *= (self.magnitude.read_full(torch.float32) / stack.norm(dim=2))[..., None]
 
 
 @dataclass(frozen=True)
 class _Bias(Merged):
-    """A bias plus that of peft's `lora_bias`."""
+    """Adds peft's `lora_bias` to a bias."""
 
     addend: StoredTensor
     scale: float
@@ -82,7 +78,7 @@ class _Bias(Merged):
 
 @dataclass(frozen=True)
 class _TokenRows(Merged):
-    """An embedding or a head in which the adapter replaces some tokens' rows."""
+    """Replaces the rows of the trainable tokens in an embedding or a head."""
 
     token_ids: list[int]
     rows: StoredTensor
@@ -97,7 +93,7 @@ def adapter_weights(model: dict[str, Any]) -> dict[str, StoredTensor]:
 
 
 def merged_weights(model: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The weights, and whether the adapter has made tied ones differ. It is merged or refused."""
+    """Return the merged weights, and whether merging untied any. Refuse a partial merge."""
     stored = _under_every_name(model)
     unmerged = {name: one for name, one in stored.items() if _OF_THE_ADAPTER.search(name)}
     weights = _with_trained_copies({n: one for n, one in stored.items() if n not in unmerged})
@@ -116,7 +112,7 @@ def merged_weights(model: dict[str, Any]) -> tuple[dict[str, Any], bool]:
 
 
 def merged_buffers(model: dict[str, Any]) -> dict[str, StoredTensor]:
-    """The buffers under the names that they have without peft's wrappers."""
+    """Return the buffers under the names that they have without peft's wrappers."""
     return _with_trained_copies(_plainly_named(model["buffers"]))
 
 
@@ -150,7 +146,7 @@ def _refusal(what: str) -> UserError:
 
 
 def _with_trained_copies(tensors: dict[str, StoredTensor]) -> dict[str, Any]:
-    """Each of peft's `modules_to_save` takes the place of the module that it is a copy of."""
+    """Replace each module in peft's `modules_to_save` with its trained copy."""
     originals = {name: tensor for name, tensor in tensors.items() if _COPY not in name}
     return originals | {n.replace(_COPY, ""): one for n, one in tensors.items() if _COPY in n}
 

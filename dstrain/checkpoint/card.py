@@ -1,6 +1,6 @@
-"""The model card: a README.md that says what an exported model was made from, and how.
+"""Writes the model card, a README.md that says what an exported model was made from, and how.
 
-It is written to be published, so of a path or an address it gives only the last part.
+The card may be published, so it shows only the last component of any path or URL.
 """
 
 import json
@@ -20,7 +20,7 @@ CARD = "README.md"
 _SEAL = "\n<!-- Written by dstrain, which leaves this file alone once it is edited: {} -->\n"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|te?xt|md|parquet|arrow|jinja|gz|zst)", re.I)
-_PLACES = (
+_PATH_OPTIONS = (
     *("model_name_or_path", "dataset", "ref_model", "load_weights_from"),
     *("tokenizer_name_or_path", "chat_template_path"),
 )
@@ -30,7 +30,7 @@ _ALWAYS_SHOWN = ("global_batch_size", "optim", "learning_rate", "lr_scheduler_ty
 def model_card(
     run: Mapping[str, Any], step: int, is_adapter: bool, config: Mapping[str, Any] | None = None
 ) -> str:
-    """`run` is what a checkpoint knows of its run, and `config` is the model's config.json."""
+    """Return the card's text, given a checkpoint's `run` and the model's config.json."""
     options, total = redacted(run["options"]), run["total_steps"]
     base, data = options.get("model_name_or_path"), _sources(options.get("dataset"))
     start = "the config of " if options.get("from_scratch") else ""
@@ -58,7 +58,7 @@ def model_card(
 
 
 def is_written_by_hand(file: Path) -> bool:
-    """Whether there is a README that is not a card as dstrain left it."""
+    """Return whether the file exists and is anything but an unedited dstrain model card."""
     if not file.is_file():
         return file.exists()
     content = file.read_text("utf-8-sig", errors="replace")
@@ -82,13 +82,12 @@ def _metadata(run: Mapping[str, Any], kind: str, is_adapter: bool) -> dict[str, 
     base = options.get("model_name_or_path")
     pipeline = "text-classification" if kind == "SequenceClassification" else "text-generation"
     is_derived = base and _is_on_hub(base) and not options.get("from_scratch")
+    sources = _sources(options.get("dataset"))
     fields = {
         "library_name": ("peft" if is_adapter else "transformers") if base else None,
         "pipeline_tag": pipeline if base else None,
         "base_model": base if is_derived else None,
-        "datasets": [
-            name for name in _sources(options.get("dataset")) if "/" in name and _is_on_hub(name)
-        ],
+        "datasets": [name for name in sources if "/" in name and _is_on_hub(name)],
         "tags": ["dstrain", *(["lora"] if is_adapter else []), *run.get("tags", ())],
     }
     return {name: value for name, value in fields.items() if value}
@@ -102,13 +101,10 @@ def _usage(
             "from safetensors.torch import load_file\n\n"
             'model.load_state_dict(load_file("model.safetensors"))'
         )
+    head = "import transformers\n\n# `name` is this folder, or its name on the hub."
     if is_adapter:
-        lines = ["import peft", "import transformers", "", *_adapter_usage(kind, config)]
-    else:
-        load = f"model = transformers.AutoModelFor{kind}.from_pretrained(name)"
-        lines = ["import transformers", "", load]
-    lines.insert(lines.index("") + 1, "# `name` is this folder, or its name on the hub.")
-    return "\n".join(lines)
+        return "\n".join(["import peft", head, *_adapter_usage(kind, config)])
+    return f"{head}\nmodel = transformers.AutoModelFor{kind}.from_pretrained(name)"
 
 
 def _adapter_usage(kind: str, config: Mapping[str, Any]) -> list[str]:
@@ -142,7 +138,7 @@ def _option_rows(options: Mapping[str, Any]) -> list[str]:
     defaults, rows = RunConfig().as_json(), []
     for name, value in options.items():
         if name in _ALWAYS_SHOWN or value != defaults.get(name):
-            shown = ",".join(map(_public, _sources(value))) if name in _PLACES else value
+            shown = ",".join(map(_public, _sources(value))) if name in _PATH_OPTIONS else value
             text = shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
             rows.append("| `{}` | {} |".format(name, _code(text).replace("|", "\\|")))
     return rows
@@ -154,19 +150,19 @@ def _sources(given: Any) -> list[str]:
 
 
 def _is_on_hub(name: str) -> bool:
-    looks_so = _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name)
-    return bool(looks_so) and not Path(name).exists()
+    is_repo_id = _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name)
+    return bool(is_repo_id) and not Path(name).exists()
 
 
-def _public(place: str) -> str:
-    """Folders carry people's names, and an address may carry a password or a signature."""
-    if "://" in place:
-        place = re.split("[?#]", place)[0].rpartition("@")[2]
-    return place if _is_on_hub(place) else PurePosixPath(place).name or place
+def _public(location: str) -> str:
+    """Return a path or URL without its folders and credentials, which may be private."""
+    if "://" in location:
+        location = re.split("[?#]", location)[0].rpartition("@")[2]
+    return location if _is_on_hub(location) else PurePosixPath(location).name or location
 
 
 def _code(text: str) -> str:
-    """Users' text, which Markdown and HTML leave as it is."""
+    """Return the text as a Markdown code span, so that no markup in it is rendered."""
     text = one_line(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

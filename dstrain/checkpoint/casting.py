@@ -1,4 +1,4 @@
-"""Casting a checkpoint's weights for an export, which never holds a weight that is not finite."""
+"""Casts a checkpoint's weights for an export, and refuses those that are not finite."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +9,10 @@ import torch
 from dstrain.checkpoint.stored import LazyTensor, StoredTensor
 from dstrain.core.errors import UserError
 
-_STATISTICS = ("running_mean", "running_var")
-
 
 @dataclass(frozen=True)
 class Cast(LazyTensor):
-    """A stored or a merged weight, in the dtype of the export."""
+    """Reads a stored or merged weight in the dtype of the export."""
 
     name: str
     weight: Any
@@ -34,12 +32,12 @@ class Cast(LazyTensor):
                 "diverge."
             )
         if isinstance(self.weight, StoredTensor) and not self.weight.was_trained:
-            return tensor  # as its source has it, such as a mask of -inf
+            return tensor  # The source model has it like this, as in a mask of -inf.
         raise _diverged(self.name)
 
 
 def cast_weights(weights: Mapping[str, Any], dtype: torch.dtype) -> dict[str, LazyTensor]:
-    """An integer, boolean or complex weight keeps its own dtype."""
+    """Return the weights lazily cast. Integer, boolean and complex ones keep their dtype."""
     return {
         name: Cast(name, weight, tuple(weight.shape), dtype)
         if getattr(weight, "dtype", dtype).is_floating_point
@@ -49,14 +47,14 @@ def cast_weights(weights: Mapping[str, Any], dtype: torch.dtype) -> dict[str, La
 
 
 def check_statistics(buffers: Mapping[str, LazyTensor]) -> None:
-    """One bad batch spoils BatchNorm's statistics, even though its update is skipped."""
+    """Refuse non-finite BatchNorm statistics, which even a skipped update can leave behind."""
     for name, buffer in buffers.items():
-        if name.endswith(_STATISTICS) and not _is_finite(buffer.read_full()):
+        if name.endswith(("running_mean", "running_var")) and not _is_finite(buffer.read_full()):
             raise _diverged(name)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """The extremes tell, and need no copy of the tensor."""
+    """Check only the minimum and maximum, because isfinite() would allocate a full mask."""
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 

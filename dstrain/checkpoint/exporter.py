@@ -1,4 +1,4 @@
-"""A checkpoint as a Hugging Face folder, made one shard at a time and without DeepSpeed."""
+"""Exports a checkpoint as a Hugging Face folder, one shard at a time and without DeepSpeed."""
 
 import filecmp
 import fnmatch
@@ -6,7 +6,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,8 @@ _READ_WITH_THE_MODEL = (
     *("additional_chat_templates/*", ADAPTER_WEIGHTS, ADAPTED_CONFIG),
 )
 _Shard = dict[str, LazyTensor]
-# An export writes these last, in this order, so a folder that has its last is whole.
-_MARKS = ("model.safetensors", "model.safetensors.index.json", "config.json", ADAPTER_CONFIG)
+# An export writes these last, in this order, so a folder with the last one is complete.
+_MARKERS = ("model.safetensors", "model.safetensors.index.json", "config.json", ADAPTER_CONFIG)
 
 
 def export(
@@ -59,9 +59,20 @@ def export(
 ) -> None:
     """Write the model in a checkpoint as a folder that `from_pretrained` loads.
 
-    `checkpoint` may also be a run's output folder, or its `latest` or `best` pointer. `dtype` is
-    fp32, bf16 or fp16; by default it is the precision that the run trained in. Of a LoRA run it
-    writes the adapter, or with `merge` the whole model with the adapter added in.
+    It runs in one process, and needs neither DeepSpeed nor a GPU.
+
+    Args:
+        checkpoint: A checkpoint, a run's output folder, or its `latest` or `best` pointer.
+        output_dir: The folder to write. It must not hold a model already.
+        dtype: "fp32", "bf16" or "fp16". The default is the precision that the run trained in.
+        max_shard_bytes: The size above which the weights are split into several files.
+        merge: For a LoRA run, write the merged model instead of the adapter.
+
+    Raises:
+        UserError: If the input is wrong or damaged. The message names the cause and the fix.
+
+    Example:
+        >>> dstrain.export("runs/my-run/best", "my-model", dtype="bf16")
     """
     folder = Path(output_dir)
     if dtype not in (None, *_DTYPE_NAMES, *_DTYPE_NAMES.values()):
@@ -72,32 +83,26 @@ def export(
     if merge and not opened.has_adapter:
         raise UserError(f"{opened.folder} has no adapter to merge\nLeave --merge out.")
     for name, content in opened.assets():
-        if (
-            name.endswith(".py")
-            and (folder / name).is_file()
-            and (folder / name).read_bytes() != content
-        ):
+        file = folder / name
+        if name.endswith(".py") and file.is_file() and file.read_bytes() != content:
             raise UserError(
-                f"the model's own {name} would replace {folder / name}\nExport to another folder."
+                f"the model's own {name} would replace {file}\nExport to another folder."
             )
     write_model(opened, folder, dtype, max_shard_bytes, merge)
 
 
 def holds_model(folder: Path) -> bool:
-    return any((folder / mark).exists() for mark in _MARKS)
+    return any((folder / marker).exists() for marker in _MARKERS)
 
 
 def is_part_of_a_model(name: str) -> bool:
-    """Whether a file of this name, left from another model, could be loaded by mistake."""
-    patterns = (*_MARKS, *_READ_WITH_THE_MODEL)
-    is_named_so = any(
-        fnmatch.fnmatchcase(name, one) and name.count("/") == one.count("/") for one in patterns
-    )
-    return is_named_so or bool(_WEIGHTS.fullmatch(name))
+    """Return whether a file of this name, left from another model, could be loaded by mistake."""
+    patterns = (p for p in (*_MARKERS, *_READ_WITH_THE_MODEL) if p.count("/") == name.count("/"))
+    return any(fnmatch.fnmatchcase(name, p) for p in patterns) or bool(_WEIGHTS.fullmatch(name))
 
 
 def may_replace(name: str) -> bool:
-    """Whether an export's file replaces one of that name. The source's LICENSE, say, does not."""
+    """Return whether an export may overwrite a file of this name. A LICENSE, say, is kept."""
     return is_part_of_a_model(name) or name == CARD or name.endswith(".py")
 
 
@@ -119,10 +124,10 @@ def write_model(
     merge: bool = False,
     check_folder: Callable[[], None] = lambda: None,
 ) -> list[str]:
-    """Replace the model in `folder`, and return the names of its files, the card aside."""
+    """Replace the model in `folder`, and return the names of its files, except the model card."""
     precision = dtype or checkpoint.run["precision"]
     dtype_name = _DTYPE_NAMES.get(precision, precision)
-    # A name of its own, in case the folder is given to another run meanwhile.
+    # The name is unique, in case another run takes over the folder meanwhile.
     draft = folder / f".export-{secrets.token_hex(4)}.partial"
     try:
         for earlier in folder.glob(".export*.partial"):
@@ -132,12 +137,16 @@ def write_model(
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
         if is_adapter := checkpoint.has_adapter and not merge:
-            _write_adapter(checkpoint.averaged_model(), draft, dtype_name)
+            (draft / "config.json").rename(draft / ADAPTED_CONFIG)
+            weights = adapter_weights(checkpoint.averaged_model())
+            _save(cast_weights(weights, getattr(torch, dtype_name)), draft / ADAPTER_WEIGHTS)
         else:
-            _write_whole(checkpoint, draft, dtype_name, max_shard_bytes)
+            _write_full_model(checkpoint, draft, dtype_name, max_shard_bytes)
         names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
         if not is_written_by_hand(folder / CARD):
-            card = model_card(checkpoint.run, checkpoint.step, is_adapter, _config_in(draft))
+            configs = filter(Path.exists, (draft / "config.json", draft / ADAPTED_CONFIG))
+            config = next((json.loads(file.read_bytes()) for file in configs), None)
+            card = model_card(checkpoint.run, checkpoint.step, is_adapter, config)
             (draft / CARD).write_text(card, encoding="utf-8")
         check_folder()
         return sorted(set(names) - _move_in(draft, folder))
@@ -151,20 +160,9 @@ def write_model(
         remove(draft)
 
 
-def _config_in(folder: Path) -> dict[str, Any]:
-    files = (folder / name for name in ("config.json", ADAPTED_CONFIG))
-    return next((json.loads(file.read_bytes()) for file in files if file.exists()), {})
-
-
-def _write_adapter(model: dict[str, Any], folder: Path, dtype_name: str) -> None:
-    (folder / "config.json").rename(folder / ADAPTED_CONFIG)
-    cast = cast_weights(adapter_weights(model), getattr(torch, dtype_name))
-    weights = {key: weight.read_full() for key, weight in cast.items()}
-    save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    share_like_other_files(folder / ADAPTER_WEIGHTS)
-
-
-def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_bytes: int) -> None:
+def _write_full_model(
+    checkpoint: Checkpoint, folder: Path, dtype_name: str, max_bytes: int
+) -> None:
     (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
     model, dtype = checkpoint.all_models(), getattr(torch, dtype_name)
     weights, is_untied = model["parameters"], False
@@ -175,9 +173,9 @@ def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_byte
     tensors: _Shard = dict(sorted((cast_weights(weights, dtype) | model["buffers"]).items()))
     if (folder / "config.json").exists():
         _update_config(folder / "config.json", dtype_name, is_untied)
-    else:  # a plain module, which loads no ties of itself
+    else:  # A plain module's load_state_dict needs tied weights under every name.
         tensors |= {alias: tensors[first] for alias, first in model["aliases"].items()}
-    if checkpoint.has_source_model:  # a Trainer's module keeps its names
+    if checkpoint.has_source_model:  # A Trainer's module keeps its own names.
         from dstrain.checkpoint.weights import as_published  # transformers is slow to import
 
         tensors = as_published(tensors, model, folder)
@@ -186,70 +184,60 @@ def _write_whole(checkpoint: Checkpoint, folder: Path, dtype_name: str, max_byte
 
 def _update_config(file: Path, dtype_name: str, is_untied: bool) -> None:
     config = json.loads(file.read_bytes())
-    # To T5 the key means something else, and it finds an untied head by itself.
-    untying = (
-        {"tie_word_embeddings": False} if is_untied and not config.get("is_encoder_decoder") else {}
-    )
-    file.write_text(json.dumps(_changed(config, {"dtype": dtype_name} | untying), indent=2) + "\n")
+    changes: dict[str, Any] = {"dtype": dtype_name}
+    # T5 gives this key another meaning, and detects an untied head by itself.
+    if is_untied and not config.get("is_encoder_decoder"):
+        changes["tie_word_embeddings"] = False
+    file.write_text(json.dumps(_with_changes(config, changes), indent=2) + "\n")
+
+
+def _save(shard: _Shard, file: Path) -> None:
+    save_file({name: lazy.read_full() for name, lazy in shard.items()}, file, {"format": "pt"})
+    share_like_other_files(file)
 
 
 def _write_shards(tensors: _Shard, folder: Path, max_bytes: int) -> None:
-    shards = list(_in_shards(tensors, max_bytes))
-    homes: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        file = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors"
-            if len(shards) > 1
-            else "model.safetensors"
-        )
-        weights = {name: tensor.read_full() for name, tensor in shard.items()}
-        save_file(weights, folder / file, metadata={"format": "pt"})
-        del weights  # before the next shard is read
-        share_like_other_files(folder / file)
-        homes |= dict.fromkeys(shard, file)
-    if len(shards) > 1:
-        total = sum(tensor.nbytes for tensor in tensors.values())
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-
-
-def _in_shards(tensors: _Shard, max_bytes: int) -> Iterator[_Shard]:
-    shard: _Shard = {}
+    shards: list[_Shard] = [{}]
     size = 0
     for name, tensor in tensors.items():
-        if shard and size + tensor.nbytes > max_bytes:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
+        if shards[-1] and size + tensor.nbytes > max_bytes:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
         size += tensor.nbytes
-    yield shard
+    if len(shards) == 1:
+        _save(tensors, folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _save(shard, folder / file)
+        weight_map |= dict.fromkeys(shard, file)
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """The configs of a composite model's parts are changed too."""
-    parts = {
-        key: part for key, part in config.items() if isinstance(part, dict) and "model_type" in part
-    }
-    return config | {key: _changed(part, changes) for key, part in parts.items()} | changes
-
-
-def _turn(file: Path) -> int:
-    return _MARKS.index(file.name) if file.name in _MARKS else -1
+def _with_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with the changes applied, also to a composite model's sub-configs."""
+    nested = [key for key, sub in config.items() if isinstance(sub, dict) and "model_type" in sub]
+    return config | {key: _with_changes(config[key], changes) for key in nested} | changes
 
 
 def _move_in(draft: Path, folder: Path) -> set[str]:
-    """Return the names of the files that stay behind, because the user has their own."""
-    left = set()
-    for mark in _MARKS:
-        (folder / mark).unlink(missing_ok=True)
+    """Move the draft's files into `folder`. Return those skipped because the user's own differ."""
+    skipped, order = set(), {marker: index for index, marker in enumerate(_MARKERS)}
+    for marker in _MARKERS:
+        (folder / marker).unlink(missing_ok=True)
     for old in folder.iterdir():
         if _WEIGHTS.fullmatch(old.name):
             old.unlink()
-    for file in sorted(filter(Path.is_file, draft.rglob("*")), key=_turn):
+    for file in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda f: order.get(f.name, -1)):
         name = file.relative_to(draft).as_posix()
         target = folder / name
         if target.exists() and not may_replace(name):
-            left |= set() if filecmp.cmp(file, target, shallow=False) else {name}
+            if not filecmp.cmp(file, target, shallow=False):
+                skipped.add(name)
             continue
         if target.parent != folder and not target.parent.resolve().is_relative_to(folder.resolve()):
             raise UserError(
@@ -258,4 +246,4 @@ def _move_in(draft: Path, folder: Path) -> set[str]:
         target.parent.mkdir(parents=True, exist_ok=True)
         flush_to_disk(file)
         file.replace(target)
-    return left
+    return skipped

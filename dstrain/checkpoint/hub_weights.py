@@ -1,4 +1,4 @@
-"""Frozen weights that a checkpoint leaves out, because a commit on the hub holds them."""
+"""Refers to frozen weights by their revision on the hub, so that a checkpoint can omit them."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,31 +14,32 @@ from dstrain.core.files import leading_outside
 def refer_to_hub(
     model: str, commit: str, files: Sequence[Path], names: Iterable[str], base_prefix: str
 ) -> dict[str, Any]:
-    """Where each named weight is, if it is there as it is, with no conversion."""
-    homes: dict[str, str] = {}
+    """Return the hub file and key of each named weight that loads without conversion."""
+    key_file: dict[str, str] = {}
     for path in files:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                homes |= dict.fromkeys(file.keys(), path.name)
-    keys = {name: name if name in homes else name.removeprefix(f"{base_prefix}.") for name in names}
-    found = {name: [homes[key], key] for name, key in keys.items() if key in homes}
+                key_file |= dict.fromkeys(file.keys(), path.name)
+    prefix = f"{base_prefix}."
+    keys = {name: name if name in key_file else name.removeprefix(prefix) for name in names}
+    found = {name: [key_file[key], key] for name, key in keys.items() if key in key_file}
     return {"model": model, "commit": commit, "keys": found}
 
 
-def tensors_on_hub(pinned: dict[str, Any] | None) -> dict[str, StoredTensor]:
-    if not pinned:
+def tensors_on_hub(on_hub: dict[str, Any] | None) -> dict[str, StoredTensor]:
+    if not on_hub:
         return {}
-    files = {file: _fetch(pinned, file) for file in {file for file, _ in pinned["keys"].values()}}
+    files = {file: _fetch(on_hub, file) for file in {file for file, _ in on_hub["keys"].values()}}
     tensors = {}
-    for name, (file, key) in pinned["keys"].items():
+    for name, (file, key) in on_hub["keys"].items():
         with safe_open(files[file], "pt") as opened:
             mapped = opened.get_tensor(key)
-        whole = StoredSlice(files[file], key, 0, mapped.numel())
-        tensors[name] = StoredTensor(tuple(mapped.shape), mapped.dtype, [whole])
+        full = StoredSlice(files[file], key, 0, mapped.numel())
+        tensors[name] = StoredTensor(tuple(mapped.shape), mapped.dtype, [full])
     return tensors
 
 
-def _fetch(pinned: dict[str, Any], file: str) -> Path:
+def _fetch(on_hub: dict[str, Any], file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     if leading_outside([file]):
@@ -46,10 +47,10 @@ def _fetch(pinned: dict[str, Any], file: str) -> Path:
             f"the checkpoint names {file} as a file of the hub\nName another checkpoint."
         )
     try:
-        return Path(hf_hub_download(pinned["model"], file, revision=pinned["commit"]))
-    except Exception as error:  # the hub's errors have no common base
+        return Path(hf_hub_download(on_hub["model"], file, revision=on_hub["commit"]))
+    except Exception as error:  # The hub's errors have no common base class.
         raise UserError(
-            f"the checkpoint's frozen weights are those of {pinned['model']} at "
-            f"{pinned['commit']}, "
-            f"which cannot be fetched: {first_line(error)}\nCheck the connection and your access."
+            f"the checkpoint's frozen weights are those of {on_hub['model']} at "
+            f"{on_hub['commit']}, which cannot be fetched: {first_line(error)}\n"
+            "Check the connection and your access."
         ) from None

@@ -1,8 +1,8 @@
-"""The manifest: the one file that says what a checkpoint holds, and that it is whole."""
+"""Reads and writes the manifest, which lists a checkpoint's contents and their checksums."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,13 @@ VERSION = 1
 MANIFEST = "manifest.json"
 ASSETS = "assets"
 TENSOR, FLOAT, PAIRS = "$tensor", "$float", "$pairs"
-AVERAGE = ".average"  # after a model's name, for the moving average of its weights
+AVERAGE = ".average"  # the suffix of a model's name for the moving average of its weights
 
 _SECTIONS = {"step": int} | dict.fromkeys(("run", "files", "models", "optimizers", "state"), dict)
 
 
 class Damaged(Exception):
-    """Why a checkpoint cannot be used."""
+    """Raised with the reason why a checkpoint cannot be used."""
 
 
 def optimizer_of(model: str) -> str:
@@ -51,7 +51,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise Damaged(f"{MANIFEST} is not dstrain's")
     is_later = isinstance(version := manifest.get("version"), int) and version > VERSION
-    if is_later and not is_intact(manifest | {"version": VERSION}):  # else that digit is damaged
+    # If the checksum fits the current version, then the version number itself is damaged.
+    if is_later and not is_intact(manifest | {"version": VERSION}):
         raise UserError(
             f"{folder} has format version {version}, and this dstrain reads up to {VERSION}\n"
             "Upgrade dstrain."
@@ -59,12 +60,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not is_intact(manifest):
         raise Damaged(f"{MANIFEST} does not match its checksum")
     del manifest["checksum"]
-    _check_structure(manifest)
-    return manifest
-
-
-def _check_structure(manifest: dict[str, Any]) -> None:
-    """A checksum shows that a manifest is as it was written, but not that dstrain wrote it."""
+    # A checksum shows that a manifest is unchanged, but not that dstrain wrote it.
     for key, kind in _SECTIONS.items():
         if not isinstance(manifest.get(key), kind):
             raise Damaged(f"{MANIFEST} has no valid `{key}`")
@@ -77,17 +73,16 @@ def _check_structure(manifest: dict[str, Any]) -> None:
         raise Damaged(f"{MANIFEST} is not laid out as dstrain's are")
     if name := leading_outside(manifest["files"]):
         raise Damaged(f"{MANIFEST} names {name}, which leads out of its folder")
+    return manifest
 
 
-def describe_tensor(
-    shape: tuple[int, ...], dtype: torch.dtype, slices: list[Any]
-) -> dict[str, Any]:
-    """Each slice is [file, key, start, length]."""
+def describe_tensor(shape: Sequence[int], dtype: torch.dtype, slices: list[Any]) -> dict[str, Any]:
+    """Return a tensor's manifest entry. Each slice is [file, key, start, length]."""
     return {TENSOR: {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "slices": slices}}
 
 
 def merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
-    """Add another rank's description. Slices add up; of anything else, the first stays."""
+    """Merge another rank's description into `tree`. Slices are joined; other values are kept."""
     for key, value in other.items():
         if key not in tree:
             tree[key] = value
@@ -98,7 +93,7 @@ def merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
 
 
 def decode(node: Any, files: Mapping[str, Path]) -> Any:
-    """Return a described tree with a StoredTensor for each tensor, which lies in these files."""
+    """Return a manifest's tree with each tensor entry replaced by a StoredTensor in `files`."""
     if isinstance(node, list):
         return [decode(item, files) for item in node]
     if not isinstance(node, dict):
@@ -120,8 +115,6 @@ def _stored_tensor(description: dict[str, Any], files: Mapping[str, Path]) -> St
     if covered != math.prod(shape):
         raise Damaged(f"its slices cover {covered} of the {math.prod(shape)} elements of a tensor")
     dtype = getattr(torch, description["dtype"])
-    if not isinstance(dtype, torch.dtype) or any(
-        type(size) is not int or size < 0 for size in shape
-    ):
+    if not isinstance(dtype, torch.dtype) or any(type(n) is not int or n < 0 for n in shape):
         raise Damaged(f"it has a tensor of the shape {shape} and the dtype {description['dtype']}")
     return StoredTensor(shape, dtype, slices)

@@ -1,4 +1,4 @@
-"""Giving exported weights the names and the layout that they have in the source's files.
+"""Gives exported weights the names and layout that they have in the source model's files.
 
 transformers renames some weights as it loads them, and fuses others, such as a mixture's experts.
 A checkpoint has them as they are in memory, but other programs know only the form on disk.
@@ -18,11 +18,11 @@ from dstrain.checkpoint.stored import LazyTensor
 
 @dataclass(frozen=True)
 class SourceNames:
-    """How the weights of a model correspond to those in its files."""
+    """Maps a model's weights in memory to the weights in its source files."""
 
-    conversions: list[Any]  # those of transformers' that the files need
-    keys: dict[str, str] = field(default_factory=dict)  # in the files, of weights only renamed
-    unloaded: list[str] = field(default_factory=list)  # keys that have no place in the model
+    conversions: list[Any]  # the transformers weight conversions that the files need
+    keys: dict[str, str] = field(default_factory=dict)  # name -> key on disk, if only renamed
+    unloaded: list[str] = field(default_factory=list)  # keys that the model does not load
 
     @classmethod
     def match(cls, model: Any, source_keys: Iterable[str]) -> Self:
@@ -50,7 +50,7 @@ class SourceNames:
     def restore(
         self, model: Any, weights: Mapping[str, LazyTensor], shapes: Mapping[str, Sequence[int]]
     ) -> Iterator[tuple[str, LazyTensor]]:
-        """Yield the weights in their form on disk, those of one conversion next to each other.
+        """Yield the weights in their on-disk form, keeping each conversion's outputs together.
 
         `shapes` are those in the source's files, where they are known. No tensor is read yet.
         """
@@ -66,16 +66,16 @@ class SourceNames:
                 groups[first][name] = weight
             else:
                 renamed[name] = weight
-        stand_ins = _on_meta(renamed)
-        by_identity = {id(stand_ins[name]): weight for name, weight in renamed.items()}
-        for key, stand_in in loading.revert_weight_conversion(model, stand_ins).items():
-            yield key, by_identity[id(stand_in)]
+        meta_tensors = _on_meta(renamed)
+        by_identity = {id(meta_tensors[name]): weight for name, weight in renamed.items()}
+        for key, meta in loading.revert_weight_conversion(model, meta_tensors).items():
+            yield key, by_identity[id(meta)]
         for inputs in groups.values():
             conversion = _Conversion(model, inputs)
             for output, meta in loading.revert_weight_conversion(model, _on_meta(inputs)).items():
                 bare = output.removeprefix(f"{model.base_model_prefix}.")
                 key = bare if bare in shapes and output not in shapes else output
-                # Qwen3-VL's experts load either way round, and transformers forgets which it read.
+                # Qwen3-VL's experts load transposed or not, and transformers forgets which.
                 swapped = meta.mT.shape if meta.ndim == 3 else None
                 is_swapped = meta.shape != swapped == tuple(shapes.get(key, ()))
                 shape = tuple(shapes[key] if is_swapped else meta.shape)
@@ -84,7 +84,7 @@ class SourceNames:
 
 @dataclass
 class _Conversion:
-    """One reverse conversion. It runs when its first output is read, and keeps each until then."""
+    """Runs one reverse conversion on the first read, and keeps each output until it is taken."""
 
     model: Any
     inputs: Mapping[str, LazyTensor]
@@ -108,7 +108,7 @@ class _Converted(LazyTensor):
     def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         tensor = self.conversion.take(self.key, dtype or self.dtype)
         tensor = tensor.mT if self.is_transposed else tensor
-        # A copy, because one expert's view would keep all the experts in memory.
+        # Copy it, because one expert's view would keep all the experts in memory.
         return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -1,4 +1,4 @@
-"""Opening a checkpoint, and checking that it is whole."""
+"""Opens a checkpoint, and verifies that it is intact."""
 
 import math
 from collections import defaultdict
@@ -43,7 +43,7 @@ class Checkpoint:
             raise Damaged(f"{MANIFEST} describes a tensor wrongly: {first_line(error)}") from None
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Check the files against the manifest. Ranks can each take a share of them."""
+        """Check the files against the manifest. Each rank can check one of `shares` subsets."""
         slices = defaultdict(list)
         for part in slices_in(self._tree):
             slices[part.file].append(part)
@@ -54,16 +54,13 @@ class Checkpoint:
                 raise Damaged(f"{name} does not hold the tensors that {MANIFEST} says it does")
 
     def engine_state(self, name: str = MODEL) -> dict[str, Any]:
-        """For a resume, whose model already has the frozen weights that were left out."""
-        state = {
-            "model": self.model(name),
-            "optimizer": self._tree["optimizers"][optimizer_of(name)],
-        }
-        average = self._tree["models"].get(name + AVERAGE)
+        """Return the state that a resume loads. It omits frozen weights left on the hub."""
+        optimizers, average = self._tree["optimizers"], self._tree["models"].get(name + AVERAGE)
+        state = {"model": self.model(name), "optimizer": optimizers[optimizer_of(name)]}
         return state | {"average": average} if average else state
 
     def full_model(self, name: str = MODEL) -> dict[str, Any]:
-        """As it is exported: with the frozen weights, from the hub if they were left there."""
+        """Return the model to export, with any frozen weights that were left on the hub."""
         model = self.averaged_model(name)
         return model | {"parameters": model["parameters"] | tensors_on_hub(model.get("pinned"))}
 
@@ -72,7 +69,7 @@ class Checkpoint:
         return model | {"parameters": model["parameters"] | average.get("parameters", {})}
 
     def all_models(self) -> dict[str, Any]:
-        """Several models as one, whose names start with theirs, as a ModuleDict's do."""
+        """Return all models as one, with each key prefixed by its model's name as in ModuleDict."""
         names = [name for name in self._tree["models"] if not name.endswith(AVERAGE)]
         if names == [MODEL]:
             return self.full_model()
@@ -91,20 +88,19 @@ class Checkpoint:
 
     @property
     def has_source_model(self) -> bool:
-        """Whether the run began with a Hugging Face model by name, not with a Trainer's module."""
+        """Return whether the run began from a named Hugging Face model, not a Trainer's module."""
         return bool(self.run.get("options", {}).get("model_name_or_path"))
 
     @property
     def lacks_source(self) -> bool:
-        """Whether it is from before checkpoints described their source's weight files."""
+        """Return whether the checkpoint is too old to describe its source's weight files."""
         return self.has_source_model and "source" not in self.model()
 
     def all_state(self) -> dict[str, Any]:
         return dict(materialise(self._tree["state"]))
 
     def state(self, name: str) -> dict[str, Any] | None:
-        state: dict[str, Any] | None = materialise(self._tree["state"].get(name))
-        return state
+        return materialise(self._tree["state"].get(name))
 
     def assets(self) -> Iterator[tuple[str, bytes]]:
         for name in self.manifest["files"]:
@@ -122,8 +118,6 @@ def _has_slices(path: Path, slices: list[StoredSlice]) -> bool:
         return True
     try:
         with safe_open(path, "pt") as file:
-            return all(
-                math.prod(file.get_slice(one.key).get_shape()) == one.length for one in slices
-            )
+            return all(math.prod(file.get_slice(s.key).get_shape()) == s.length for s in slices)
     except (SafetensorError, TypeError, UnicodeError):
         return False

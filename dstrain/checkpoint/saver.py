@@ -1,11 +1,11 @@
-"""Saving while training goes on. The loop waits only for the copy to host memory."""
+"""Saves checkpoints in the background. The loop waits only for the copy to host memory."""
 
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,13 @@ from dstrain.core.protocols import Callback, Engine, Entry, Progress, Stateful
 
 @dataclass(frozen=True)
 class Contents:
-    """What goes into every checkpoint of a run."""
+    """Holds what goes into every checkpoint of a run."""
 
     engines: Mapping[str, Engine]
     statefuls: Mapping[str, Stateful]
     run: dict[str, Any]
     assets: Mapping[str, bytes]
-    frozen: Mapping[str, Callable[[], Iterable[Entry]]]  # stored once, and linked from there
+    frozen: Mapping[str, Callable[[], Iterable[Entry]]]  # written once, then hard-linked
 
 
 @dataclass
@@ -49,17 +49,15 @@ class Saver(Callback):
     limit: int
     best_step: Callable[[], int | None]
     previous: Path | None  # the run's last checkpoint
-    seconds_until_killed: float | None  # that the launcher allows after a signal
-    in_background: bool = True  # else there is no memory to spare for a copy of the state
-    _longest_step: float = 0.0  # with its evaluation; a signal may have to wait that long
+    seconds_until_killed: float | None  # the launcher's grace period after a signal
+    in_background: bool = True  # False if host memory cannot hold a copy of the state.
+    _longest_step: float = 0.0  # It includes evaluation, since a signal may wait that long.
     _step_began: float = 0.0
     _pending: Future[None] | None = None
-    _thread: ThreadPoolExecutor = field(
-        default_factory=lambda: ThreadPoolExecutor(1, "dstrain-save")
-    )
 
     def __post_init__(self) -> None:
-        # Made now: a new group needs the launcher's store, which may be gone by the first save.
+        self._thread = ThreadPoolExecutor(1, "dstrain-save")
+        # A new process group needs the launcher's store, which may be gone by the first save.
         self._writers = self.ranks.for_background
 
     def __call__(self, progress: Progress) -> None:
@@ -67,52 +65,49 @@ class Saver(Callback):
         started = time.monotonic()
         if not self.ranks.on_main(self._can_link_to_previous):
             self.previous = None
-        is_leaving = progress.stop_requested or progress.interruption
-        must_wait = is_leaving or not self.in_background
-        room = 0 if must_wait else free_host_memory() // (2 * self.ranks.local.local_size)
-        draft = self.store.draft(progress.step)
-        writer = PartWriter(draft, self.ranks.rank, room, lambda: self.store.is_claimed)
-        writer.add(engine_entries(self.contents.engines))
-        writer.add(
-            (("state", name), one.state_dict()) for name, one in self.contents.statefuls.items()
-        )
+        must_wait = progress.stop_requested or progress.interruption or not self.in_background
+        budget = 0 if must_wait else free_host_memory() // (2 * self.ranks.local.local_size)
+        step, contents, store = progress.step, self.contents, self.store
+        writer = PartWriter(store.draft(step), self.ranks.rank, budget, lambda: store.is_claimed)
+        writer.add(engine_entries(contents.engines))
+        writer.add((("state", name), one.state_dict()) for name, one in contents.statefuls.items())
         if self.previous is None:
-            writer.add(entries_of(self.contents.frozen), FROZEN)
-        self._pending = self._thread.submit(
-            self._finish, writer, progress.step, self.best_step(), started
-        )
+            writer.add(entries_of(contents.frozen), FROZEN)
+        self._pending = self._thread.submit(self._finish, writer, step, self.best_step(), started)
         if must_wait:
             self.wait()
 
     def wait(self) -> None:
-        """Return once the save under way is published. If it failed, raise on every rank."""
+        """Wait until the pending save is published. If it failed, raise on every rank."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
     def wait_for_pending(self) -> None:
-        """Give the save under way time to end, before a failure breaks the ranks' connections."""
+        """Give the pending save time to finish, before a failure breaks the process group."""
         if self._pending:
             wait([self._pending], self.ranks.watchdog.timeout / 2)
 
     def on_start(self, progress: Progress) -> None:
-        # A state that cannot be stored is better met now than at the first save.
+        # Fail now on a state that cannot be stored, rather than at the first save.
         for name, one in self.contents.statefuls.items():
-            PartWriter(self.store.folder, 0, room=2**62).add([((name,), one.state_dict())])
+            PartWriter(self.store.folder, 0, max_held_bytes=2**62).add(
+                [((name,), one.state_dict())]
+            )
         self._step_began = time.monotonic()
 
     def on_step(self, progress: Progress) -> None:
         self._longest_step = max(self._longest_step, time.monotonic() - self._step_began)
         self._step_began = time.monotonic()
-        # Ranks may see a failure at different steps; asking for a save makes all meet it at once.
+        # Ranks may see a failure at different steps. A save request makes them raise together.
         if self._pending and self._pending.done() and self._pending.exception():
             progress.save_requested = True
 
     def on_end(self, progress: Progress) -> None:
-        self._thread.shutdown()  # a run that fails still gets the save that was under way
+        self._thread.shutdown()  # Even a failed run finishes its pending save.
 
     def _can_link_to_previous(self) -> bool:
-        """The user may have moved it away, or something may have damaged it."""
+        """Return whether the last checkpoint's frozen files are still there, at full size."""
         self.store.check_claim()
         if (previous := self.previous) is None:
             return False
@@ -124,12 +119,20 @@ class Saver(Callback):
 
     def _finish(self, writer: PartWriter, step: int, best: int | None, started: float) -> None:
         writer.write_held()
-        for name, content in self.contents.assets.items() if self.ranks.is_main else ():
-            writer.add_file(f"{ASSETS}/{name}", content)
+        if self.ranks.is_main:
+            for name, content in self.contents.assets.items():
+                writer.add_file(f"{ASSETS}/{name}", content)
         parts = self._writers.gather([writer.tree, writer.files, writer.failure])
         self._writers.on_main(lambda: self._publish(parts, step, best))
         self.previous = self.store.path(step)
-        self._warn_if_slow(self._longest_step + time.monotonic() - started)
+        seconds = self._longest_step + time.monotonic() - started
+        if self.seconds_until_killed and seconds > self.seconds_until_killed:
+            notice(
+                f"finishing a step and saving takes up to {seconds:.0f} s, but this launcher kills "
+                f"ranks {self.seconds_until_killed:.0f} s after a signal, so a save on preemption "
+                "would be lost. Use --max_time, or send a rank SIGUSR1 ahead of the limit."
+            )
+            self.seconds_until_killed = None
 
     def _publish(self, parts: list[Any], step: int, best: int | None) -> None:
         self.store.check_claim()
@@ -159,22 +162,12 @@ class Saver(Callback):
             merge(manifest, tree | {"files": files})
         if self.previous:
             merge(manifest, _link_frozen(self.previous, self.store.draft(step)))
-        for name in manifest["files"]:
-            if not (self.store.draft(step) / name).exists():
-                raise UserError(
-                    f"{self.store.folder} is not the same folder on every machine\n"
-                    "Put --output_dir on a shared file system."
-                )
-        return manifest
-
-    def _warn_if_slow(self, seconds: float) -> None:
-        if self.seconds_until_killed and seconds > self.seconds_until_killed:
-            notice(
-                f"finishing a step and saving takes up to {seconds:.0f} s, but this launcher kills "
-                f"ranks {self.seconds_until_killed:.0f} s after a signal, so a save on preemption "
-                "would be lost. Use --max_time, or send a rank SIGUSR1 ahead of the limit."
+        if not all((self.store.draft(step) / name).exists() for name in manifest["files"]):
+            raise UserError(
+                f"{self.store.folder} is not the same folder on every machine\n"
+                "Put --output_dir on a shared file system."
             )
-            self.seconds_until_killed = None
+        return manifest
 
 
 def engine_entries(engines: Mapping[str, Engine]) -> Iterator[Entry]:
@@ -182,7 +175,7 @@ def engine_entries(engines: Mapping[str, Engine]) -> Iterator[Entry]:
 
 
 def entries_of(models: Mapping[str, Callable[[], Iterable[Entry]]]) -> Iterator[Entry]:
-    """What an engine calls "model", "average" and "optimizer", in the format's sections."""
+    """Yield each model's entries under their paths in the checkpoint's sections."""
     for name, entries in models.items():
         sections = {
             "model": ("models", name),
@@ -197,7 +190,7 @@ def _frozen_files(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
-    """Hard links keep each checkpoint complete in itself, at no cost in space."""
+    """Hard-link the frozen weights, which keeps each checkpoint complete at no cost in space."""
     manifest = read_manifest(previous)
     files = _frozen_files(manifest)
     for name in files:
@@ -205,15 +198,12 @@ def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
             os.link(previous / name, draft / name)
         except OSError:
             shutil.copyfile(previous / name, draft / name)
-    frozen = {
-        model_name: {key: model[key] for key in ("pinned", "adapter", "source") if key in model}
-        | {
-            "parameters": {
-                name: tensor
-                for name, tensor in model["parameters"].items()
-                if any(file in files for file, *_ in tensor[TENSOR]["slices"])
-            }
+    frozen = {}
+    for name, model in manifest["models"].items():
+        frozen[name] = {key: model[key] for key in ("pinned", "adapter", "source") if key in model}
+        frozen[name]["parameters"] = {
+            key: tensor
+            for key, tensor in model["parameters"].items()
+            if any(file in files for file, *_ in tensor[TENSOR]["slices"])
         }
-        for model_name, model in manifest["models"].items()
-    }
     return {"files": files, "models": frozen}

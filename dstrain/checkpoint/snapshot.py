@@ -1,4 +1,4 @@
-"""What a checkpoint holds, as one dict of whole tensors or as bytes. Nothing is pickled."""
+"""Converts a checkpoint's state to a dict of full tensors or to bytes, without pickle."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -18,16 +18,15 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Entry, Slice
 
-_SECTIONS = ("models", "optimizers", "state")
 _TREE = "tree"
 
 
 def assembled(part: Slice, ranks: Ranks) -> Tensor:
-    """The whole tensor on the CPU, from every rank's slice of it."""
-    whole = part.values.new_zeros(part.shape, device=ranks.device)
-    whole.view(-1)[part.start : part.start + part.values.numel()] = part.values
-    dist.all_reduce(whole)
-    return whole.cpu()
+    """Return the full tensor on the CPU from every rank's slice. Every rank must call this."""
+    full = part.values.new_zeros(part.shape, device=ranks.device)
+    full.view(-1)[part.start : part.start + part.values.numel()] = part.values
+    dist.all_reduce(full)
+    return full.cpu()
 
 
 def gather_tree(entries: Iterable[Entry], ranks: Ranks) -> dict[str, Any]:
@@ -43,16 +42,11 @@ def gather_tree(entries: Iterable[Entry], ranks: Ranks) -> dict[str, Any]:
 def write_checkpoint(state: Mapping[str, Any], folder: Path) -> None:
     if not isinstance(state, Mapping) or state.get("version", VERSION + 1) > VERSION:
         raise UserError("this is not a state that this dstrain made\nTake it from state_dict().")
-    writer = PartWriter(folder, rank=0, room=0)
-    writer.add(((section,), state.get(section, {})) for section in _SECTIONS)
-    writer.add(
-        (
-            (("models", model, "parameters", name), tensor)
-            for model, own in state[FROZEN].get("models", {}).items()
-            for name, tensor in own["parameters"].items()
-        ),
-        FROZEN,
-    )
+    writer = PartWriter(folder, rank=0, max_held_bytes=0)
+    writer.add(((key,), state.get(key, {})) for key in ("models", "optimizers", "state"))
+    for model, frozen in state[FROZEN].get("models", {}).items():
+        for name, tensor in frozen["parameters"].items():
+            writer.add([(("models", model, "parameters", name), tensor)], FROZEN)
     writer.write_held()
     if writer.failure:
         raise UserError(f"{writer.failure}\nFree some space in {folder.parent}.")
@@ -61,16 +55,16 @@ def write_checkpoint(state: Mapping[str, Any], folder: Path) -> None:
 
 
 def to_bytes(state: Mapping[str, Any]) -> bytes:
-    """A safetensors file, in which one more tensor holds the JSON that says where the others go."""
+    """Serialise a state as safetensors, with its JSON structure in one extra tensor."""
     tensors: dict[str, Tensor] = {}
 
-    def set_aside(tensor: Any) -> Any:
+    def encode(tensor: Any) -> Any:
         if not isinstance(tensor, Tensor):  # NumPy's values, or a deque
             return tensor.tolist() if hasattr(tensor, "tolist") else list(tensor)
         tensors[key := str(len(tensors))] = tensor.contiguous()
         return {TENSOR: key}
 
-    text = json.dumps(state, default=set_aside).encode()
+    text = json.dumps(state, default=encode).encode()
     tensors[_TREE] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     return safetensors.torch.save(tensors)
 

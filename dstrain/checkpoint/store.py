@@ -1,4 +1,4 @@
-"""The checkpoints in an output folder: finding, publishing, pruning and setting aside."""
+"""Finds, publishes, prunes and sets aside the checkpoints in an output folder."""
 
 import contextlib
 import itertools
@@ -16,14 +16,15 @@ from dstrain.core.logs.messages import notice
 
 LATEST, BEST = "latest", "best"
 SET_ASIDE = "set-aside"
+_NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """Only one rank may change it. Links in it are the user's, and are left as they are."""
+    """Manages a folder's checkpoints, and leaves symlinks alone. Only one rank may change it."""
 
     folder: Path
-    mark: Path | None = None  # a file that is there for as long as the folder is this run's
+    mark: Path | None = None  # a marker file that exists while this run owns the folder
 
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
@@ -32,11 +33,8 @@ class CheckpointStore:
         return self.folder / f".checkpoint-{step}.partial"
 
     def steps(self) -> list[int]:
-        """Newest first."""
-        names = (
-            re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name)
-            for path in self.folder.glob("checkpoint-*")
-        )
+        """Return the steps that have a checkpoint, newest first."""
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("checkpoint-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def holds(self, checkpoint: Path) -> bool:
@@ -46,7 +44,7 @@ class CheckpointStore:
         return Path(real).parent == self.folder.resolve() or real in own
 
     def newest_manifest(self) -> dict[str, Any]:
-        """Return the newest that is whole, or else an empty dict."""
+        """Return the newest intact manifest, or an empty dict."""
         for step in self.steps():
             with contextlib.suppress(Damaged):
                 return read_manifest(self.path(step))
@@ -69,7 +67,7 @@ class CheckpointStore:
             )
 
     def publish(self, step: int) -> None:
-        """The rename is the moment at which the checkpoint comes to exist."""
+        """Turn the step's draft into a checkpoint with one atomic rename."""
         self.check_claim()
         flush_to_disk(self.draft(step))
         self.draft(step).rename(self.path(step))
@@ -88,16 +86,16 @@ class CheckpointStore:
                 pointer.unlink(missing_ok=True)
 
     def prune(self, limit: int, best: int | None) -> None:
-        """A checkpoint that is a link, or that a link here leads to, stays."""
+        """Keep the newest `limit` checkpoints, the best one, and any that a symlink reaches."""
         linked = {os.path.realpath(path) for path in self.folder.iterdir() if path.is_symlink()}
         for step in self.steps()[limit:]:
             if step != best and os.path.realpath(self.path(step)) not in linked:
                 self.check_claim()
-                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+                # Rename it first, so that a kill cannot leave half a checkpoint under its name.
                 remove(self.path(step).rename(self.draft(step)))
 
     def sweep(self) -> None:
-        """Remove what a killed save or prune left."""
+        """Remove the drafts that a killed save or prune left behind."""
         self.check_claim()
         for draft in self.folder.glob(".checkpoint-*.partial"):
             remove(draft)
@@ -109,7 +107,7 @@ class CheckpointStore:
         suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
         places = (self.folder / SET_ASIDE / f"{path.name}{suffix}" for suffix in suffixes)
         place = next(place for place in places if not os.path.lexists(place))
-        if path.is_symlink():  # a relative one would lead elsewhere from its new place
+        if path.is_symlink():  # A relative link would break if it were moved.
             place.symlink_to(os.path.realpath(path))
             path.unlink()
         else:
@@ -117,24 +115,19 @@ class CheckpointStore:
         return place
 
 
-def is_pointer(path: Path) -> bool:
-    return path.name in (LATEST, BEST) and not path.is_dir()
-
-
 def locate(path: Path) -> Path:
-    """The checkpoint meant by its own folder, a `latest` or `best` pointer, or an output folder."""
-    if is_pointer(path):
+    """Return the checkpoint that a path means: itself, a pointer's target, or a run's newest."""
+    if path.name in (LATEST, BEST) and not path.is_dir():
         path = _pointed_at(path)
     if not path.is_dir():
         raise UserError(f"the checkpoint {path} does not exist\nCheck the path.")
     store = CheckpointStore(path)
-    return (
-        store.path(store.steps()[0]) if store.steps() and not (path / MANIFEST).exists() else path
-    )
+    steps = store.steps()
+    return store.path(steps[0]) if steps and not (path / MANIFEST).exists() else path
 
 
 def _pointed_at(pointer: Path) -> Path:
-    """A pointer has no checksum, so the checkpoints themselves say what it means."""
+    """Resolve `latest` or `best` from the checkpoints, since a pointer file has no checksum."""
     store = CheckpointStore(pointer.parent)
     step = next(iter(store.steps()), None) if pointer.name == LATEST else store.best_step()
     if step is None:

@@ -1,4 +1,4 @@
-"""A tensor in a checkpoint, read one range at a time whichever ranks wrote it."""
+"""Reads any range of a checkpoint's tensor, however the ranks that wrote it had sharded it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
-TRAINED, FROZEN = "rank", "frozen"  # start the names of files; later checkpoints link to the frozen
+TRAINED, FROZEN = "rank", "frozen"  # file name prefixes; frozen files are hard-linked
 
 
 class StoredSlice(NamedTuple):
@@ -49,12 +49,12 @@ class StoredTensor(LazyTensor):
         return any(part.file.name.startswith(TRAINED) for part in self.slices)
 
     def read(self, start: int, length: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A range of the flattened tensor."""
+        """Return a range of the flattened tensor."""
         values = torch.empty(length, dtype=dtype or self.dtype)
         for part in self.slices:
             first, end = max(start, part.start), min(start + length, part.start + part.length)
             if first < end:
-                # Opened for each read, so that the mapped pages do not pile up in this process.
+                # Open it for each read, so that mapped pages do not pile up in this process.
                 with safe_open(part.file, "pt") as file:
                     mapped = file.get_tensor(part.key).flatten()
                 values[first - start : end - start] = mapped[first - part.start : end - part.start]
@@ -65,7 +65,7 @@ class StoredTensor(LazyTensor):
 
 
 def materialise(tree: Any, device: torch.device | str = "cpu") -> Any:
-    """The same tree with its tensors read."""
+    """Return a copy of the tree with its stored tensors loaded onto `device`."""
     if isinstance(tree, StoredTensor):
         return tree.read_full().to(device)
     if isinstance(tree, dict):

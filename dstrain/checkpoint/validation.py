@@ -1,4 +1,4 @@
-"""What a manifest must say of its run and its models, once its tensors are decoded."""
+"""Defines the schema of a manifest's run and models, after its tensors are decoded."""
 
 from typing import Any, NotRequired
 
@@ -11,7 +11,7 @@ from dstrain.config.options import Precision
 _Tensors = dict[str, InstanceOf[StoredTensor]]
 
 
-class _Pinned(TypedDict):
+class _HubWeights(TypedDict):
     model: str
     commit: str
     keys: dict[str, tuple[str, str]]
@@ -33,14 +33,14 @@ class _Source(TypedDict, total=False):
     shapes: dict[str, list[int]]
     parameters: list[str]
     unloaded: _Tensors
-    pinned: _Pinned
+    pinned: _HubWeights
 
 
 class _Model(TypedDict):
     parameters: _Tensors
     buffers: NotRequired[_Tensors]
     aliases: NotRequired[dict[str, str]]
-    pinned: NotRequired[_Pinned]
+    pinned: NotRequired[_HubWeights]
     adapter: NotRequired[_Adapter]
     source: NotRequired[_Source]
 

@@ -1,4 +1,4 @@
-"""The tensors of an exported Hugging Face model: complete, and named as the source's are."""
+"""Completes the tensors of an exported Hugging Face model, and names them as its source does."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,10 +26,8 @@ def as_published(
     shapes = source.get("shapes", {})
     unloaded = source.get("unloaded", {}) | tensors_on_hub(source.get("pinned"))
     ties = {alias: tensors[first] for alias, first in aliases.items() if first in tensors}
-    merged = {
-        name: one for name, one in {**ties, **tensors}.items() if name not in stored["buffers"]
-    }
-    # An export runs no code that came with a model, and transformers converts no such model.
+    merged = {k: one for k, one in {**ties, **tensors}.items() if k not in stored["buffers"]}
+    # An export never runs remote code, and transformers does not convert such models' weights.
     if source.get("is_remote_code", any(folder.glob("*.py"))):
         if "adapter" in stored and "parameters" in source:
             _check_merge(merged, dict.fromkeys(source["parameters"]))
@@ -51,7 +49,7 @@ def as_published(
 
 def _meta_model(folder: Path) -> Any:
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its warnings are about running the model
+    transformers.logging.set_verbosity_error()  # Its warnings only concern running the model.
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
@@ -63,7 +61,7 @@ def _meta_model(folder: Path) -> Any:
 def _check_merge(
     merged: Mapping[str, LazyTensor], needed: Mapping[str, tuple[int, ...] | None]
 ) -> None:
-    """`from_pretrained` would fill a gap with random numbers, and drop what is left over."""
+    """Refuse a bad merge, as `from_pretrained` would randomise missing weights and drop extras."""
     problems = [f"{name} is missing" for name in needed if name not in merged]
     problems += [f"{name} has no place" for name in merged if name not in needed]
     problems += [
@@ -81,12 +79,12 @@ def _check_merge(
 
 @dataclass(frozen=True)
 class _Grown(LazyTensor):
-    """A prediction layer's own embedding or head, with a mean row for each added token."""
+    """Extends an unloaded embedding or head with a mean row for each added token."""
 
     weight: LazyTensor
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        old = self.weight.read_full(dtype)
+        old = self.weight.read_full(dtype)  # [old vocab, ...]
         return torch.cat([old, old.mean(0).expand(self.shape[0] - len(old), *self.shape[1:])])

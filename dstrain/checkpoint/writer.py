@@ -1,8 +1,9 @@
-"""One rank's part of a checkpoint: its tensors in files, and a description of them."""
+"""Writes one rank's part of a checkpoint: its tensor files, and a description of them."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +22,30 @@ _FILE_BYTES = 2**29
 
 
 class PartWriter:
-    """Copies state to host memory, to be written later; what exceeds `room` is written at once.
+    """Copies state to host memory to write later. Beyond `max_held_bytes` it writes at once.
 
     A failed write is kept in `failure`, not raised, because reading state may involve other ranks.
     """
 
     def __init__(
-        self, folder: Path, rank: int, room: int, may_write: Callable[[], bool] = lambda: True
+        self,
+        folder: Path,
+        rank: int,
+        max_held_bytes: int,
+        may_write: Callable[[], bool] = lambda: True,
     ) -> None:
         self._may_write = may_write
         self.tree: dict[str, Any] = {}
         self.files: dict[str, dict[str, Any]] = {}
         self.failure: str | None = None
-        self._folder, self._rank, self._room = folder, rank, room
+        self._folder, self._rank, self._max_held_bytes = folder, rank, max_held_bytes
         self._held: dict[str, dict[str, torch.Tensor]] = {}
         self._held_bytes = self._file_bytes = self._files_begun = 0
         self._file = ""
 
     def add(self, entries: Iterable[Entry], file_prefix: str = TRAINED) -> None:
         for path, value in entries:
-            # What is not sliced is the same on every rank, and rank 0 stores it.
+            # Anything that is not sharded is the same on every rank, so rank 0 stores it.
             if isinstance(value, Slice) or self._rank == 0:
                 node = self.tree
                 for key in path[:-1]:
@@ -53,39 +58,30 @@ class PartWriter:
     def write_held(self) -> None:
         while self._held:
             name, tensors = self._held.popitem()
-            self._write(name, lambda path, tensors=tensors: save_file(tensors, path))
+            self._write(name, partial(save_file, tensors))
         self._held_bytes = 0
 
-    def _describe(self, value: Any, key: str, file_prefix: str) -> Any:
+    def _describe(self, value: Any, key: str, prefix: str) -> Any:
         match value:
             case torch.Tensor():
-                whole = Slice(tuple(value.shape), 0, value.detach().flatten())
-                return self._describe(whole, key, file_prefix)
+                full = Slice(tuple(value.shape), 0, value.detach().flatten())
+                return self._describe(full, key, prefix)
             case Slice(shape, start, values):
-                places = (
-                    [[self._hold(key, values, file_prefix), key, start, len(values)]]
-                    if len(values)
-                    else []
-                )
-                return describe_tensor(shape, values.dtype, places)
+                size = len(values)
+                slices = [[self._hold(key, values, prefix), key, start, size]] if size else []
+                return describe_tensor(shape, values.dtype, slices)
             case dict() if not all(isinstance(name, str) for name in value):
                 if all(name is None or np.isscalar(name) for name in value):
-                    return {PAIRS: self._describe(list(value.items()), key, file_prefix)}
+                    return {PAIRS: self._describe(list(value.items()), key, prefix)}
                 raise UserError(
                     f"{key} has a key that a checkpoint cannot hold\nUse text or numbers as keys."
                 )
             case dict():
-                return {
-                    name: self._describe(item, f"{key}/{name}", file_prefix)
-                    for name, item in value.items()
-                }
+                return {k: self._describe(item, f"{key}/{k}", prefix) for k, item in value.items()}
             case np.ndarray() | np.generic():
-                return self._describe(value.tolist(), key, file_prefix)
+                return self._describe(value.tolist(), key, prefix)
             case list() | tuple() | deque():
-                return [
-                    self._describe(item, f"{key}/{index}", file_prefix)
-                    for index, item in enumerate(value)
-                ]
+                return [self._describe(item, f"{key}/{i}", prefix) for i, item in enumerate(value)]
             case float() if not math.isfinite(value):
                 return {FLOAT: str(value)}
             case None | bool() | int() | float() | str():
@@ -97,7 +93,7 @@ class PartWriter:
 
     def _hold(self, key: str, values: torch.Tensor, file_prefix: str) -> str:
         if self._file_bytes + values.nbytes > _FILE_BYTES or not self._file.startswith(file_prefix):
-            if self._held_bytes + _FILE_BYTES > self._room:
+            if self._held_bytes + _FILE_BYTES > self._max_held_bytes:
                 self.write_held()
             self._file = f"{file_prefix}-{self._rank:05}-{self._files_begun:03}.safetensors"
             self._files_begun, self._file_bytes = self._files_begun + 1, 0
@@ -106,7 +102,7 @@ class PartWriter:
         self._file_bytes += values.nbytes
         return self._file
 
-    def _write(self, name: str, write: Any) -> None:
+    def _write(self, name: str, write: Callable[[Path], object]) -> None:
         if not self._may_write():
             self.failure = f"{self._folder.parent} is no longer this run's"
         if self.failure:
@@ -119,6 +115,5 @@ class PartWriter:
             flush_to_disk(path)
             self.files[name] = describe_file(path)
         except (OSError, SafetensorError) as error:
-            self.failure = (
-                f"rank {self._rank} cannot write {name}: {getattr(error, 'strerror', error)}"
-            )
+            cause = getattr(error, "strerror", error)
+            self.failure = f"rank {self._rank} cannot write {name}: {cause}"

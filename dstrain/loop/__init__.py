@@ -1,1 +1,1 @@
-"""The training loop, with its metrics, evaluation, callbacks and trackers."""
+"""This package holds the training loop, with its metrics, evaluation, callbacks and trackers."""

@@ -1,4 +1,4 @@
-"""When to log, evaluate and save."""
+"""Decides when to log, evaluate and save."""
 
 import time
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from dstrain.core.protocols import Step
 
 @dataclass
 class Cadence:
-    """Says whether a step is due. Clocks differ between ranks, so only saves may go by one."""
+    """Says whether a step is due. Ranks' clocks differ, so only saves may use `seconds`."""
 
     steps: int | None = None
     each_epoch: bool = False

@@ -1,4 +1,4 @@
-"""Scoring a model on whole data sets. Every example counts once, on any layout."""
+"""Evaluates a model on entire data sets. Every example counts once, on any layout."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -20,38 +20,38 @@ class Evaluation:
     engine: Inference
     loaders: Mapping[str, BatchLoader]  # by the prefix of their metrics
     ranks: Ranks
-    weights: Callable[[], AbstractContextManager[Any]] = nullcontext  # puts them in place
+    weights: Callable[[], AbstractContextManager[Any]] = nullcontext  # swaps in other weights
 
     def __call__(self, progress: Progress, callbacks: Sequence[Callback] = ()) -> Metrics:
-        def tell(hook: str, *arguments: Any) -> None:
+        def call_hook(hook: str, *arguments: Any) -> None:
             for callback in callbacks:
                 getattr(callback, hook)(progress, *arguments)
 
         if not self.loaders:
             return {}
         with self.weights():
-            tell("on_evaluate_start")
+            call_hook("on_evaluate_start")
             metrics = {
                 f"{prefix}_{name}": value
                 for prefix, loader in self.loaders.items()
-                for name, value in self._score(loader, tell).items()
+                for name, value in self._score(loader, call_hook).items()
             }
-            tell("on_evaluate", metrics)
+            call_hook("on_evaluate", metrics)
         return metrics
 
-    def _score(self, loader: BatchLoader, tell: Callable[..., None]) -> Metrics:
+    def _score(self, loader: BatchLoader, call_hook: Callable[..., None]) -> Metrics:
         losses: dict[str, Tensor] = {}
         metrics: dict[str, Tensor] = {}
         totals: Counter[str] = Counter()
         for step in loader:
             totals.update(step.totals)
             for batch in step.micro_batches:
-                tell("on_evaluate_batch_start", batch)
+                call_hook("on_evaluate_batch_start", batch)
                 sums = self.engine.infer(partial(self.task.sums, batch=batch))
-                tell("on_evaluate_batch", batch)
+                call_hook("on_evaluate_batch", batch)
                 add_into(losses, sums.losses)
                 add_into(metrics, sums.metrics)
         share = sum(losses[name] / totals[name] for name in losses)
         (loss,) = self.ranks.all_reduce([share], self.ranks.mesh.data)
-        figures = self.task.compute_metrics(MetricReducer(self.ranks)(metrics))
-        return {"loss": loss, **figures} if losses else figures
+        computed = self.task.compute_metrics(MetricReducer(self.ranks)(metrics))
+        return {"loss": loss, **computed} if losses else computed

@@ -1,4 +1,4 @@
-"""The training loop. It is handed finished parts and knows none of their classes."""
+"""Runs the training loop. It receives finished parts and knows none of their classes."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ from dstrain.core.seeding import seed_everything
 from dstrain.loop.cadence import Cadences
 from dstrain.loop.meter import Meter, Outcome
 
-# It is entered around each part of a step: "data", "forward", "backward" and "optimizer".
+# A span is entered around each part of a step: "data", "forward", "backward" and "optimizer".
 Span = Callable[[str], AbstractContextManager[Any]]
 
 
@@ -151,9 +151,9 @@ class Loop:
     ) -> tuple[dict[str, Outcome], float, list[float] | None]:
         shares = {name: outcome.sums for name, outcome in outcomes.items()}
         flops = step.flops + sum(outcome.flops for outcome in outcomes.values())
-        totals, (flops, *asked) = self._reducer.of_groups(shares, [flops, *(flags or [False] * 3)])
+        totals, (flops, *agreed) = self._reducer.of_groups(shares, [flops, *(flags or [False] * 3)])
         outcomes = {name: one._replace(sums=totals[name]) for name, one in outcomes.items()}
-        return outcomes, flops, asked if flags else None
+        return outcomes, flops, agreed if flags else None
 
     def _agree_on_leaving(self, progress: Progress, stop: bool, interrupt: bool) -> bool:
         """Return whether the run leaves now. A run that is finished is not interrupted."""

@@ -1,4 +1,4 @@
-"""Turning steps into log lines: totals for the run, and means since the last line."""
+"""Turns steps into log lines, with totals for the run and means since the last line."""
 
 import math
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from dstrain.core.protocols import Metrics, Step, Task, Update
 
 
 class Outcome(NamedTuple):
-    """Of one phase of a step."""
+    """Holds the result of one model's update in a step."""
 
-    sums: Mapping[str, Any]  # the loss and the task's metrics: a rank's tensors, then all's lists
+    sums: Mapping[str, Any]  # the loss and metrics: tensors before the all-reduce, lists after
     update: Update
     learning_rate: float
     flops: float  # this rank's
@@ -61,13 +61,14 @@ class Meter:
         }
         if speed := self._timed_flops / self._timed_seconds:
             line["model_flops_per_second"] = speed
-            line.setdefault("utilisation", speed / self._peak_flops)  # a user's metric comes first
-        for phase, (_, update, rate, _) in outcomes.items() if len(outcomes) > 1 else ():
-            line |= {f"{phase}/grad_norm": update.grad_norm, f"{phase}/learning_rate": rate}
+            line.setdefault("utilisation", speed / self._peak_flops)  # MFU; a user's metric wins.
+        if len(outcomes) > 1:
+            for phase, (_, update, rate, _) in outcomes.items():
+                line |= {f"{phase}/grad_norm": update.grad_norm, f"{phase}/learning_rate": rate}
         if self.skipped_updates:
             line["skipped_updates"] = self.skipped_updates
-        self.losses, self.sums, self._timed_tokens, self._timed_seconds = [], {}, 0, 0.0
-        self._timed_flops = 0.0
+        self.losses, self.sums = [], {}
+        self._timed_tokens, self._timed_flops, self._timed_seconds = 0, 0.0, 0.0
         return line
 
     def state_dict(self) -> dict[str, Any]:

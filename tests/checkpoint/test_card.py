@@ -27,8 +27,8 @@ def test_the_card_has_the_base_data_and_options_and_its_snippet_runs(train, job,
     exec(re.search("```python\n(.*?)```", text, re.DOTALL)[1], names)
     assert type(names["model"]).__name__.startswith("Peft" if use_peft else "Llama")
 
-    dstrain.export(folder, folder / "whole", merge=use_peft)
-    card = huggingface_hub.ModelCard.load(folder / "whole/README.md")
+    dstrain.export(folder, folder / "full", merge=use_peft)
+    card = huggingface_hub.ModelCard.load(folder / "full/README.md")
     assert card.data.library_name == "transformers"
     assert card.data.base_model is None
 

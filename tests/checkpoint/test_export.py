@@ -56,7 +56,7 @@ def test_refusals(train, job, tmp_path):
 
 
 @pytest.mark.hub
-def test_frozen_weights_from_the_hub_are_pinned_not_stored(train, job):
+def test_frozen_weights_from_the_hub_are_referenced_not_stored(train, job):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     options = {
         "model_name_or_path": name,

@@ -125,8 +125,10 @@ def test_state_that_is_not_shaped_like_its_parameter(train, job, name):
     options = job | {"optim": name, "weight_decay": 0, "adam_epsilon": None}
     if name == "lbfgs":
         options |= {"optim_args": "max_iter=3", "learning_rate": 0.1}
-    whole = train(DDP2, options).output_dir
-    assert_same(outcome_of(relay(train, options, (DDP2, 2), DDP2)), outcome_of(whole), tolerance=0)
+    unbroken = train(DDP2, options).output_dir
+    assert_same(
+        outcome_of(relay(train, options, (DDP2, 2), DDP2)), outcome_of(unbroken), tolerance=0
+    )
 
 
 @on(DDP2, ZERO1, ZERO2, ZERO3, ZERO3_OFFLOAD)
@@ -142,13 +144,13 @@ def test_the_same_layout_resumes_bit_exactly(train, job, tmp_path, layout, preci
         "max_steps": 9,
         "per_device_train_batch_size": 2,
     }
-    whole = train(layout, options).output_dir
+    unbroken = train(layout, options).output_dir
     resumed = relay(train, options, (layout, 3), (layout, 7), layout)
-    assert_same(outcome_of(resumed), outcome_of(whole), tolerance=0)
+    assert_same(outcome_of(resumed), outcome_of(unbroken), tolerance=0)
     # The export is rounded to bf16; the manifests' checksums cover the masters and moments too.
     files = [
         json.loads((run / "checkpoint-9/manifest.json").read_text())["files"]
-        for run in (whole, resumed)
+        for run in (unbroken, resumed)
     ]
     assert files[0] == files[1]
 
@@ -167,10 +169,10 @@ def test_half_precision_resumes_across_layouts(train, job, precision):
         ZERO2,
         faults=[fp16_allowed],
     )
-    whole = outcome_of(train(ZERO3, options, [fp16_allowed]).output_dir)
+    unbroken = outcome_of(train(ZERO3, options, [fp16_allowed]).output_dir)
     # The tolerances of test_bf16_follows_the_oracle. A lost moment or weight would far exceed them.
-    assert outcome_of(folder).losses == pytest.approx(whole.losses, rel=2**-8)
-    assert outcome_of(folder).grad_norms == pytest.approx(whole.grad_norms, rel=5 * 2**-8)
+    assert outcome_of(folder).losses == pytest.approx(unbroken.losses, rel=2**-8)
+    assert outcome_of(folder).grad_norms == pytest.approx(unbroken.grad_norms, rel=5 * 2**-8)
 
 
 def test_an_implied_global_batch_is_kept(train, job):
@@ -196,9 +198,9 @@ def test_the_schedule_goes_on_where_it_was(train, job, layout):
         train(layout, options).output_dir,
         relay(train, options, (layout, 3), (layout, 6), layout),
     )
-    whole, resumed = ([line["learning_rate"] for line in metrics(folder)] for folder in folders)
-    assert resumed == whole
-    assert whole[:5] == pytest.approx([0, 2.5e-4, 5e-4, 7.5e-4, 1e-3])
+    unbroken, resumed = ([line["learning_rate"] for line in metrics(folder)] for folder in folders)
+    assert resumed == unbroken
+    assert unbroken[:5] == pytest.approx([0, 2.5e-4, 5e-4, 7.5e-4, 1e-3])
 
 
 def test_a_logged_mean_spans_a_resume(train, job, expected):

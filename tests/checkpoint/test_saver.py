@@ -175,7 +175,7 @@ def without_free_memory():
     assert threading.main_thread() in writers
 
 
-def test_with_no_room_for_a_copy_the_loop_writes_file_by_file(train, job):
+def test_with_no_memory_for_a_copy_the_loop_writes_file_by_file(train, job):
     folder = train(
         DDP2, job, [without_free_memory, partial(after_step, 3, interrupt)], save_steps=2
     ).output_dir
@@ -222,14 +222,14 @@ def test_the_best_is_not_carried_over_to_other_evaluation_data(train, job, tmp_p
     assert train.output.count("looked for anew") == 1
 
 
-def under_an_impatient_launcher():
+def with_a_short_grace_period():
     return mock.patch(
         "dstrain.workflows.build.find_launcher", lambda: Launcher((), seconds_until_killed=1e-6)
     )
 
 
-def test_a_save_slower_than_the_launchers_patience_is_warned_of_once(train, job):
-    train(DDP1, job, [under_an_impatient_launcher], save_steps=1)
+def test_a_save_slower_than_the_launchers_grace_period_is_warned_of_once(train, job):
+    train(DDP1, job, [with_a_short_grace_period], save_steps=1)
     assert train.output.count("a save on preemption would be lost") == 1
 
 
@@ -243,8 +243,9 @@ def test_state_of_any_shape_comes_back(tmp_path):
         "d": None,
         "e": torch.zeros(0, 2),
     }
-    part = writer.PartWriter(tmp_path, rank=0, room=0)
+    part = writer.PartWriter(tmp_path, rank=0, max_held_bytes=0)
     part.add([(("state", "mine"), state)])
     part.write_held()
     stored = json.loads(json.dumps(part.tree, allow_nan=False))
-    torch.testing.assert_close(materialise(decode(stored, tmp_path))["state"]["mine"], state)
+    files = {name: tmp_path / name for name in part.files}
+    torch.testing.assert_close(materialise(decode(stored, files))["state"]["mine"], state)

@@ -1,1 +1,1 @@
-"""A run as it lies in its output folder: whose it is, and where it goes on from."""
+"""This package manages a run's output folder: which run owns it, and where that run resumes."""

@@ -1,4 +1,4 @@
-"""Holding an output folder for one live run at a time."""
+"""Locks an output folder, so that only one live run uses it at a time."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ from dstrain.core.logs.messages import notice
 
 _LOCK, _MARK = ".lock", ".claim-"
 _LOCK_WAIT_SECONDS = 3
-# NFS remembers for up to a minute that a folder lacked a name.
+# NFS caches a failed lookup for up to a minute.
 _SECONDS_TO_APPEAR = 65
 
 
@@ -37,7 +37,7 @@ def writing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def claim(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Lock the folder, and yield a file that is there for as long as the folder is this run's.
+    """Lock the folder, and yield a marker file that exists while this run owns it.
 
     A lock alone would not do, because it moves with the folder and leaves the name free.
     """
@@ -78,35 +78,31 @@ def _locked(mark: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             mark.unlink()
             if made and [file.name for file in folder.iterdir()] in ([], [_LOCK]):
-                (folder / _LOCK).unlink(missing_ok=True)  # a refused run leaves no empty folder
+                (folder / _LOCK).unlink(missing_ok=True)  # A refused run leaves no empty folder.
                 for one in made:
                     one.rmdir()
         lock.release()
 
 
 def _check_shared(mark: Path, ranks: Ranks) -> None:
-    """Each rank writes its own part of a checkpoint, so all must see the same folder."""
-    seen = ranks.gather(_appears(mark, min(_SECONDS_TO_APPEAR, ranks.watchdog.timeout / 4)))
-    if blind := [rank for rank, has_seen in enumerate(seen) if not has_seen]:
+    """Check that all ranks see the same folder, since each writes its part of a checkpoint."""
+    deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, ranks.watchdog.timeout / 4)
+    while not os.access(mark, os.F_OK) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = ranks.gather(os.access(mark, os.F_OK))
+    if cut_off := [rank for rank, has_seen in enumerate(seen) if not has_seen]:
         raise UserError(
-            f"{mark.parent} is not shared: {name_ranks(blind, ranks.watchdog.hosts)} cannot see "
+            f"{mark.parent} is not shared: {name_ranks(cut_off, ranks.watchdog.hosts)} cannot see "
             f"what rank 0 on {ranks.watchdog.hosts[0]} writes there\n"
             "Give an --output_dir that is on a shared file system, by the same path everywhere."
         )
 
 
 def _has_locks(file: Path) -> bool:
-    """Without them filelock would leave a marker, which a killed run never takes away."""
+    """Return whether flock works. filelock's fallback would stay locked after a killed run."""
     with file.open("a") as opened:
         try:
             fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
     return True
-
-
-def _appears(file: Path, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not os.access(file, os.F_OK) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return os.access(file, os.F_OK)

@@ -1,4 +1,4 @@
-"""A run's output folder, whose results another run never overwrites."""
+"""Manages a run's output folder, and keeps one run from overwriting another's results."""
 
 import contextlib
 import functools
@@ -40,11 +40,11 @@ _LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "da
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Apart from `claimed`, its methods are for rank 0."""
+    """Reads and writes a run's output folder. Only rank 0 may use it, except for `claimed`."""
 
     given: Path
-    cwd: Path = field(default_factory=Path.cwd)  # that the run's relative paths start from
-    mark: Path | None = None  # of a live run's claim
+    cwd: Path = field(default_factory=Path.cwd)  # the base of the run's relative paths
+    mark: Path | None = None  # a marker file that exists while this run owns the folder
 
     @property
     def path(self) -> Path:
@@ -52,7 +52,7 @@ class RunFolder:
 
     @property
     def shown(self) -> Path:
-        """The path as the user gave it, unless the working directory has changed since."""
+        """Return the path as the user gave it, unless the working directory has changed since."""
         return self.given if self.given.absolute() == self.path else self.path
 
     @property
@@ -69,7 +69,7 @@ class RunFolder:
         return read_record(self.path)
 
     def identity(self) -> dict[str, Any]:
-        """Return that of the run that is here, from run.json or else from a checkpoint."""
+        """Return the identity of the folder's run, from run.json or else from a checkpoint."""
         return dict(self.record().get("identity") or self.store.newest_manifest().get("run", {}))
 
     def loss_of_record(self) -> str | None:
@@ -81,7 +81,7 @@ class RunFolder:
         return f"{self.shown / RECORD} is missing" if (self.path / STARTS).exists() else None
 
     def check_not_anothers(self, identity: Mapping[str, Any], start: Start) -> None:
-        """Covers whatever is here besides the checkpoint that is resumed."""
+        """Refuse a folder that holds another run's results, or a run that cannot be resumed."""
         before, checkpoint = self.identity(), start.checkpoint
         has_metrics = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
         has_model = holds_model(self.path)
@@ -145,17 +145,17 @@ class RunFolder:
                 write_json(self.path / DS_CONFIG, redacted(plan.ds_config))
 
     def final_step(self) -> int | None:
-        """Where the run finished, if it did and its model is still here."""
+        """Return the step at which the run finished, if it did and its model is still here."""
         return self.record().get("final_step") if holds_model(self.path) else None
 
     def damage_to_model(self) -> dict[str, str]:
-        """Return the files of the final model that are not as they were exported, each with how."""
+        """Return what is wrong with each file of the final model that changed since the export."""
         record = self.record()
         return damaged_files(self.path, record, record.get("model_files", ()))
 
     @writing()
     def set_aside_model(self, damaged: Mapping[str, str]) -> None:
-        """Keep the altered files, since one may be the user's own edit."""
+        """Move the altered files aside, since one may be the user's own edit."""
         for name, damage in damaged.items():
             file = self.path / name
             moved = f"; moved to {self.store.set_aside(file)}" if file.exists() else ""
@@ -163,13 +163,13 @@ class RunFolder:
 
     def mark_finished(self, step: int, model_files: Sequence[str] = ()) -> None:
         with writing():
-            there = [name for name in (*model_files, *LOGS) if (self.path / name).is_file()]
-            files = {name: describe_file(self.path / name) for name in there}
+            present = [name for name in (*model_files, *LOGS) if (self.path / name).is_file()]
+            files = {name: describe_file(self.path / name) for name in present}
         end = {"status": "finished", "final_step": step, "model_files": model_files, "files": files}
         self._add_to_record(end)
 
-    def note_memory(self, figures: Mapping[str, Any]) -> None:
-        self._add_to_record({"memory": figures})
+    def note_memory(self, memory: Mapping[str, Any]) -> None:
+        self._add_to_record({"memory": memory})
 
     def _add_to_record(self, more: dict[str, Any]) -> None:
         self.store.check_claim()

@@ -1,4 +1,4 @@
-"""What makes a run this run and no other: all that decides its result."""
+"""Records and compares a run's identity, which is everything that decides its result."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ def result_options(options: RunConfig) -> dict[str, Any]:
 
 
 def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
-    """The same on any layout, and for any length, so that a rerun finds its run."""
+    """Return a folder name that ignores the layout and run length, so a rerun finds its run."""
     defaults = result_options(RunConfig())
     # Defaults are left out, so that an option added by a later version moves no run.
     deciding = {
@@ -52,7 +52,7 @@ def identify(plan: Plan) -> dict[str, Any]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """By option, each way in which this run would learn something else than the earlier one."""
+    """Return a message for each option that makes this run learn differently from `before`."""
     old, new = result_options(RunConfig()) | redacted(before["options"]), now["options"]
     changed = {
         name: f"--{name} was {old[name]}, and is now {new[name]}"
@@ -62,14 +62,14 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     compared_below = (*options_with(Trait.PATH), *_LENGTH)
     found = {name: text for name, text in changed.items() if name not in compared_below}
     if before["model_fingerprint"] != now["model_fingerprint"]:
-        altered = (
-            f"--model_name_or_path {new['model_name_or_path']} holds another model than it did"
-        )
-        if not new["model_name_or_path"]:
-            altered = "the model has other parameters than it had"
+        altered = "the model has other parameters than it had"
+        if model := new["model_name_or_path"]:
+            altered = f"--model_name_or_path {model} holds another model than it did"
         found["model_name_or_path"] = changed.get("model_name_or_path", altered)
     explained = found.keys() & {*options_in("Examples"), "model_name_or_path"}
-    if _has_other_data(before, now) and ("dataset" in changed or not explained):
+    # An older run has no stream fingerprint.
+    keys = {"data_fingerprint", "stream_fingerprint"} & before.keys() & now.keys()
+    if any(before[key] != now[key] for key in keys) and ("dataset" in changed or not explained):
         altered = f"--dataset {new['dataset'] or '(train_data)'} gives other examples than it did"
         found["dataset"] = changed.get("dataset", altered)
     if before.get("classes", []) != now["classes"]:
@@ -80,16 +80,10 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     return found
 
 
-def _has_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """An older run has no fingerprint of its stream."""
-    keys = {"data_fingerprint", "stream_fingerprint"} & before.keys() & now.keys()
-    return any(before[key] != now[key] for key in keys)
-
-
 def check_resumable(
     before: Mapping[str, Any], now: Mapping[str, Any], options: RunConfig, source: Path
 ) -> Iterator[str]:
-    """Refuse a changed result, unless the user allowed it. Yield notices of what did change."""
+    """Refuse to resume with changes that the user has not allowed. Yield a notice of the rest."""
     changes, allowed = differences(before, now), allowed_changes(options)
     if refused := [name for name in changes if name not in allowed]:
         ways = [

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint to go on from. Nothing is changed on disk here."""
+"""Chooses the checkpoint to resume from, without changing anything on disk."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +15,7 @@ from dstrain.core.logs.redaction import redact
 @dataclass(frozen=True)
 class Start:
     checkpoint: Checkpoint | None = None
-    displaced: dict[int, str] = field(
-        default_factory=dict
-    )  # steps on the shelf that are in the way, and why
+    displaced: dict[int, str] = field(default_factory=dict)  # steps to set aside, with the reason
 
     @property
     def position(self) -> Position:
@@ -31,17 +29,17 @@ class Start:
 def find_start(
     store: CheckpointStore, asked: str | None, ranks: Ranks, cwd: Path = Path()
 ) -> Start:
-    """`asked` is --resume_from_checkpoint, which may be relative to `cwd`."""
+    """Return where the run starts. `asked` is --resume_from_checkpoint, relative to `cwd`."""
     steps: list[int] = ranks.on_main(store.steps)
     newest, damaged = None, {}
     for step in steps:
         try:
-            newest = open_together(store.path(step), ranks)
+            newest = _open_on_all_ranks(store.path(step), ranks)
             break
         except Damaged as damage:
             damaged[step] = f"is damaged: {damage}"
 
-    # A rerun of the command that named a checkpoint goes on from where that command got to.
+    # Rerunning a command that named a checkpoint resumes from that command's own progress.
     if asked and not (newest and newest.run.get("resume_from_checkpoint") == redact(asked)):
         named = open_named(cwd / asked, ranks)
         is_own = named.folder.resolve() == store.path(named.step).resolve()
@@ -59,13 +57,13 @@ def find_start(
 def open_named(path: str | Path, ranks: Ranks) -> Checkpoint:
     folder = Path(ranks.on_main(lambda: str(locate(Path(path)))))
     try:
-        return open_together(folder, ranks)
+        return _open_on_all_ranks(folder, ranks)
     except Damaged as damage:
         raise UserError(f"{folder} is not a whole checkpoint: {damage}\nName another.") from None
 
 
-def open_together(folder: Path, ranks: Ranks) -> Checkpoint:
-    """Each rank checks a share of the files, and all come to the same verdict."""
+def _open_on_all_ranks(folder: Path, ranks: Ranks) -> Checkpoint:
+    """Open a checkpoint. Each rank verifies a share of the files, and all raise on any damage."""
     damage = None
     with ranks.sync_errors():
         try:

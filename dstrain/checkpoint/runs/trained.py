@@ -1,4 +1,4 @@
-"""What a run has left in its folder: the options that it was trained with, and its model."""
+"""Reads what a run has left in its folder: its training options and its model."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ _DATASET_OBJECT = re.compile(r'"(Iterable)?Dataset(Dict)?"')
 
 @dataclass(frozen=True)
 class RecordedRun:
-    """A run that has begun, and may have finished."""
+    """Describes a run that has begun, and may have finished."""
 
     folder: Path
     record: dict[str, Any]
@@ -54,7 +54,7 @@ class RecordedRun:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Every option that has a value, as JSON. Those that decide the result are as given."""
+        """Return every option that is set, as JSON. Those that decide the result are as given."""
         options = self.record["options"] | self.record["identity"]["options"]
         return {
             name: value
@@ -75,13 +75,13 @@ class RecordedRun:
         return bool(model) and Path(str(model)).resolve().is_relative_to(self.folder.resolve())
 
     def result(self, ranks: Ranks) -> tuple[str, str]:
-        """Return the run's export or else a checkpoint, and which it is. For every rank."""
+        """Return the path of the run's export or checkpoint, and a label. All ranks call this."""
         if "model_name_or_path" not in self.options:
             raise UserError(
                 f"the run in {self.folder} trained a module of your own\n"
                 "Use the Trainer's evaluate and predict, with load_weights_from."
             )
-        folder = RunFolder(self.folder)
+        folder, store = RunFolder(self.folder), CheckpointStore(self.folder)
         if step := ranks.on_main(folder.final_step):
             if not (damaged := ranks.on_main(folder.damage_to_model)):
                 return str(self.folder), f"the result of the run, which finished at step {step}"
@@ -89,7 +89,7 @@ class RecordedRun:
                 raise model_is_lost(self.folder, damaged)
             name, damage = next(iter(damaged.items()))
             notice(f"{self.folder / name} {damage}, so the run's checkpoint is used instead")
-        checkpoint = find_start(CheckpointStore(self.folder), None, ranks).checkpoint
+        checkpoint = find_start(store, None, ranks).checkpoint
         if checkpoint is None:
             raise UserError(
                 f"the run in {self.folder} has saved no model or checkpoint yet\n"
@@ -98,9 +98,7 @@ class RecordedRun:
         steps = f"step {checkpoint.step} of {self.record['total_steps']}"
         best = (checkpoint.state("best") or {}).get("step")
         if self.options.get("load_best_model_at_end") and best in folder.store.steps():
-            return str(
-                CheckpointStore(self.folder).path(best)
-            ), f"the run's best checkpoint, as of {steps}"
+            return str(store.path(best)), f"the run's best checkpoint, as of {steps}"
         return str(checkpoint.folder), f"the run's newest checkpoint, at {steps}"
 
 
@@ -133,9 +131,9 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def trained_with(model: str) -> dict[str, Any]:
-    """Return the options of the run that made a model or a whole checkpoint, if they are known."""
+    """Return the options of the run that made a model or an intact checkpoint, if known."""
     if is_checkpoint(Path(model)):
-        with contextlib.suppress(Damaged):  # loading it will say so
+        with contextlib.suppress(Damaged):  # Loading it reports the damage.
             return dict(read_manifest(locate(Path(model)))["run"]["options"])
         return {}
     run = RecordedRun.find(Path(model))
@@ -152,7 +150,7 @@ def loadable(model: str, ranks: Ranks) -> Iterator[str]:
     folder = scratch / "model"
 
     def export() -> None:
-        with FileLock(scratch / "lock"):  # machines may share the cache
+        with FileLock(scratch / "lock"):  # Machines may share the cache.
             if not holds_model(folder):
                 write_model(open_verified(Path(model)), folder)
 

@@ -1,4 +1,4 @@
-"""--push_to_hub: the final model and its card, and nothing else of the output folder."""
+"""Implements --push_to_hub, which uploads the final model and its card and nothing else."""
 
 import re
 import tempfile
@@ -21,7 +21,7 @@ _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
 def prepare_upload(options: RunConfig) -> None:
-    """Before training, make the repository and see that it takes this account's writes."""
+    """Create the repository before training, and check that this account can write to it."""
     if not options.push_to_hub:
         return
     with _explained("--push_to_hub cannot work", "Check the connection, or leave the option out."):
@@ -38,7 +38,7 @@ def prepare_upload(options: RunConfig) -> None:
 
 
 def upload(options: RunConfig, folder: RunFolder) -> None:
-    """In one commit, so that the repository never holds half a model."""
+    """Upload the model in one commit, so that the repository never holds half of it."""
     if not options.push_to_hub or options.fast_dev_run:
         return
     record = folder.record()
@@ -50,13 +50,13 @@ def upload(options: RunConfig, folder: RunFolder) -> None:
     again = f"The model is whole in {folder.path}. Run the same command to try the upload again."
     with _explained("the upload failed", again):
         name = _repository(options)
-        there = hub.list_repo_files(name)
-        names = [file for file in names if file not in there or may_replace(file)]
-        if _may_send_card(folder.path / CARD, name, there):
-            names = [*names, CARD]
+        remote = hub.list_repo_files(name)
+        names = [file for file in names if file not in remote or may_replace(file)]
+        if _may_send_card(folder.path / CARD, name, remote):
+            names.append(CARD)
         additions = [hub.CommitOperationAdd(file, folder.path / file) for file in names]
         # An earlier model's weights or tokenizer files would be loaded beside these, or instead.
-        stale = [file for file in there if is_part_of_a_model(file) and file not in names]
+        stale = [file for file in remote if is_part_of_a_model(file) and file not in names]
         hub.create_commit(
             name,
             [*additions, *map(hub.CommitOperationDelete, stale)],
@@ -80,8 +80,8 @@ def _repository(options: RunConfig) -> str:
     return name if "/" in name else f"{hub.whoami()['name']}/{name}"
 
 
-def _may_send_card(card: Path, name: str, there: list[str]) -> bool:
-    if CARD not in there or not card.is_file() or is_written_by_hand(card):
+def _may_send_card(card: Path, name: str, remote: list[str]) -> bool:
+    if CARD not in remote or not card.is_file() or is_written_by_hand(card):
         return card.is_file()
     with tempfile.TemporaryDirectory() as scratch:
         if not is_written_by_hand(Path(hub.hf_hub_download(name, CARD, local_dir=scratch))):
@@ -96,8 +96,8 @@ def _explained(heading: str, fix: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # the client's, its HTTP library's and the disk's have no one base
-        cause = re.sub(r"\?\S+", "", first_line(error))  # an upload's address is signed
+    except Exception as error:  # Hub, HTTP and disk errors have no common base class.
+        cause = re.sub(r"\?\S+", "", first_line(error))  # Upload URLs carry a signature.
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):
             cause, fix = f"the hub refuses this token ({cause})", f"{_LOG_IN} {fix}"
         raise UserError(f"{heading}: {cause}\n{fix}") from None

@@ -1,1 +1,1 @@
-"""Observers of the loop."""
+"""This package holds the built-in callbacks, which log a run and ask it to save or stop."""

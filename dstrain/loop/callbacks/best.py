@@ -1,4 +1,4 @@
-"""The best evaluation so far, and stopping when it stays the best for too long."""
+"""Tracks the best evaluation so far, and implements early stopping."""
 
 import math
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class Best(Callback):
             return
         value = metric_in(metrics, self.metric)
         if progress.step == 0:
-            return  # the starting weights have no checkpoint to go back to
+            return  # The starting weights have no checkpoint to go back to.
         if self._improves(value):
             self.step, self.value, self.evaluations_since = progress.step, value, 0
             self.history.append((progress.step, value))
@@ -49,15 +49,12 @@ class Best(Callback):
         return value > self.value if self.greater_is_better else value < self.value
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("patience", "is_asked_for")
-        }
+        unsaved = ("patience", "is_asked_for")
+        return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        yardstick = ("metric", "greater_is_better", "data_fingerprint")
-        if all(state[name] == getattr(self, name) for name in yardstick):
+        criteria = ("metric", "greater_is_better", "data_fingerprint")
+        if all(state[name] == getattr(self, name) for name in criteria):
             vars(self).update(state)
         else:
             notice("the evaluation has changed, so the best checkpoint is looked for anew")

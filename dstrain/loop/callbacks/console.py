@@ -1,4 +1,4 @@
-"""Progress for a person: a bar on a terminal, and plain lines anywhere else and in the log."""
+"""Shows progress as a bar on a terminal, and as plain lines elsewhere and in the log file."""
 
 import math
 import shutil
@@ -18,7 +18,7 @@ from dstrain.core.protocols import Callback, Metrics, Progress
 
 _SECONDS_BETWEEN_DRAWS = 0.1
 _NARROWEST_BAR, _WIDEST_BAR = 5, 30
-_HEALTH = {
+_METRIC_FORMATS = {
     "loss": "loss {:.4f}",
     "mean_token_accuracy": "token accuracy {:.1%}",
     "rewards/accuracies": "reward accuracy {:.1%}",
@@ -46,18 +46,18 @@ class Console(Callback):
         is_last = progress.step == progress.total_steps
         if is_last or time.monotonic() - self._last_line >= self._pause:
             self._last_line = time.monotonic()
-            tell = log_file.write if self._has_bar and not is_last else say
-            figures = f"{self._health(progress)}  {self._pace(progress)}"
-            tell(f"step {progress.step}/{progress.total_steps}  {figures}")
+            write = log_file.write if self._has_bar and not is_last else say
+            text = f"{self._format_metrics(progress)}  {self._format_speed(progress)}"
+            write(f"step {progress.step}/{progress.total_steps}  {text}")
 
     def on_evaluate_start(self, progress: Progress) -> None:
         self._draw(progress, "evaluating")
 
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
-        figures = "  ".join(f"{one_line(name)} {value:.4f}" for name, value in metrics.items())
-        say(f"step {progress.step}/{progress.total_steps}  {figures}")
+        text = "  ".join(f"{one_line(name)} {value:.4f}" for name, value in metrics.items())
+        say(f"step {progress.step}/{progress.total_steps}  {text}")
         self._draw(progress)
-        if progress.step == 0:  # it says nothing of the pace of training
+        if progress.step == 0:  # Keep the first evaluation out of the estimate of time left.
             self._started = time.monotonic()
 
     def on_step(self, progress: Progress) -> None:
@@ -74,25 +74,24 @@ class Console(Callback):
         if self._has_bar:
             terminal.unpin()
 
-    def _health(self, progress: Progress) -> str:
+    def _format_metrics(self, progress: Progress) -> str:
         logged = self._logged
-        parts = [form.format(logged[name]) for name, form in _HEALTH.items() if name in logged]
+        parts = [form.format(logged[key]) for key, form in _METRIC_FORMATS.items() if key in logged]
         return "  ".join([*parts, f"epoch {progress.epoch:.2f}"])
 
-    def _pace(self, progress: Progress, activity: str = "") -> str:
+    def _format_speed(self, progress: Progress, activity: str = "") -> str:
         logged, parts = self._logged, []
         if logged:
-            speed = logged[f"{self._unit}_per_second"]
-            parts.append(f"{speed:,.0f} {self._unit}/s")
+            parts.append(f"{logged[f'{self._unit}_per_second']:,.0f} {self._unit}/s")
         if "utilisation" in logged:
-            parts.append(f"{logged['utilisation']:.0%} util")
+            parts.append(f"{logged['utilisation']:.0%} MFU")
         if "peak_memory_bytes" in logged:
             parts.append(f"{logged['peak_memory_bytes'] / 2**30:.1f} GiB")
         if activity:
             parts.append(activity)
         elif done := progress.step - self._first_step:
-            pace = (time.monotonic() - self._started) / done
-            left = timedelta(seconds=round(pace * (progress.total_steps - progress.step)))
+            step_seconds = (time.monotonic() - self._started) / done
+            left = timedelta(seconds=round(step_seconds * (progress.total_steps - progress.step)))
             parts.append(f"{left} left")
         return "  ".join(parts)
 
@@ -100,19 +99,20 @@ class Console(Callback):
         if not self._has_bar:
             return
         self._last_draw = time.monotonic()
-        count, status = f"{progress.step}/{progress.total_steps}", self._pace(progress, activity)
-        width = shutil.get_terminal_size().columns - 1  # a line that wraps cannot be erased
-        room = min(_WIDEST_BAR, width - len(count) - len(status) - 2)
+        count = f"{progress.step}/{progress.total_steps}"
+        status = self._format_speed(progress, activity)
+        width = shutil.get_terminal_size().columns - 1  # A line that wraps cannot be erased.
+        bar_width = min(_WIDEST_BAR, width - len(count) - len(status) - 2)
         canvas = rich.console.Console(width=width)
         line = Text.assemble((count, "bold"), " ")
-        if room >= _NARROWEST_BAR:
-            bar = ProgressBar(progress.total_steps, progress.step, room, complete_style="cyan")
+        if bar_width >= _NARROWEST_BAR:
+            bar = ProgressBar(progress.total_steps, progress.step, bar_width, complete_style="cyan")
             for part in canvas.render(bar):
                 line.append(part.text, part.style)
-            line.align("left", len(count) + room + 2)
+            line.align("left", len(count) + bar_width + 2)
         with canvas.capture() as drawn:
             canvas.print(line.append(status), end="", no_wrap=True, overflow="crop")
-        terminal.refer_to_hub(f"{self._health(progress)[:width]}\n{drawn.get()}")
+        terminal.refer_to_hub(f"{self._format_metrics(progress)[:width]}\n{drawn.get()}")
 
 
 class ExampleCounter:

@@ -1,4 +1,4 @@
-"""Optional looks inside a run: where its time goes, and how its weights and gradients spread."""
+"""Provides optional diagnostics: timers, peak memory, and weight and gradient histograms."""
 
 import math
 import time
@@ -23,7 +23,7 @@ _PARTS = ("data", "forward_backward", "optimizer", "evaluation", "saving")
 
 @dataclass
 class PhaseTimers(Callback):
-    """Adds to each log line the seconds spent on each part since the last. It must come first."""
+    """Adds the seconds spent on each part of a step to each log line. It must come first."""
 
     device: torch.device
     _seconds: Counter[str] = field(default_factory=Counter)
@@ -62,13 +62,13 @@ class PhaseTimers(Callback):
 
 @dataclass
 class PeakMemory(Callback):
-    """Adds to each log line the most that this rank has held so far: no other rank is asked."""
+    """Adds this rank's peak memory so far to each log line, without asking other ranks."""
 
     _bytes: int = 0
     _read_at: float = -math.inf
 
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
-        # A small module's step costs little more than a reading does.
+        # Limit the rate, because a reading costs nearly as much as a small module's step.
         if (now := time.monotonic()) - self._read_at >= _SECONDS_BETWEEN_READINGS:
             self._bytes, self._read_at = peak_memory()[0], now
         metrics["peak_memory_bytes"] = self._bytes
@@ -76,11 +76,11 @@ class PeakMemory(Callback):
 
 @dataclass
 class Histograms(Callback):
-    """For every rank, since reading a whole tensor is a collective."""
+    """Logs histograms. It must run on every rank, since gathering a tensor is a collective."""
 
     every: int
     names: Mapping[str, Sequence[str]]  # of each phase's trained parameters
-    path: Path | None  # on the rank that writes
+    path: Path | None  # None except on the rank that writes
     check_folder: Callable[[], None]
 
     def on_start(self, progress: Progress) -> None:
@@ -110,6 +110,6 @@ class EmptyCache(Callback):
 
 
 def _histogram(tensor: torch.Tensor) -> dict[str, Any]:
-    """Counts in equal bins from `min` to `max`, of the values that are finite."""
+    """Count the finite values in equal bins from `min` to `max`."""
     counts, edges = torch.histogram(tensor[tensor.isfinite()], _BINS)
     return {"min": edges[0].item(), "max": edges[-1].item(), "counts": counts.long().tolist()}

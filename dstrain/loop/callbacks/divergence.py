@@ -1,4 +1,4 @@
-"""Warning of a loss that climbs far above the lowest that it has been."""
+"""Warns when the loss climbs far above its lowest value so far."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Divergence(Callback):
 
     def on_step(self, progress: Progress) -> None:
         state, now = self._state, _Point(self.last_loss(), progress.step)
-        if not math.isfinite(now.loss):  # the engine skips such a step, and says so
+        if not math.isfinite(now.loss):  # The engine skips such a step, and says so.
             return
         state.count += 1
         state.average += (now.loss - state.average) / min(state.count, _STEPS_AVERAGED)

@@ -1,4 +1,4 @@
-"""A row of results for each epoch."""
+"""Keeps a table with one row of results for each epoch."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ _NOT_AVERAGED = (
 
 @dataclass
 class Epochs(Callback):
-    """Training figures are means over the epoch's examples. The rest is its last evaluation."""
+    """Records each epoch's training metrics, averaged over examples, and its last evaluation."""
 
     path: Path
     rows: list[Metrics] = field(default_factory=list)
@@ -45,13 +45,11 @@ class Epochs(Callback):
 
     def on_end(self, progress: Progress) -> None:
         if rows := self._with_current(progress):
-            if progress.stop_requested or progress.interruption:  # else the folder may be lost
+            if progress.stop_requested or progress.interruption:  # Else the folder may be gone.
                 self._write(rows)
             names = list(dict.fromkeys(name for row in rows for name in row))
-            say_table(
-                names,
-                [[f"{row[name]:.6g}" if name in row else "" for name in names] for row in rows],
-            )
+            cells = [[f"{row[name]:.6g}" if name in row else "" for name in names] for row in rows]
+            say_table(names, cells)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "path"}
@@ -66,7 +64,7 @@ class Epochs(Callback):
 
     def _write(self, rows: list[Metrics]) -> None:
         finite = [{key: x if math.isfinite(x) else None for key, x in row.items()} for row in rows]
-        with contextlib.suppress(OSError):  # a full disk is reported by the metrics file
+        with contextlib.suppress(OSError):  # MetricsFile reports a full disk.
             write_json(self.path, finite)
 
 

@@ -1,4 +1,4 @@
-"""The callbacks that write a run's JSON Lines logs: its metrics, its starts and its samples."""
+"""Writes a run's JSON Lines logs: its metrics, its starts and its samples."""
 
 import json
 import math
@@ -28,7 +28,7 @@ class MetricsFile(Callback):
         self._digest = xxhash.xxh3_64(forget_steps_after(progress.step, self.path).encode())
         if self._expected not in (None, self._digest.hexdigest()):
             notice(
-                f"{self.path} is not as the run wrote it, so its figures up to step "
+                f"{self.path} is not as the run wrote it, so its numbers up to step "
                 f"{progress.step} may be missing or wrong. Training does not depend on them."
             )
 
@@ -66,18 +66,17 @@ class Starts(Callback):
     def on_start(self, progress: Progress) -> None:
         forget_steps_after(progress.step, self.path)
         now = datetime.now().astimezone().isoformat(timespec="seconds")
-        line = {"step": progress.step, "time": now, "layout": self.layout}
-        append_if_possible(self.path, line)
+        append_if_possible(self.path, {"step": progress.step, "time": now, "layout": self.layout})
 
 
 @dataclass
 class Samples(Callback):
-    """For every rank, since generating is a collective."""
+    """Logs generated samples. It must run on every rank, since generating is a collective."""
 
     prompts: Sequence[str]
     references: Sequence[str]  # the answers that the rows give
     generate: Callable[[], Sequence[str]]
-    path: Path | None  # on the rank that writes
+    path: Path | None  # None except on the rank that writes
 
     def on_start(self, progress: Progress) -> None:
         if self.path:

@@ -1,4 +1,4 @@
-"""Reasons to leave a run before its end. Any one rank may notice, and the loop tells the others."""
+"""Detects reasons to leave a run early. Any rank may notice one, and the loop tells the others."""
 
 import signal
 import time
@@ -17,12 +17,12 @@ STOP_FILE = "STOP"
 
 @dataclass
 class Preemption(Callback):
-    stop_file: Path | None  # one rank watches it, to spare the file system
+    stop_file: Path | None  # Only one rank polls it, to spare the file system.
     deadline: float | None  # on time.monotonic()
     launcher: Launcher
     is_announced: Callable[[], bool] = lambda: False  # by a launcher that restarts the run itself
     check_folder: Callable[[], None] = lambda: None
-    _has_heard: bool = False
+    _is_warned: bool = False
     _signal: str | None = None
     _handlers: ExitStack = field(default_factory=ExitStack)
 
@@ -35,9 +35,9 @@ class Preemption(Callback):
         self._handlers.enter_context(handling_preemption(note))
 
     def on_step(self, progress: Progress) -> None:
-        if not self._has_heard and self.is_announced():
+        if not self._is_warned and self.is_announced():
             notice("a machine is about to be preempted, so the run saves now, and goes on")
-            self._has_heard = progress.save_requested = True
+            self._is_warned = progress.save_requested = True
         progress.interruption = progress.interruption or self._reason()
 
     def on_end(self, progress: Progress) -> None:
@@ -47,8 +47,8 @@ class Preemption(Callback):
         if self._signal:
             return self._signal
         if self.stop_file and self.stop_file.exists():
-            self.check_folder()  # else the file is meant for another run
-            self.stop_file.unlink(missing_ok=True)  # so that the same command resumes
+            self.check_folder()  # The file may be meant for another run.
+            self.stop_file.unlink(missing_ok=True)  # This lets the same command resume.
             return f"the file {self.stop_file}"
         if self.deadline is not None and time.monotonic() >= self.deadline:
             return "--max_time"
@@ -57,7 +57,7 @@ class Preemption(Callback):
 
 @dataclass
 class FolderGuard(Callback):
-    """It must come before every callback that writes."""
+    """Checks that the run still owns its folder. It must precede every callback that writes."""
 
     check: Callable[[], None]
 

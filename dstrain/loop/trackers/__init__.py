@@ -1,1 +1,1 @@
-"""Experiment trackers. Each is fed from the run's own files, so training never waits for one."""
+"""This package holds experiment trackers. They read the run's logs, so training never waits."""

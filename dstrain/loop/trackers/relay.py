@@ -1,4 +1,4 @@
-"""The thread that follows a run's files, and passes their new lines on to a tracker."""
+"""Tails a run's log files on a background thread, and passes new lines to a tracker."""
 
 import contextlib
 import json
@@ -21,37 +21,37 @@ from dstrain.core.logs.redaction import redacted
 from dstrain.core.protocols import Callback, Metrics, Progress
 
 SECONDS_TO_CLOSE = 60
-_SECONDS_TO_CLOSE_IN_A_HURRY = 10  # a launcher kills the ranks 30 s after its signal
+_SECONDS_TO_CLOSE_IN_A_HURRY = 10  # A launcher kills the ranks 30 s after its signal.
 _SECONDS_BETWEEN_READS = 1
 SAMPLE_COLUMNS = ("prompt", "prediction", "reference")
 
 
 class Tracker(Protocol):
-    """Its methods may fail or hang. All but `abandon` are called on the relay's thread."""
+    """A tracker's methods may fail or hang. All but `abandon` run on the relay's thread."""
 
     name: str
-    identity: dict[str, str]  # what lets a resume go on with the same run; it is checkpointed
+    identity: dict[str, str]  # It is checkpointed, so that a resume continues the same run.
 
     def open(self, step: int) -> None:
-        """Begin, or go on from this step."""
+        """Start the tracker's run, or resume it from this step."""
 
     def scalars(self, step: int, values: Metrics) -> None: ...
 
     def histograms(self, step: int, by_name: Mapping[str, Mapping[str, Any]]) -> None:
-        """Each has `min`, `max` and the `counts` of equal bins."""
+        """Log histograms, each with `min`, `max` and the `counts` of equal bins."""
 
     def samples(self, step: int, rows: Sequence[Sequence[str]]) -> None:
-        """Each row has the texts that SAMPLE_COLUMNS names."""
+        """Log generated samples, each a row of the texts that SAMPLE_COLUMNS names."""
 
     def close(self, has_failed: bool) -> None: ...
 
     def abandon(self) -> None:
-        """It has not closed in time, and must not keep the process from ending."""
+        """Give up after `close` timed out, so that the process can still exit."""
 
 
 @dataclass
 class Tail:
-    """A JSON Lines file that is being appended to."""
+    """Reads the new lines of a JSON Lines file that is being appended to."""
 
     path: Path
     _position: int = 0
@@ -67,22 +67,22 @@ class Tail:
 
 class Relay(Callback):
     def __init__(self, tracker: Tracker, files: Sequence[Path], seconds_to_open: float) -> None:
-        """The files are those of the metrics, the histograms and the samples."""
+        """Take the paths of the metrics, histograms and samples files, in that order."""
         self._tracker, self._seconds_to_open = tracker, seconds_to_open
         self._metrics, self._histograms, self._samples = map(Tail, files)
         self._thread = threading.Thread(target=self._run, name=tracker.name, daemon=True)
         self._opened, self._under_way, self._ended = (threading.Event() for _ in range(3))
         self._has_failed = self._is_abandoned = False
-        self._known_step = -1  # a tracker that joins late is given the run's past too
+        self._known_step = -1  # A tracker that joins late also gets the earlier steps.
         self._passed_step, self._last_worked = -1, -math.inf
 
     def on_start(self, progress: Progress) -> None:
         self._known_step = self._passed_step = min(progress.step, self._known_step)
         self._thread.start()
-        self._opened.wait(self._seconds_to_open)  # so that the user's callbacks find the run open
+        self._opened.wait(self._seconds_to_open)  # The user's callbacks expect an open run.
 
     def on_step(self, progress: Progress) -> None:
-        if not self._under_way.is_set():  # the files are by now rid of the steps taken again
+        if not self._under_way.is_set():  # By now a resume has dropped the steps that it repeats.
             self._under_way.set()
 
     def on_end(self, progress: Progress) -> None:
@@ -110,7 +110,7 @@ class Relay(Callback):
         self._tracker.identity.update(identity)
 
     def _run(self) -> None:
-        with self._forgiven():
+        with self._reporting_errors():
             self._tracker.open(max(0, self._known_step))
             self._last_worked = time.monotonic()
             self._opened.set()
@@ -121,7 +121,7 @@ class Relay(Callback):
                     self._pass_on()
                 self._last_worked = time.monotonic()
         self._opened.set()
-        with self._forgiven():
+        with self._reporting_errors():
             self._tracker.close(self._has_failed)
 
     def _pass_on(self) -> None:
@@ -140,7 +140,7 @@ class Relay(Callback):
             tracker.samples(step, redacted(rows))
 
     @contextlib.contextmanager
-    def _forgiven(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""Writes TensorBoard event files."""
 
 import html
 import json
@@ -10,8 +10,6 @@ import numpy as np
 
 from dstrain.core.protocols import Metrics
 from dstrain.loop.trackers.relay import SAMPLE_COLUMNS
-
-_SECONDS_BETWEEN_FLUSHES = 10
 
 
 class TensorBoard:
@@ -25,10 +23,8 @@ class TensorBoard:
     def open(self, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # What an earlier start logged beyond this step is hidden, so each step shows once.
-        self._writer = SummaryWriter(
-            str(self._folder), purge_step=step and step + 1, flush_secs=_SECONDS_BETWEEN_FLUSHES
-        )
+        # Purge what an earlier start logged beyond this step, so that each step shows once.
+        self._writer = SummaryWriter(str(self._folder), purge_step=step and step + 1, flush_secs=10)
         self._writer.add_text("config", _verbatim(json.dumps(self._config(), indent=2)), step)
 
     def scalars(self, step: int, values: Metrics) -> None:
@@ -59,9 +55,9 @@ class TensorBoard:
             self._writer.close()
 
     def abandon(self) -> None:
-        """Its writer is a daemon thread, which keeps nothing waiting."""
+        """Do nothing, since the writer is a daemon thread and cannot block the exit."""
 
 
 def _verbatim(text: str) -> str:
-    """TensorBoard reads text as Markdown."""
+    """Escape the text, which TensorBoard would otherwise render as Markdown."""
     return f"<pre>{html.escape(text, quote=False)}</pre>"

@@ -1,4 +1,4 @@
-"""Weights & Biases. An option wins over its WANDB_* variable, and that over the default."""
+"""Logs to Weights & Biases. Options override WANDB_* variables, which override the defaults."""
 
 import contextlib
 import netrc
@@ -24,9 +24,9 @@ from dstrain.core.protocols import Metrics
 from dstrain.loop.trackers.relay import SAMPLE_COLUMNS
 
 _ONLINE = ("online", "shared", "run")
-_PATIENCE = 30  # seconds for the server to answer, before the run goes offline
+_TIMEOUT = 30  # seconds for the server to answer, before the run goes offline
 _SERVICE = "wandb-core"
-_SECONDS_TO_FORGET = 2
+_TEARDOWN_SECONDS = 2
 _MOST_SAMPLE_ROWS = 1000
 
 
@@ -77,33 +77,35 @@ class Wandb:
             self._run.finish(exit_code=int(has_failed))
 
     def abandon(self) -> None:
-        """As Python exits, wandb would wait without limit for the service that it started."""
-        for child in () if self._is_the_users else psutil.Process().children():
+        """Kill wandb's service process, which wandb would wait for forever at exit."""
+        if self._is_the_users:
+            return
+        for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):
                 if child.name() == _SERVICE:
                     child.kill()
-                    forgetting = threading.Thread(target=_forget_the_service, daemon=True)
-                    forgetting.start()
-                    forgetting.join(_SECONDS_TO_FORGET)
+                    teardown = threading.Thread(target=_teardown, daemon=True)
+                    teardown.start()
+                    teardown.join(_TEARDOWN_SECONDS)
 
     def _start(self, step: int) -> Any:
         from wandb.sdk.wandb_setup import singleton
 
-        # Its variables and settings files. The public `wandb.setup` would start the service too.
+        # Read wandb's variables and settings files. `wandb.setup` would also start the service.
         given = singleton().settings
         self.identity["id"] = given.run_id or self.identity["id"]
         why = "logs"
         if given.mode not in _ONLINE:
             run = self._init(step, given, given.mode)
-        elif not _has_credentials(given):  # it would prompt, while the other ranks wait
+        elif not _has_credentials(given):  # wandb would prompt while the other ranks wait.
             run, why = self._init(step, given, "offline"), "has no credentials and logs"
         else:
             try:
                 run = self._init(step, given, given.mode)
-            except Exception as error:  # as on a cluster whose nodes have no way out
+            except Exception as error:  # The cluster's nodes may have no internet access.
                 why = f"cannot start online ({first_line(error)}) and logs"
                 run = self._init(step, given, "offline")
-        if run.offline:  # each resume adds a folder
+        if run.offline:  # Each resume adds a folder.
             folders = f"{shlex.quote(str(Path(run.dir).parents[1]))}/offline-run-*-{run.id}"
             notice(f"wandb {why} offline; upload with `wandb sync {folders}`")
         elif not run.disabled:
@@ -124,9 +126,9 @@ class Wandb:
         settings = wandb.Settings(
             console="off",
             quiet=True,
-            init_timeout=given.init_timeout if "WANDB_INIT_TIMEOUT" in os.environ else _PATIENCE,
+            init_timeout=given.init_timeout if "WANDB_INIT_TIMEOUT" in os.environ else _TIMEOUT,
             git_remote_url=redact(given.git_remote_url or _git_remote()) or None,
-            # Its record of the machine quotes the command line.
+            # wandb's metadata quotes the command line, which may hold a secret.
             x_disable_meta=given.x_disable_meta or redact(command_line) != command_line,
         )
         return wandb.init(
@@ -140,8 +142,8 @@ class Wandb:
         )
 
 
-def _forget_the_service() -> None:
-    """Or else the next run, and the exit, would fail on the broken connection."""
+def _teardown() -> None:
+    """Reset wandb, or the next run and the exit would fail on the broken connection."""
     import wandb
 
     with contextlib.suppress(Exception):
@@ -151,7 +153,7 @@ def _forget_the_service() -> None:
 def _has_credentials(given: Any) -> bool:
     if given.api_key or given.identity_token_file:
         return True
-    try:  # by its path, as wandb does, since Python would refuse a file that others may read
+    try:  # Pass the path, as wandb does, or Python refuses a file that others may read.
         file = os.environ.get("NETRC") or Path.home() / ".netrc"
         return urlparse(given.base_url).netloc in netrc.netrc(file).hosts
     except (OSError, netrc.NetrcParseError):
@@ -159,7 +161,7 @@ def _has_credentials(given: Any) -> bool:
 
 
 def _git_remote() -> str:
-    """wandb records it, and leaves in a token that stands where the user's name would."""
+    """Return the remote's URL for redaction, as wandb keeps a token given as the user name."""
     command = ["git", "config", "--get", "remote.origin.url"]
     try:
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()

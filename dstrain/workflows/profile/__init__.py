@@ -1,1 +1,1 @@
-"""`dstrain.profile`: where the time and the memory of a step go."""
+"""This package implements `dstrain.profile`, which shows where a step's time and memory go."""

@@ -1,4 +1,4 @@
-"""What a profile found."""
+"""Defines the result of `dstrain.profile`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,32 +9,32 @@ from dstrain.workflows.profile.timeline import PARTS
 
 @dataclass(frozen=True)
 class Profile:
-    """Its figures are for one step, and the same on every rank."""
+    """Holds the measurements of one step. Speed and peak memory are measured without tracing."""
 
     step_seconds: float
-    """Without tracing, as are the next three."""
     tokens_per_second: float
     utilisation: float
-    """0 if the model's operations cannot be counted."""
+    """This is the MFU, or 0 if the model's FLOPs cannot be counted."""
     peak_bytes: int
-    """On the rank that needs most."""
+    """This is the highest peak memory of any rank."""
     total_steps: int
-    """That the whole run would take."""
+    """The full run would take this many steps."""
     micro_batches: float
     ranks: list[dict[str, float]]
-    """For each rank, the seconds of each part of a traced step."""
+    """Each rank's entry gives the seconds of each part of a traced step."""
     seconds_between_operators: float
-    """Of the forward and backward passes. On rank 0, as are the operators."""
+    """Rank 0 runs no operator for this long during the forward and backward passes."""
     operators: list[Operator]
+    """These are rank 0's operators, slowest first."""
     trace: Path
     advice: tuple[str, ...] = ()
 
     @property
     def seconds(self) -> dict[str, float]:
-        """Each part's mean over the ranks."""
+        """Return the seconds of each part of a step, averaged over the ranks."""
         return {part: sum(own[part] for own in self.ranks) / len(self.ranks) for part in PARTS}
 
     @property
     def shares(self) -> dict[str, float]:
-        whole = sum(self.seconds.values())
-        return {part: seconds / whole for part, seconds in self.seconds.items()}
+        total = sum(self.seconds.values())
+        return {part: seconds / total for part, seconds in self.seconds.items()}

@@ -1,4 +1,4 @@
-"""What each operator of a trace costs in time and in memory, apart from those that it calls."""
+"""Computes each operator's self time and memory from a trace, excluding the operators it calls."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -9,35 +9,31 @@ from dstrain.workflows.profile.timeline import ON_DEVICE, Event, is_collective
 
 MEMORY = "[memory]"
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1}
-# These allocate on behalf of their caller, which is the name that tells something.
+# These allocate on behalf of their caller, so the memory is attributed to the caller.
 _ALLOCATORS = ("aten::empty", "aten::new_empty", "aten::resize_")
 _UNNAMED = "(outside any operator)"
 
 
 @dataclass(frozen=True)
 class Operator:
-    """Its figures are for one step."""
+    """Holds one operator's cost in one step."""
 
     name: str
     calls: float
     seconds: float
     allocated_bytes: int
-    bytes_at_peak: int  # of what it allocated, what was still held when the step held most
+    bytes_at_peak: int  # how much of its allocations was still live at the step's peak
 
 
 def allocations(events: Sequence[Event], device_type: str) -> list[Event]:
-    """And releases, in the order in which they happened."""
-    own = (
-        event
-        for event in events
-        if event.get("name") == MEMORY
-        if event["args"]["Device Type"] == _DEVICE_TYPES[device_type]
-    )
+    """Return the device's allocation and free events in time order."""
+    changes = (event for event in events if event.get("name") == MEMORY)
+    own = (event for event in changes if event["args"]["Device Type"] == _DEVICE_TYPES[device_type])
     return sorted(own, key=lambda event: event["ts"])
 
 
 def operators(events: Sequence[Event], device_type: str, steps: int) -> list[Operator]:
-    """The slowest first."""
+    """Return each operator's cost per step, slowest first."""
     calls = [event for event in events if event.get("cat") == "cpu_op"]
     changes = allocations(events, device_type)
     microseconds, owners = _unnest(calls, changes)
@@ -45,22 +41,17 @@ def operators(events: Sequence[Event], device_type: str, steps: int) -> list[Ope
         microseconds = _kernel_times(events, calls)
     allocated, held = _memory(changes, owners)
     counts = Counter(call["name"] for call in calls)
+    seconds = defaultdict(float, {name: us / steps / 1e6 for name, us in microseconds.items()})
     found = [
-        Operator(
-            name,
-            counts[name] / steps,
-            microseconds.get(name, 0.0) / steps / 1e6,
-            allocated[name] // steps,
-            held[name],
-        )
+        Operator(name, counts[name] / steps, seconds[name], allocated[name] // steps, held[name])
         for name in sorted({*counts, *microseconds, *allocated})
-        if not name.startswith("c10d::")  # communication has its own figure
+        if not name.startswith("c10d::")  # Communication is reported separately.
     ]
     return sorted(found, key=lambda operator: -operator.seconds)
 
 
 def _unnest(calls: list[Event], changes: list[Event]) -> tuple[dict[str, float], dict[int, str]]:
-    """Each name's own time, and by the id of each allocation, the operator that asked for it."""
+    """Return each operator's self time, and the operator behind each allocation, by its id."""
     own: dict[str, float] = defaultdict(float)
     owners: dict[int, str] = {}
     stacks: dict[object, list[Event]] = defaultdict(list)
@@ -80,7 +71,7 @@ def _unnest(calls: list[Event], changes: list[Event]) -> tuple[dict[str, float],
 
 
 def _kernel_times(events: Sequence[Event], calls: list[Event]) -> dict[str, float]:
-    """By the operator that launched them; a kernel that none launched goes by its own name."""
+    """Return kernel time by launching operator, or by the kernel's name if it has none."""
     launchers = {call["args"].get("External id"): call["name"] for call in calls}
     launchers.pop(None, None)
     times: dict[str, float] = defaultdict(float)
@@ -104,6 +95,7 @@ def _memory(changes: list[Event], owners: dict[int, str]) -> tuple[Counter[str],
             live[address] = change
         else:
             live.pop(address, None)
-        for block in live.values() if index == peak else ():
-            held[owners[id(block)]] += block["args"]["Bytes"]
+        if index == peak:
+            for block in live.values():
+                held[owners[id(block)]] += block["args"]["Bytes"]
     return allocated, held

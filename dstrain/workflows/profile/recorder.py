@@ -1,4 +1,4 @@
-"""Timing a loop's steps, and tracing its last ones with each part of a step marked."""
+"""Times a loop's steps, and traces the last ones with each part of a step marked."""
 
 import contextlib
 import json
@@ -17,16 +17,16 @@ from dstrain.core.distributed.hardware import peak_memory
 from dstrain.core.protocols import Callback, Metrics, Progress
 from dstrain.workflows.profile.timeline import MARK, Event
 
-WARM_UP_STEPS = 1  # which allocates the optimizer's state, compiles, and shows ZeRO-3 its order
-_CHATTER = re.compile(rb"profiler_st(art|op)$|allocated before the profiling started")
+WARM_UP_STEPS = 1  # It allocates optimizer state, compiles, and records ZeRO-3's module order.
+_PROFILER_NOISE = re.compile(rb"profiler_st(art|op)$|allocated before the profiling started")
 _STDERR = 2
 
 
 @dataclass
 class Recorder(Callback):
-    """Tracing slows a step down, so speed and memory are measured on the steps before it."""
+    """Times `steps` steps and then traces as many, because tracing slows a step down."""
 
-    steps: int  # this many are timed, and then as many traced
+    steps: int
     device: torch.device
     lines: list[Metrics] = field(default_factory=list)  # of the warm-up and the timed steps
     peak_bytes: int = 0
@@ -52,7 +52,7 @@ class Recorder(Callback):
         self._tracing.close()
 
     def events(self) -> list[Event]:
-        """The trace, in Chrome's format. torch's own event objects take minutes to build."""
+        """Return the trace in Chrome's format, as torch's own events take minutes to build."""
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "trace.json")
             self._profiler.export_chrome_trace(str(file))
@@ -62,10 +62,10 @@ class Recorder(Callback):
         self.peak_bytes, _ = peak_memory()
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (self.device.type == "cuda")
         profiler = torch.profiler.profile(activities=activities, profile_memory=True)
-        self._tracing.enter_context(_without_chatter())
+        self._tracing.enter_context(_filtered_stderr())
         self._profiler = self._tracing.enter_context(profiler)
         if torch.distributed.get_world_size() > 1:
-            torch.distributed.barrier()  # a profiler that starts late is not an idle rank
+            torch.distributed.barrier()  # Else a late profiler start would count as idle time.
         self._tracing.enter_context(self.span("steps"))
 
     @contextlib.contextmanager
@@ -79,8 +79,8 @@ class Recorder(Callback):
 
 
 @contextlib.contextmanager
-def _without_chatter() -> Iterator[None]:
-    """The profiler's C++ side writes to stderr. What else is written there follows afterwards."""
+def _filtered_stderr() -> Iterator[None]:
+    """Hold back stderr, then write it out without the lines from the profiler's C++ side."""
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb") as stderr:
         os.dup2(held.fileno(), _STDERR)
         try:
@@ -88,4 +88,4 @@ def _without_chatter() -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), _STDERR)
             held.seek(0)
-            stderr.writelines(line for line in held if not _CHATTER.search(line))
+            stderr.writelines(line for line in held if not _PROFILER_NOISE.search(line))

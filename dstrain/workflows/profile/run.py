@@ -1,4 +1,4 @@
-"""Taking the steps of a profile, and working out its figures."""
+"""Runs the steps of a profile, and computes its measurements."""
 
 import os
 import statistics
@@ -28,10 +28,22 @@ def profile(
     trace: str | os.PathLike[str] = "dstrain-trace.json",
     **options: Any,
 ) -> Profile:
-    """Time `steps` steps of a run after one to warm up, trace as many more, and keep no model.
+    """Time and trace a few steps of a run, and return where their time and memory go.
 
-    Takes the options of `train`. Under a launcher, call it on every rank. `trace` is the file
-    for Perfetto, compressed if its name ends in .gz.
+    It saves no model, and leaves `output_dir` alone. Under a launcher, call it on every rank.
+
+    Args:
+        config: The path of a run file, or a RunConfig.
+        steps: How many steps to time after one warm-up step. As many more are then traced.
+        trace: The trace file to write for Perfetto. It is compressed if its name ends in .gz.
+        **options: Options of RunConfig, which win over `config`.
+
+    Raises:
+        UserError: If the input is wrong. The message names the cause and the fix.
+
+    Example:
+        >>> found = dstrain.profile("run.yaml", steps=3)
+        >>> found.tokens_per_second, found.advice
     """
     given, file = as_config(config, options), Path(trace)
     if steps < 1:
@@ -44,11 +56,11 @@ def profile(
             work = short.workload()
             say(f"Profile    {WARM_UP_STEPS} step to warm up, {steps} timed, {steps} traced")
             short.run(work, [recorder], span=recorder.span)
-            found = _figures(recorder, plan.total_steps, file, ranks)
+            found = _measurements(recorder, plan.total_steps, file, ranks)
     return replace(found, advice=advise(found, plan, dry_run.inputs.machine))
 
 
-def _figures(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> Profile:
+def _measurements(recorder: Recorder, total_steps: int, file: Path, ranks: Ranks) -> Profile:
     steps, timed = recorder.steps, recorder.lines[WARM_UP_STEPS:]
     with ranks.sync_errors():
         events = recorder.events()

@@ -1,4 +1,4 @@
-"""The flags that a profile's figures speak for."""
+"""Turns a profile's measurements into advice on which flags to try."""
 
 import re
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def _for_idling(profile: Profile, plan: Plan) -> str:
     slowest = min(range(len(profile.ranks)), key=lambda rank: profile.ranks[rank]["idle"])
     return (
         f"Rank {slowest} waits least. If it does so in every profile, its device is slow or "
-        f"shared. If not, long examples are dealt unevenly: lower --max_length, or give "
+        f"shared. If not, long examples are spread unevenly: lower --max_length, or give "
         f"{_LARGER_STEP}."
     )
 
@@ -69,7 +69,7 @@ def _for_optimizer(plan: Plan) -> str:
     if plan.sharding.stage and plan.options.torch_optimizer:
         return "Without --torch_optimizer it would use a fused kernel."
     if not plan.sharding.stage and plan.mesh.data.size > 1:
-        return "Every rank repeats the whole update; --ds_config zero1 would share it out."
+        return "Every rank repeats the full update; --ds_config zero1 would shard it."
     return f"Its cost is the same for any batch, so it would be less with {_LARGER_STEP}."
 
 
@@ -109,7 +109,7 @@ def _on_memory(profile: Profile, plan: Plan, machine: Machine) -> Iterator[str]:
     elif plan.options.gradient_checkpointing is True or plan.options.gradient_checkpointing_layers:
         yield (
             f"The backward pass repeats up to {profile.shares['forward']:.0%} of a step, while the "
-            f"peak is {used:.0%} of a rank's memory. --gradient_checkpointing auto recomputes "
+            f"peak is {used:.0%} of a rank's memory. --gradient_checkpointing auto checkpoints "
             "only as many layers as memory demands."
         )
 

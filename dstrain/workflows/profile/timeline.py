@@ -1,4 +1,4 @@
-"""Dividing one rank's traced time among the parts of a step.
+"""Divides one rank's traced time among the parts of a step.
 
 A collective costs time only while nothing is computed beside it. It ends on all ranks together,
 so the rank on which it was shortest came last, and the others were idle for the difference.
@@ -14,7 +14,7 @@ MARK = "dstrain: "
 PARTS = ("data", "forward", "backward", "communication", "optimizer", "idle", "other")
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _MARKED = ("data", "forward", "backward", "optimizer")
-_OPEN_UNTIL_AWAITED = ("gloo:send", "gloo:recv")  # done or not; the wait has a mark of its own
+_OPEN_UNTIL_AWAITED = ("gloo:send", "gloo:recv")  # Their wait is recorded separately.
 
 
 def is_collective(event: Event) -> bool:
@@ -41,7 +41,7 @@ class Timeline:
             elif name.startswith("aten::"):
                 on_host.append(span)
         self._computing = _union(on_device or on_host)
-        (self._whole,) = self._marks["steps"]
+        (self._traced,) = self._marks["steps"]
         for spans in self._collectives.values():
             spans.sort()
 
@@ -50,12 +50,10 @@ class Timeline:
         return len(self._marks["forward"])
 
     def collective_lengths(self) -> dict[str, list[float]]:
-        return {
-            name: [end - start for start, end in spans] for name, spans in self._collectives.items()
-        }
+        return {name: [b - a for a, b in spans] for name, spans in self._collectives.items()}
 
     def seconds(self, lengths_by_rank: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, float]:
-        """By part, given every rank's `collective_lengths`. They add up to the traced time."""
+        """Split the traced time into parts, given every rank's `collective_lengths`."""
         waits = []
         for name, spans in self._collectives.items():
             lengths = [theirs.get(name, ()) for theirs in lengths_by_rank]
@@ -66,18 +64,17 @@ class Timeline:
         parts = {part: _length(_without(_union(self._marks[part]), exposed)) for part in _MARKED}
         parts["idle"] = _length(self._stalls(waits))
         parts["communication"] = _length(exposed) - parts["idle"]
-        parts["other"] = _length([self._whole]) - sum(parts.values())
+        parts["other"] = _length([self._traced]) - sum(parts.values())
         return {part: max(0.0, parts[part]) / 1e6 for part in PARTS}
 
     def seconds_between_operators(self) -> float:
-        """In the forward and backward passes: Python, hooks, and a GPU left without work."""
+        """Return the forward and backward time in which no operator or collective runs."""
         busy = _union(self._computing + [s for spans in self._collectives.values() for s in spans])
-        return (
-            _length(_without(_union(self._marks["forward"] + self._marks["backward"]), busy)) / 1e6
-        )
+        passes = _union(self._marks["forward"] + self._marks["backward"])
+        return _length(_without(passes, busy)) / 1e6
 
     def _stalls(self, spans: Iterable[Span]) -> list[Span]:
-        first, last = self._whole
+        first, last = self._traced
         within = _union((max(start, first), min(end, last)) for start, end in spans)
         return _without(within, self._computing)
 
@@ -93,7 +90,7 @@ def _union(spans: Iterable[Span]) -> list[Span]:
 
 
 def _without(spans: Sequence[Span], holes: Sequence[Span]) -> list[Span]:
-    """Both are sorted and free of overlaps."""
+    """Subtract `holes` from `spans`. Both must be sorted and free of overlaps."""
     left, first = [], 0
     for start, end in spans:
         while first < len(holes) and holes[first][1] <= start:
@@ -101,7 +98,7 @@ def _without(spans: Sequence[Span], holes: Sequence[Span]) -> list[Span]:
         while first < len(holes) and holes[first][0] < end:
             left.append((start, holes[first][0]))
             start = holes[first][1]
-            if start > end:  # this hole may reach into the next span too
+            if start > end:  # This hole may reach into the next span too.
                 break
             first += 1
         left.append((start, end))

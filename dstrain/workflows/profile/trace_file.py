@@ -1,4 +1,4 @@
-"""The ranks' traces as one file for Perfetto, each rank a process with a curve of its memory."""
+"""Merges the ranks' traces into one Perfetto file, with a process and memory curve per rank."""
 
 import gzip
 import itertools
@@ -12,16 +12,16 @@ from dstrain.core.errors import UserError
 from dstrain.workflows.profile.operators import MEMORY, allocations
 from dstrain.workflows.profile.timeline import Event
 
-MOST_RANKS = 8  # Perfetto runs in a browser's memory
+MOST_RANKS = 8  # Perfetto must fit the trace in a browser's memory.
 _OPENING = b'{"traceEvents": [\n'
 _CURVE_LEVELS = 200
 _PROCESSES_PER_RANK = 100
 
 
 def check_writable(path: Path) -> None:
-    """Known before the model loads. Only an earlier trace is ever overwritten."""
-    home = next(filter(Path.exists, path.resolve().parents))
-    if path.is_dir() or not home.is_dir() or not os.access(home, os.W_OK):
+    """Refuse a path that cannot be written, or that holds anything but an earlier trace."""
+    parent = next(filter(Path.exists, path.resolve().parents))
+    if path.is_dir() or not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UserError(f"cannot write a trace to {path}\nGive --trace the name of a new file.")
     if path.is_file() and path.stat().st_size and not _is_trace(path):
         raise UserError(f"{path} exists, and is not a trace\nGive --trace another name.")
@@ -56,7 +56,7 @@ def _is_trace(path: Path) -> bool:
 
 
 def _of_rank(events: Sequence[Event], ranks: Ranks) -> Iterator[Event]:
-    """Process and flow ids are renumbered, since those of two machines may be the same."""
+    """Yield this rank's events, with process and flow ids made unique across machines."""
     host, first = os.getpid(), (ranks.rank + 1) * _PROCESSES_PER_RANK
     processes = {host: first}
     for event in events:

@@ -1,1 +1,1 @@
-"""`dstrain report`: runs as one HTML page. Nothing here imports torch."""
+"""This package implements `dstrain report`, an HTML page of runs. It never imports torch."""

@@ -1,4 +1,4 @@
-"""The geometry of a chart, worked out here so that the page draws without a script."""
+"""Computes the geometry of the charts, so that the page draws them without JavaScript."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,14 +20,14 @@ class Curve(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """A curve as it is drawn."""
+    """Holds a curve in SVG coordinates."""
 
     run: int
     line: str
     band: str  # the extremes of the points that the line averages, so that no spike is lost
     dots: list[Point]
-    resumes: list[tuple[float, float]]  # each one's place, and its step
-    readings: list[tuple[float, float, str, str]]  # for the pointer: x, y, steps and value
+    resumes: list[tuple[float, float]]  # each resume's x coordinate and step
+    readings: list[tuple[float, float, str, str]]  # for the tooltip: x, y, steps and value
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def draw(
 
 
 def short(value: float) -> str:
-    """Four figures at most."""
+    """Format a number with at most four significant digits."""
     if not 1e-3 <= abs(value) < 1e15 and value:
         mantissa, exponent = f"{value:.2e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
@@ -106,11 +106,11 @@ def _trace(curve: Curve, x: Axis, y: Axis) -> Trace:
     readings, tops, bottoms = [], [], []
     for group in _groups(curve.points, x):
         first, last, values = group[0][0], group[-1][0], [value for _, value in group]
-        place, mean = x((first + last) / 2), sum(value / len(values) for value in values)
+        centre, mean = x((first + last) / 2), sum(value / len(values) for value in values)
         steps = f"{first:,.0f}" if first == last else f"{first:,.0f} to {last:,.0f}"
-        readings.append((place, y(mean), steps, short(mean)))
-        tops.append((place, y(max(values))))
-        bottoms.append((place, y(min(values))))
+        readings.append((centre, y(mean), steps, short(mean)))
+        tops.append((centre, y(max(values))))
+        bottoms.append((centre, y(min(values))))
     middles = [reading[:2] for reading in readings]
     return Trace(
         run=curve.run,
@@ -123,7 +123,7 @@ def _trace(curve: Curve, x: Axis, y: Axis) -> Trace:
 
 
 def _groups(points: Sequence[Point], x: Axis) -> Iterator[Sequence[Point]]:
-    """Neighbours that are too close to be told apart."""
+    """Group neighbouring points that are too close to tell apart on screen."""
     span = x(points[-1][0]) - x(points[0][0]) if points else 0
     size = max(1, math.ceil(len(points) / (1 + span / _PIXELS_A_POINT)))
     return (points[start : start + size] for start in range(0, len(points), size))

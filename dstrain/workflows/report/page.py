@@ -1,4 +1,4 @@
-"""What the page shows of the runs: a row for each, the charts, and the options."""
+"""Renders the report page: a summary row for each run, the charts, and the options."""
 
 import json
 import statistics
@@ -13,7 +13,7 @@ from dstrain.workflows.report.charts import Chart, Curve, draw, short
 from dstrain.workflows.report.run_data import Run, is_number
 
 _MEMORY = "peak_memory_bytes"
-# In the page's order: a title, a unit, and what a value is multiplied by to be in it.
+# Each metric's title, unit and scale factor, in the page's order.
 _KNOWN = {
     "loss": ("Training loss", "", 1.0),
     "eval_loss": ("Evaluation loss", "", 1.0),
@@ -23,7 +23,7 @@ _KNOWN = {
     "tokens_per_second": ("Throughput", "tokens a second", 1.0),
     "examples_per_second": ("Throughput", "examples a second", 1.0),
     _MEMORY: ("Peak memory", "GiB on rank 0", 2.0**-30),
-    "utilisation": ("Utilisation", "%", 100.0),
+    "utilisation": ("Model FLOPs utilisation (MFU)", "%", 100.0),
     "model_flops_per_second": ("Model FLOPs", "a second", 1.0),
 }
 _NOT_PLOTTED = ("epoch", "num_tokens", "num_examples")
@@ -52,9 +52,8 @@ def _row(run: Run) -> dict[str, Any]:
         points = run.finite(metric)
         return short(points[-1][1] * factor) if points else ""
 
-    total, unit = run.record.get("total_steps"), "tokens"
-    if "examples_per_second" in run.series:
-        unit = "examples"
+    total = run.record.get("total_steps")
+    unit = "examples" if "examples_per_second" in run.series else "tokens"
     speeds = [value for _, value in run.finite(f"{unit}_per_second")]
     evaluated = list(filter(_is_evaluation_loss, run.series))
     peak = max((value for _, value in run.finite(_MEMORY)), default=None)
@@ -64,7 +63,7 @@ def _row(run: Run) -> dict[str, Any]:
         "status": run.record.get("status"),
         "steps": f"{run.step:,} of {total:,}" if is_number(total) else f"{run.step:,}",
         "percent": min(100, round(100 * run.step / total)) if total and is_number(total) else 0,
-        "figures": [
+        "metrics": [
             last("loss"),
             last(min(evaluated, key=len)) if evaluated else "",
             f"{statistics.median(speeds):,.0f} {unit}/s" if speeds else "",
@@ -78,7 +77,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart]:
     evaluations = sorted(filter(_is_evaluation_loss, found))
     order = dict.fromkeys(["loss", "eval_loss", *evaluations, *_KNOWN, *sorted(found)])
     last_step = max(run.step for run in runs)
-    for place, metric in enumerate(metric for metric in order if metric in found):
+    for index, metric in enumerate(metric for metric in order if metric in found):
         title, unit, factor = _KNOWN.get(metric, (metric, "", 1.0))
         curves, lost = [], 0
         for number, run in enumerate(runs):
@@ -87,7 +86,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart]:
             if points:
                 curves.append(Curve(number, points, [start["step"] for start in run.resumes]))
         note = ", ".join(filter(None, [unit, f"{lost:,} not finite" if lost else ""]))
-        yield draw(metric, title, note, curves, last_step, _LARGE if place < 2 else _SMALL)
+        yield draw(metric, title, note, curves, last_step, _LARGE if index < 2 else _SMALL)
 
 
 def _is_evaluation_loss(metric: str) -> bool:
@@ -96,21 +95,21 @@ def _is_evaluation_loss(metric: str) -> bool:
 
 def _differing(runs: Sequence[Run]) -> dict[str, list[str]]:
     defaults, settings = RunConfig().as_json(), []
-    for run in runs:  # an option that came after a run is at its default there
+    for run in runs:  # An option that is newer than a run counts as its default.
         options = defaults | run.options if run.options else {}
         facts = {name: run.record.get(name) for name in ("world_size", "data_fingerprint")}
         settings.append(options | facts | dict(_leaves({"version": run.record.get("versions")})))
-    if all(run.ds_config for run in runs):  # else `ds_config` and `backend` say it all
+    if all(run.ds_config for run in runs):  # Otherwise `ds_config` and `backend` say it all.
         for run, own in zip(runs, settings, strict=True):
             own.update(_leaves({"ds_config": run.ds_config}))
     names = dict.fromkeys(name for own in settings for name in own if name not in _NOT_COMPARED)
-    table = {name: [_spelt(own.get(name)) for own in settings] for name in names}
+    table = {name: [_as_text(own.get(name)) for own in settings] for name in names}
     return {name: values for name, values in table.items() if len(set(values)) > 1}
 
 
 def _not_default(run: Run) -> dict[str, list[str]]:
     defaults = RunConfig().as_json()
-    return {name: [_spelt(x)] for name, x in run.options.items() if x != defaults.get(name)}
+    return {name: [_as_text(x)] for name, x in run.options.items() if x != defaults.get(name)}
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -121,7 +120,7 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
-def _spelt(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if value is None or value in ([], {}):
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Reading a run's files as they stand, while it may still be writing them."""
+"""Reads a run's files for the report, while the run may still be writing them."""
 
 import json
 import math
@@ -55,16 +55,16 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     folders = {folder.resolve(): folder for path in paths for folder in _run_folders(path)}
     runs = list(map(_read_run, folders.values()))
     uses = Counter(run.name for run in runs)
-    return [replace(run, name=_told_apart(run)) if uses[run.name] > 1 else run for run in runs]
+    return [replace(run, name=_unique_name(run)) if uses[run.name] > 1 else run for run in runs]
 
 
-def _told_apart(run: Run) -> str:
+def _unique_name(run: Run) -> str:
     name, folder = run.options.get("run_name"), redacted(str(run.folder))
     return f"{name} ({folder})" if name else str(folder)
 
 
 def _run_folders(path: Path) -> list[Path]:
-    """A run's folder, a file in it, or a folder of runs."""
+    """Return the runs that a path means: a run's folder, a file in it, or a folder of runs."""
     if not path.exists():
         raise UserError(f"{path} does not exist\nGive the --output_dir of a run.")
     if path.name in (RECORD, METRICS) and path.is_file():
@@ -85,15 +85,15 @@ def _read_run(folder: Path) -> Run:
         for metric, value in line.items():
             if value is None or isinstance(value, float) or is_number(value):
                 series[metric][step] = float(value) if is_number(value) else math.nan
-    tell_of_altered_logs(folder, read_record(folder))
-    if (folder / RECORD).exists() and not read_record(folder):
+    tell_of_altered_logs(folder, record := read_record(folder))
+    if (folder / RECORD).exists() and not record:
         notice(f"{folder / RECORD} is damaged or not dstrain's, so its options may be wrong")
     samples = list(_read_lines(folder / SAMPLES))
     run = Run(
         name=redacted(folder.resolve().name),
         folder=folder,
-        record=redacted(_read_object(folder / RECORD)),
-        ds_config=redacted(_read_object(folder / DS_CONFIG)),
+        record=redacted(_parsed(_read_text(folder / RECORD))),
+        ds_config=redacted(_parsed(_read_text(folder / DS_CONFIG))),
         series=dict(series),
         starts=list(_read_lines(folder / STARTS)),
         samples=redacted([line for line in samples if line["step"] == samples[-1]["step"]]),
@@ -102,7 +102,7 @@ def _read_run(folder: Path) -> Run:
 
 
 def is_number(value: Any) -> bool:
-    """One that is finite, with room to spare for an axis around it."""
+    """Return whether a value is a finite number, small enough to draw an axis around."""
     return type(value) in (int, float) and abs(value) < sys.float_info.max / 100
 
 
@@ -111,14 +111,10 @@ def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
     for number, text in enumerate(texts, start=1):
         if is_number((line := _parsed(text)).get("step")):
             yield line
-        elif text.strip() and number < len(texts):  # the last may be half written
+        elif text.strip() and number < len(texts):  # The last line may be half written.
             damaged += 1
     if damaged:
         notice(f"{damaged} damaged line(s) of {path} are left out")
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    return _parsed(_read_text(path))
 
 
 def _parsed(text: str) -> dict[str, Any]:

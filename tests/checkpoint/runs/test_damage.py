@@ -101,13 +101,13 @@ def test_a_random_seed_outlives_the_record(train, job, tmp_path):
 
 
 @pytest.mark.parametrize("steps", [5, 6])
-def test_an_altered_figure_is_noticed(train, finished, steps):
+def test_an_altered_metric_is_noticed(train, finished, steps):
     file = finished["output_dir"] / "metrics.jsonl"
     train(DDP1, finished)
     assert "metrics.jsonl" not in train.output
     file.write_text(file.read_text().replace('"loss": 4', '"loss": 1', 1))
     train(DDP1, finished, max_steps=steps)
-    assert re.search(r"metrics\.jsonl .* figures .*may be missing or wrong", train.output)
+    assert re.search(r"metrics\.jsonl .* numbers .*may be missing or wrong", train.output)
 
 
 def test_a_pointer_is_not_believed_over_the_checkpoints(finished, capsys):

@@ -14,8 +14,8 @@ from tests.rig.runs import DDP1, DDP2, metrics, stop_after
 
 LINE = {"loss": 1.25, "tokens_per_second": 4321, "utilisation": 0.414, "peak_memory_bytes": 2**31}
 LINE |= {"mean_token_accuracy": 0.625, "grad_norm": 3.14159, "learning_rate": 2e-5}
-HEALTH = "loss 1.2500  token accuracy 62.5%  grad norm 3.14  lr 2e-05  epoch 0.25"
-PACE = "4,321 tokens/s  41% util  2.0 GiB  0:00:00 left"
+METRICS = "loss 1.2500  token accuracy 62.5%  grad norm 3.14  lr 2e-05  epoch 0.25"
+SPEED = "4,321 tokens/s  41% MFU  2.0 GiB  0:00:00 left"
 
 
 @pytest.fixture(autouse=True)
@@ -68,8 +68,8 @@ def test_one_bar_stays_below_all_other_text(monkeypatch):
         *above, health, bar = terminal.screen()
         console.on_end(progress)
     assert above == ["the user's [bold]print", "notice: " + "x" * 200]
-    assert health == HEALTH
-    assert re.fullmatch(f"2/8 \\S+ +{PACE}", bar)
+    assert health == METRICS
+    assert re.fullmatch(f"2/8 \\S+ +{SPEED}", bar)
     assert len(bar) < 80
     assert terminal.screen() == [*above, ""]
 
@@ -79,12 +79,12 @@ def test_the_bar_never_wraps(monkeypatch):
     console, progress = two_steps_of_eight()
     shown = terminal.screen()
     console.on_end(progress)
-    assert shown == [HEALTH[:29], f"2/8 {PACE}"[:29]]
+    assert shown == [METRICS[:29], f"2/8 {SPEED}"[:29]]
 
 
 def test_plain_lines_off_a_terminal(capsys):
     two_steps_of_eight()
-    assert capsys.readouterr().out == f"step 2/8  {HEALTH}  {PACE}\n"
+    assert capsys.readouterr().out == f"step 2/8  {METRICS}  {SPEED}\n"
 
 
 def test_the_banner_the_summary_and_a_log_for_each_rank(train, job, tmp_path):

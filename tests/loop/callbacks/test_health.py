@@ -100,8 +100,8 @@ def test_the_summary_says_how_to_get_the_best_model(train, job, tmp_path, option
         DDP1, job | options, eval_dataset=tests, eval_steps=1, learning_rate=0.03, max_steps=8
     ).output_dir
     best = min(metrics(folder, "eval_loss"), key=lambda line: line["eval_loss"])
-    figure, how = re.search(r"\nBest +(.*)\n +(.*)", train.output).groups()
-    assert figure == f"eval_loss {best['eval_loss']:.4f}, of step {best['step']}"
+    summary, how = re.search(r"\nBest +(.*)\n +(.*)", train.output).groups()
+    assert summary == f"eval_loss {best['eval_loss']:.4f}, of step {best['step']}"
     assert advice in how
     if advice == "dstrain export":
         assert cli.main(shlex.split(how)[1:]) == 0

@@ -80,7 +80,7 @@ def with_a_key_on_the_command_line():
 
 
 @contextlib.contextmanager
-def with_no_way_out():
+def with_no_internet():
     import wandb
 
     def init(*, mode, real=wandb.init, **arguments):
@@ -96,7 +96,7 @@ def test_variables_name_the_run_and_no_secret_is_recorded(train, job, tmp_path):
     named = {"PROJECT": "p", "ENTITY": "e", "NAME": "n", "TAGS": "x,y", "RUN_ID": "mine"}
     named |= {"API_KEY": KEY, "GIT_REMOTE_URL": "https://a-token-of-mine:x@git.invalid/r"}
     variables = {f"WANDB_{name}": value for name, value in named.items()}
-    faults = [partial(private_wandb, tmp_path, **variables), with_no_way_out]
+    faults = [partial(private_wandb, tmp_path, **variables), with_no_internet]
     folder = train(
         DDP1, job, [*faults, with_a_key_on_the_command_line], report_to="wandb"
     ).output_dir
@@ -145,12 +145,12 @@ def freeze_the_service(progress):
     service.send_signal(signal.SIGSTOP)
 
 
-def with_little_patience():
+def with_a_short_close_time_out():
     return mock.patch("dstrain.loop.trackers.relay.SECONDS_TO_CLOSE", 1)
 
 
 def test_a_tracker_that_hangs_does_not_stop_training(train, job, tmp_path):
-    hanging = [with_little_patience, partial(after_step, 2, freeze_the_service)]
+    hanging = [with_a_short_close_time_out, partial(after_step, 2, freeze_the_service)]
     result = train(DDP1, job, [partial(private_wandb, tmp_path), *hanging], report_to="wandb")
     assert len(metrics(result.output_dir)) == 5
     assert "wandb has not finished after 1 s and is left behind" in train.output
@@ -162,6 +162,8 @@ def with_a_start_that_never_returns():
 
 def test_a_tracker_that_never_opens_keeps_no_rank_past_its_time_out(train, job, tmp_path):
     faults = [partial(private_wandb, tmp_path), with_a_start_that_never_returns]
-    result = train(DDP2, job, [*faults, with_little_patience], report_to="wandb", ddp_timeout=16)
+    result = train(
+        DDP2, job, [*faults, with_a_short_close_time_out], report_to="wandb", ddp_timeout=16
+    )
     assert result.step == 5
     assert "is left behind" in train.output

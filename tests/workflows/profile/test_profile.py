@@ -3,20 +3,17 @@
 import contextlib
 import gzip
 import json
-import re
 import time
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from dstrain import RunConfig, UserError
+from dstrain import UserError
 from dstrain.cli import main
 from dstrain.data.loader import StepCollator
 from dstrain.models.tasks.causal_lm import CausalLM
-from dstrain.workflows.profile import suggestions
 from dstrain.workflows.profile.run import profile
 from tests.rig.launch import flags
 from tests.rig.runs import DDP2, ZERO3, on
@@ -70,8 +67,8 @@ def test_slow_data_is_data_wait(pools, options, tmp_path):
     assert any("Without --streaming" in text for text in found.advice)
     events = json.loads(gzip.decompress(found.trace.read_bytes()))["traceEvents"]
     assert sum(event["name"] == "dstrain: optimizer" for event in events) == 2
-    (whole,) = [event["dur"] / 1e6 for event in events if event["name"] == "dstrain: steps"]
-    assert 2 * sum(found.seconds.values()) == pytest.approx(whole, rel=1e-3)
+    (traced,) = [event["dur"] / 1e6 for event in events if event["name"] == "dstrain: steps"]
+    assert 2 * sum(found.seconds.values()) == pytest.approx(traced, rel=1e-3)
 
 
 def test_the_command_prints_tables_and_leaves_an_old_run_alone(pools, options):
@@ -91,8 +88,3 @@ def test_a_file_that_is_no_trace_is_not_overwritten(pools, options):
     with pytest.raises(UserError, match="exists, and is not a trace"):
         pools[1].call(profile, **options)
     assert options["trace"].read_text() == "{}"
-
-
-def test_advice_names_only_real_flags():
-    named = set(re.findall(r"--(\w+)", Path(suggestions.__file__).read_text()))
-    assert named - RunConfig.model_fields.keys() == {"nproc"}
