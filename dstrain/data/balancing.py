@@ -1,4 +1,4 @@
-"""Sharing examples among micro-batches: by cost when they are packed, by length when padded."""
+"""Balance examples across micro-batches: by cost when packed, and by length when padded."""
 
 import heapq
 import math
@@ -10,84 +10,84 @@ from numpy.typing import NDArray
 
 from dstrain.data.costs import Costs
 
-Hands = list[list[int]]
-_EVEN_ENOUGH = 1.002  # the slowest hand's time over the mean
-_EXAMPLES_IN_A_BLOCK, _FEWEST_HANDS_IN_A_BLOCK = 512, 4
-_EXAMPLES_OFFERED = 64  # for a swap, by the slowest hand
-MOST_PADDING = 0.1  # as a share of a batch's tokens
+Batches = list[list[int]]  # Each micro-batch lists the positions of its examples in the step.
+_EVEN_ENOUGH = 1.002  # the slowest micro-batch's time over the mean
+_EXAMPLES_PER_BLOCK, _MIN_BATCHES_PER_BLOCK = 512, 4
+_SWAP_CANDIDATES = 64  # how many of the slowest micro-batch's examples are tried
+MOST_PADDING = 0.1  # as a share of a micro-batch's tokens
 
 
-def pack(costs: Costs, count: int, room: int) -> Hands | None:
-    """Give each example, largest first, to the quickest hand with room; None if none has."""
-    hands: Hands = [[] for _ in range(count)]
+def pack(costs: Costs, count: int, budget: int) -> Batches | None:
+    """Put each example, largest first, in the fastest micro-batch that it fits, or return None."""
+    batches: Batches = [[] for _ in range(count)]
     taken = [0] * count
-    ready = [(0, hand) for hand in range(count)]  # a heap, by time
-    waiting: list[tuple[int, int, int]] = []  # for a smaller example; a heap, by the room taken
+    ready = [(0, batch) for batch in range(count)]  # a heap, by time
+    waiting: list[tuple[int, int, int]] = []  # too full for now; a heap, by tokens taken
     for position in np.argsort(np.negative(costs.sizes), kind="stable").tolist():
-        most_taken = room - costs.sizes[position]
+        most_taken = budget - costs.sizes[position]
         while waiting and waiting[0][0] <= most_taken:
             heapq.heappush(ready, heapq.heappop(waiting)[1:])
         while ready and taken[ready[0][1]] > most_taken:
             heapq.heappush(waiting, (taken[ready[0][1]], *heapq.heappop(ready)))
         if not ready:
             return None
-        time, hand = ready[0]
-        heapq.heapreplace(ready, (time + costs.times[position], hand))
-        hands[hand].append(position)
-        taken[hand] += costs.sizes[position]
-    return hands
+        time, batch = ready[0]
+        heapq.heapreplace(ready, (time + costs.times[position], batch))
+        batches[batch].append(position)
+        taken[batch] += costs.sizes[position]
+    return batches
 
 
-def even_out(hands: Hands, costs: Costs, room: int) -> None:
-    """Swap examples between slow hands and others. With few in a hand, `pack` is uneven.
+def even_out(batches: Batches, costs: Costs, budget: int) -> None:
+    """Swap examples between micro-batches in place, since `pack` leaves small ones uneven.
 
-    A search for the best swap is quadratic, so it stays within a block of slow and quick hands.
+    The search for the best swap is quadratic, so it stays within blocks that mix slow and fast.
     """
     times, sizes = np.array(costs.times), np.array(costs.sizes)
-    totals = [sum(map(costs.times.__getitem__, hand)) for hand in hands]
-    slowest_first = sorted(range(len(hands)), key=lambda number: -totals[number])
-    count = max(1, min(len(times) // _EXAMPLES_IN_A_BLOCK, len(hands) // _FEWEST_HANDS_IN_A_BLOCK))
-    goal = _EVEN_ENOUGH * sum(totals) / len(hands)
+    totals = [sum(map(costs.times.__getitem__, batch)) for batch in batches]
+    slowest_first = sorted(range(len(batches)), key=lambda number: -totals[number])
+    count = max(1, min(len(times) // _EXAMPLES_PER_BLOCK, len(batches) // _MIN_BATCHES_PER_BLOCK))
+    goal = _EVEN_ENOUGH * sum(totals) / len(batches)
     for first in range(count):
         if totals[slowest_first[first]] <= goal:
             return
-        block = [hands[number] for number in sorted(slowest_first[first::count])]
-        # Nothing is gained by making the other blocks quicker than this one could be made.
-        goal = max(goal, _even_out_block(block, times, sizes, room, goal))
+        block = [batches[number] for number in sorted(slowest_first[first::count])]
+        # Nothing is gained by making the other blocks faster than this one could be made.
+        goal = max(goal, _even_out_block(block, times, sizes, budget, goal))
 
 
 def _even_out_block(
-    hands: Hands, all_times: NDArray[Any], all_rooms: NDArray[Any], room: int, goal: float
+    batches: Batches, all_times: NDArray[Any], all_sizes: NDArray[Any], budget: int, goal: float
 ) -> float:
-    """Return the time of the slowest hand that is left."""
-    positions = np.array(sorted(position for hand in hands for position in hand))
-    times, sizes = all_times[positions], all_rooms[positions]
-    places = [np.searchsorted(positions, hand) for hand in hands]
-    holders = np.empty(len(positions), int)
-    for number, own in enumerate(places):
-        holders[own] = number
-    totals, taken = (np.bincount(holders, each, len(hands)).astype(int) for each in (times, sizes))
-    for _ in range(2 * len(hands)):
+    """Balance one block of micro-batches, and return the time of the slowest."""
+    positions = np.array(sorted(position for batch in batches for position in batch))
+    times, sizes = all_times[positions], all_sizes[positions]
+    members = [np.searchsorted(positions, batch) for batch in batches]
+    owners = np.empty(len(positions), int)
+    for number, own in enumerate(members):
+        owners[own] = number
+    totals, taken = (np.bincount(owners, each, len(batches)).astype(int) for each in (times, sizes))
+    for _ in range(2 * len(batches)):
         slowest = int(totals.argmax())
         if totals[slowest] <= goal:
             break
-        offered = places[slowest][:: math.ceil(len(places[slowest]) / _EXAMPLES_OFFERED)]
-        # By each example offered and each of the block's: what a swap takes off the slowest hand.
+        offered = members[slowest][:: math.ceil(len(members[slowest]) / _SWAP_CANDIDATES)]
+        # These say what each swap takes off the slowest micro-batch: [offered, examples in block].
         relief, freed = times[offered, None] - times, sizes[offered, None] - sizes
-        fits = (freed <= room - taken[holders]) & (freed >= taken[slowest] - room)
-        gains = np.minimum(relief, totals[slowest] - totals[holders] - relief) * fits
+        fits = (freed <= budget - taken[owners]) & (freed >= taken[slowest] - budget)
+        gains = np.minimum(relief, totals[slowest] - totals[owners] - relief) * fits
         row, theirs = divmod(int(gains.argmax()), len(times))
         if gains[row, theirs] <= 0:
             break
-        ours, other = int(offered[row]), holders[theirs]
-        places[slowest][places[slowest] == ours] = theirs
-        places[other][places[other] == theirs] = ours
-        holders[ours], holders[theirs] = other, slowest
+        ours, other = int(offered[row]), owners[theirs]
+        members[slowest][members[slowest] == ours] = theirs
+        members[other][members[other] == theirs] = ours
+        owners[ours], owners[theirs] = other, slowest
         for sums, change in ((totals, relief[row, theirs]), (taken, freed[row, theirs])):
             sums[slowest] -= change
             sums[other] += change
-    for hand, own in zip(hands, places, strict=True):
-        hand[:] = positions[own].tolist()
+    for batch, own in zip(batches, members, strict=True):
+        batch[:] = positions[own].tolist()
     return float(totals.max())
 
 

@@ -1,4 +1,4 @@
-"""Tokenised examples on disk: made once, memory-mapped, and named after all that decides them."""
+"""Cache tokenised examples in memory-mapped files, keyed by everything that decides them."""
 
 import json
 import sys
@@ -17,19 +17,8 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from dstrain.core import files
 from dstrain.core.errors import UserError
-from dstrain.core.files import (
-    cache_folder,
-    checksum,
-    damage_to,
-    describe_file,
-    fingerprint,
-    flush_to_disk,
-    is_intact,
-    remove,
-    sealed,
-    write_json,
-)
 from dstrain.core.logs import messages
 from dstrain.data.classes import MOST_CLASSES
 from dstrain.data.encoders.base import Encoded, Encoder
@@ -38,7 +27,7 @@ from dstrain.data.parallel import encode_in_parallel
 from dstrain.data.pruning import mark_in_use, prune_cache
 from dstrain.data.sources import Source
 
-# Every example's arrays end to end; where each array ends; and each example's length.
+# The files hold all the arrays concatenated, the end offset of each, and each example's length.
 _FILES = {"values": np.int32, "ends": np.int64, "lengths": np.int32}
 _VALUES_SCANNED_AT_ONCE = 2**23
 _SUMMARY = "summary.json"
@@ -49,16 +38,16 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)
     longest: int = 0
     first_skipped: str | None = None
-    fingerprint: str = ""  # of the examples themselves, so not of a file's name or encoding
+    fingerprint: str = ""  # It covers the examples, not a file's name or encoding.
     labels: list[str] = field(default_factory=list)
     files: dict[str, Any] = field(default_factory=dict)  # each one's size and checksum
 
 
 class CachedExamples:
     def __init__(self, folder: Path, kind: type[Item]) -> None:
-        """Open an entry and check all of it. OSError or ValueError means that it is not whole."""
+        """Open a cache entry and verify all of it. Raise OSError or ValueError if it is damaged."""
         stored = json.loads((folder / _SUMMARY).read_bytes())
-        if not (isinstance(stored, dict) and is_intact(stored)):
+        if not (isinstance(stored, dict) and files.is_intact(stored)):
             raise ValueError(f"{_SUMMARY} does not match its checksum")
         summary = stored["summary"]
         self.summary = Summary(**summary | {"counts": Counter(summary["counts"])})
@@ -84,7 +73,7 @@ class CachedExamples:
         return self._lengths
 
     def distinct_values(self, arrays: Sequence[int]) -> set[int]:
-        """Return what occurs in these arrays of any example, without building the examples."""
+        """Return the values in these arrays of any example, without building the examples."""
         parts, found = len(self._ends) // len(self), set()
         block = parts * max(1, _VALUES_SCANNED_AT_ONCE * len(self) // len(self._values))
         for first in range(0, len(self._ends), block):
@@ -98,22 +87,22 @@ class CachedExamples:
 def _mapped(path: Path, dtype: Any, described: dict[str, Any]) -> NDArray[Any]:
     with path.open("rb") as file:
         mark_in_use(file)
-        if damage := damage_to(path, described):
+        if damage := files.damage_to(path, described):
             raise ValueError(f"{path.name} {damage}")
         return np.memmap(file, dtype, "r") if described["bytes"] else np.zeros(0, dtype)
 
 
 def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExamples:
     key, is_reusable = _key(source, encoder)
-    folder = cache_folder() / "data" / key
-    # First without the lock, so that the ranks of a machine check the entry at the same time.
+    folder = files.cache_folder() / "data" / key
+    # Try without the lock first, so that the ranks of a node verify the entry in parallel.
     if is_reusable and (found := _open(folder, encoder)) is not None:
         source.check_unchanged()
         return found
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         prune_cache()
-        # Whoever loses the race for the lock finds the folder made.
+        # A process that loses the race for the lock finds the entry already written.
         with FileLock(folder.with_suffix(".lock")):
             if is_reusable and (found := _open(folder, encoder)) is not None:
                 return found
@@ -124,31 +113,31 @@ def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExa
     except OSError as error:
         raise UserError(
             f"cannot write the data cache in {folder.parent}: {error.strerror}\n"
-            "Point DSTRAIN_CACHE at a folder with room, or pass --streaming."
+            "Point DSTRAIN_CACHE at a folder with free space, or pass --streaming."
         ) from None
 
 
 def _make(folder: Path, source: Source, encoder: Encoder, workers: int) -> None:
-    draft = folder.with_suffix(".partial")
-    remove(draft)
-    draft.mkdir()
+    partial = folder.with_suffix(".partial")
+    files.remove(partial)
+    partial.mkdir()
     try:
         with source.unchanging():
-            _write(draft, _with_progress(encode_in_parallel(source.rows(), encoder, workers)))
-        remove(folder)
-        draft.rename(folder)
+            _write(partial, _with_progress(encode_in_parallel(source.rows(), encoder, workers)))
+        files.remove(folder)
+        partial.rename(folder)
     finally:
-        remove(draft)
+        files.remove(partial)
 
 
 def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
     content = [shard.fingerprint(thorough=True) for shard in source.shards]
-    code = [checksum(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    code = [files.checksum(file) for file in sorted(Path(__file__).parent.rglob("*.py"))]
     libraries = [version(name) for name in ("transformers", "tokenizers")]
     # A skipped row is reported by its file's name.
     skipping = encoder.options.skip_bad_rows and source.name
     reading = [type(encoder).__qualname__, encoder.is_predicting, encoder.fingerprint(), skipping]
-    return fingerprint([content, reading, code, libraries]), all(content)
+    return files.fingerprint([content, reading, code, libraries]), all(content)
 
 
 def _open(folder: Path, encoder: Encoder) -> CachedExamples | None:
@@ -163,7 +152,7 @@ def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
     counts, end = summary.counts, 0
     labels: set[str] = set()
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        outputs = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         for chunk in chunks:
             counts.update(chunk.counts)
             summary.first_skipped = summary.first_skipped or chunk.first_skipped
@@ -174,16 +163,16 @@ def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
                 if example.label and len(labels) <= MOST_CLASSES:
                     labels.add(example.label)
                 for array in example.to_arrays():
-                    files["values"].write(content := np.asarray(array, np.int32).tobytes())
+                    outputs["values"].write(content := np.asarray(array, np.int32).tobytes())
                     digest.update(content)
-                    files["ends"].write(np.int64(end := end + len(array)).tobytes())
-                files["lengths"].write(np.int32(len(example)).tobytes())
+                    outputs["ends"].write(np.int64(end := end + len(array)).tobytes())
+                outputs["lengths"].write(np.int32(len(example)).tobytes())
                 digest.update(np.int64(counts["tokens"]).tobytes())
     for name in _FILES:
-        flush_to_disk(folder / name)
-        summary.files[name] = describe_file(folder / name)
+        files.flush_to_disk(folder / name)
+        summary.files[name] = files.describe_file(folder / name)
     summary.fingerprint, summary.labels = digest.hexdigest(), sorted(labels)
-    write_json(folder / _SUMMARY, sealed({"summary": vars(summary)}))
+    files.write_json(folder / _SUMMARY, files.sealed({"summary": vars(summary)}))
 
 
 def _with_progress(chunks: Iterable[Encoded]) -> Iterator[Encoded]:
@@ -194,7 +183,7 @@ def _with_progress(chunks: Iterable[Encoded]) -> Iterator[Encoded]:
         TimeElapsedColumn(),
         console=Console(stderr=True),
         transient=True,
-        auto_refresh=False,  # no drawing thread may hold a lock when the workers are forked
+        auto_refresh=False,  # No drawing thread may hold a lock when the workers are forked.
         disable=not is_shown,
     ) as bar:
         task = bar.add_task("", total=None)

@@ -1,4 +1,4 @@
-"""What a classifier's labels mean: the names of its classes, or a number to regress on."""
+"""Interpret a classifier's labels, as the names of classes or as numbers to regress on."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ _MANY_FOR_NUMBERS = 100
 
 @dataclass(frozen=True)
 class Classes:
-    names: tuple[str, ...]  # none for regression
+    names: tuple[str, ...]  # empty for regression
 
     @classmethod
     def of_model(cls, config: Any) -> "Classes":
@@ -28,7 +28,7 @@ class Classes:
     def of_labels(
         cls, labels: Collection[str], problem_type: str | None, models_own: "Classes | None"
     ) -> "Classes":
-        """The model's own if they take every label, so that its head is kept."""
+        """Return the classes: the model's own if they cover every label, so its head is kept."""
         numbers = [_number(label) for label in labels]
         are_numbers = None not in numbers
         is_fractional = are_numbers and any(number % 1 for number in filter(None, numbers))
@@ -48,16 +48,16 @@ class Classes:
         return all(self._find(label) is not None for label in labels)
 
     def target(self, label: str) -> float:
-        """The class's number, or the value."""
+        """Return the index of a label's class, or its value in regression."""
         if (found := self._find(label)) is not None:
             return found
         if self.is_regression:
-            raise BadRow(f"the label {label!r} is not a number, as regression needs\nMend the row.")
+            raise BadRow(f"the label {label!r} is not a number, as regression needs\nFix the row.")
         match = nearest(label, self.names)
         raise BadRow(
             f"the label {label!r} is not one of the {len(self.names)} classes that are trained"
             + (f"; did you mean {match!r}?" if match else "")
-            + "\nMend the row, or list every class in --class_names."
+            + "\nFix the row, or list every class in --class_names."
         )
 
     def as_config(self) -> dict[str, Any]:
@@ -71,11 +71,11 @@ class Classes:
     def _find(self, label: str) -> float | None:
         if self.is_regression:
             return _number(label)
-        return self._numbers.get(label, self._numbers.get(label.lower()))
+        return self._indices.get(label, self._indices.get(label.lower()))
 
     @functools.cached_property
-    def _numbers(self) -> dict[str, int]:
-        """A class goes by its name, in any case; and by its number, unless names are numbers."""
+    def _indices(self) -> dict[str, int]:
+        """Map names, in any case, to indices. An index works too, unless names are numbers."""
         exact = {name: index for index, name in enumerate(self.names)}
         are_words = all(_number(name) is None for name in self.names)
         numbered = {str(index): index for index in exact.values() if are_words}
@@ -86,12 +86,12 @@ REGRESSION = Classes(())
 
 
 def as_label(value: Any, field: str) -> str:
-    """The same text whether a file holds 1, "1" or 1.0."""
+    """Return a label as text, which is the same whether a file holds 1, "1" or 1.0."""
     if isinstance(value, list):
-        raise BadRow(f"{field} is a list, but a row can have only one label\nMend the row.")
+        raise BadRow(f"{field} is a list, but a row can have only one label\nFix the row.")
     text = (str(value) if isinstance(value, bool) else as_text(value, field)).strip()
     if not text or (isinstance(value, float) and not math.isfinite(value)):
-        raise BadRow(f"{field} is empty\nMend the row.")
+        raise BadRow(f"{field} is empty\nFix the row.")
     if text.lower() in ("true", "false"):
         return text.lower()
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)

@@ -1,4 +1,4 @@
-"""A run's data, opened and checked: the way in to this package."""
+"""Open and check a run's data. `open_corpus` is the entry point of this package."""
 
 import itertools
 import re
@@ -39,8 +39,8 @@ class Corpus:
     evaluation: dict[str, Examples]  # by the prefix of their metrics
     evaluation_fingerprint: str
     longest_in_evaluation: int
-    encoder: Encoder  # which by now knows a classifier's classes
-    stream_fingerprint: str | None = None  # a closer look at a stream than `fingerprint` takes
+    encoder: Encoder  # It knows a classifier's classes by now.
+    stream_fingerprint: str | None = None  # It covers more of a stream than `fingerprint` does.
 
     def describe(self) -> str:
         """Return how many examples are trained on, held out of them, and given for evaluation."""
@@ -73,10 +73,8 @@ def open_corpus(encoder: Encoder) -> Corpus:
         splits = [hold_out(part, options.validation_split, options.seed) for part in parts]
         parts = [kept for kept, _ in splits]
         evaluation["eval_held_out" if tests else "eval"] = Joined([held for _, held in splits])
-        if not all(map(len, parts)):
-            raise UserError(
-                "--validation_split leaves a source with nothing to train on\nLower it."
-            )
+    if not all(map(len, parts)):
+        raise UserError("--validation_split leaves a source with nothing to train on\nLower it.")
     examples = Joined(parts)
     shape = DataShape(len(examples), max(part.summary.longest for part in cached))
     content = fingerprint([part.summary.fingerprint for part in cached])
@@ -128,7 +126,7 @@ def tokenised(source: Source, encoder: Encoder) -> CachedExamples:
 def _streamed(
     sources: list[Source], encoder: Encoder, seed: int | None
 ) -> tuple[Sampler, DataShape, str]:
-    options = encoder.options
+    weights = encoder.options.dataset_weights
     for source in sources:
         counts = encoder.encode(_first_rows(source)).counts
         if not counts["rows"]:
@@ -137,14 +135,12 @@ def _streamed(
         [shard.fingerprint(thorough=False) or source.name for shard in source.shards]
         for source in sources
     ]
-    if len(options.dataset_weights) < 2:
+    if len(weights) < 2:
         shards = [shard for source in sources for shard in source.shards]
         sources = [Source(", ".join(source.name for source in sources), shards)]
-    streams = Streams(
-        [Stream(source, encoder, seed) for source in sources], options.dataset_weights
-    )
-    shape = DataShape(0, encoder.longest_possible)
-    return streams, shape, fingerprint([content, encoder.fingerprint()])
+    streams = [Stream(source, encoder, seed) for source in sources]
+    sampler, shape = Streams(streams, weights), DataShape(0, encoder.longest_possible)
+    return sampler, shape, fingerprint([content, encoder.fingerprint()])
 
 
 def _first_rows(source: Source) -> list[Row]:
@@ -152,7 +148,7 @@ def _first_rows(source: Source) -> list[Row]:
 
 
 def _stream_fingerprint(sources: list[Source]) -> str:
-    """Cover each source's first rows, and every byte of the files unless they are too large."""
+    """Hash each source's first rows, and every byte of the files unless they are too large."""
     files = [one for source in sources for one in source.shards if isinstance(one, FileShard)]
     is_small = sum(file.stamp[0] for file in files) <= _MOST_BYTES_CHECKSUMMED
     contents = [file.fingerprint(thorough=True) for file in files if is_small]
@@ -160,7 +156,7 @@ def _stream_fingerprint(sources: list[Source]) -> str:
 
 
 def by_name(sources: Any) -> dict[str, Any]:
-    """A single source has no name; one of a list is named after its file."""
+    """Return the sources by name: "" for a single one, and its file's stem for one of a list."""
     if type(sources) is dict:
         return sources
     if not isinstance(sources, list):
@@ -186,15 +182,17 @@ def check_options_apply(options: RunConfig, training: list[Source], tests: list[
 
 
 def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
-    """Rows without a named column are read by their usual shape, which would hide a misspelling."""
+    """Refuse a column option that matches no column. Auto-detection would hide the misspelling."""
     named = {
         option: column
         for option, column in encoder.options
         if option.endswith("_column") and column
         if not (encoder.is_predicting and option in _ANSWERS)
     }
+    if not named:
+        return
     found: dict[str, None] = {}
-    for source in sources if named else ():
+    for source in sources:
         for row in _first_rows(source):
             if not isinstance(row.fields, BadRow):
                 found |= dict.fromkeys(row.fields)
@@ -207,28 +205,24 @@ def _check_named_columns(sources: Iterable[Source], encoder: Encoder) -> None:
 
 
 def tokens_in(corpus: Corpus) -> frozenset[int]:
-    """Return the ids in the training data. They do not depend on the batch size or the layout.
+    """Return the token ids in the training data, whatever the batch size and the parallel layout.
 
     A stream is not known ahead, so its first examples stand in for it, together with the EOS token
     and every marker that the chat template can write.
     """
     inputs = (0, 2) if corpus.encoder.kind is Preference else (0,)  # among an example's arrays
     if isinstance(corpus.training, Epochs):
-        files = map(_whole_file, corpus.training.examples.parts)
+        files = map(_cache_entry, corpus.training.examples.parts)
         return frozenset().union(*(file.distinct_values(inputs) for file in files))
     first = next(corpus.training.draws(Position(), EXAMPLES_READ_AHEAD)).examples
     ids = np.concatenate([example.to_arrays()[index] for example in first for index in inputs])
-    return frozenset(np.unique(ids).tolist()) | _markers(corpus.encoder.tokenizer)
+    tokenizer = corpus.encoder.tokenizer
+    template, added = str(tokenizer.chat_template or ""), tokenizer.added_tokens_decoder
+    markers = {index for index, token in added.items() if token.content in template}
+    return frozenset(np.unique(ids).tolist()) | markers | ({tokenizer.eos_token_id} - {None})
 
 
-def _whole_file(examples: Any) -> Any:
-    while isinstance(examples, Subset):  # held-out rows count too: the cache is scanned as a whole
+def _cache_entry(examples: Any) -> Any:
+    while isinstance(examples, Subset):  # Held-out rows count too, since all the entry is scanned.
         examples = examples.examples
     return examples
-
-
-def _markers(tokenizer: Any) -> set[int]:
-    template = str(tokenizer.chat_template or "")
-    added = tokenizer.added_tokens_decoder.items()
-    markers = {index for index, token in added if token.content in template}
-    return markers | {tokenizer.eos_token_id} - {None}

@@ -1,4 +1,4 @@
-"""What a step's examples cost a packed decoder, in time and in room. The unit is one token."""
+"""Estimate the time and the memory that examples cost a packed decoder, both in tokens."""
 
 import itertools
 import math
@@ -12,37 +12,37 @@ import numpy as np
 from dstrain.config.planning.facts import ModelShape
 from dstrain.data.examples import Item, Tokens
 
-SHORTEST_SHARED_PREFIX = 4  # a shorter one saves less than its copies cost
+SHORTEST_SHARED_PREFIX = 4  # A shorter one saves less than its copies cost.
 _LONG_PREFIX = 32  # tokens beyond the step's common prompt, which make examples worth grouping
 _TOKEN_BYTES = 4
-_MATRICES = 12  # a layer's weights, in squares of the hidden size
-_VECTORS_KEPT = 16  # by a layer for a token, in hidden sizes
+_MATRICES = 12  # a layer's weights, in units of hidden_size²
+_VECTORS_KEPT = 16  # a layer's activations for one token, in units of hidden_size
 
 
 class Link(NamedTuple):
-    """What an example saves in the micro-batch of another, with which it shares a long prefix."""
+    """A link is what an example saves in the micro-batch of another with the same long prefix."""
 
     other: int
     example: int
     time: int
-    room: int
+    room: int  # in tokens of the budget
 
 
 class Costs(NamedTuple):
     times: list[int]
     sizes: list[int]
-    shared_size: int  # that a micro-batch needs once, beside its examples' own
-    links: Sequence[Link] = ()  # chains of them, each in order
+    shared_size: int  # A micro-batch needs this once, on top of its examples' sizes.
+    links: Sequence[Link] = ()  # They form chains, each in order.
 
-    def grouped(self, most_room: int, most_time: float) -> tuple[list[list[int]], "Costs"]:
-        """Join linked examples into groups within these limits. Return those, and their bill."""
+    def grouped(self, budget: int, most_time: float) -> tuple[list[list[int]], "Costs"]:
+        """Join linked examples into groups within the limits. Return the groups and their costs."""
         groups = {position: [position] for position in range(len(self.times))}
         times, sizes = list(self.times), list(self.sizes)
-        for other, example, saved_time, saved_room in self.links:  # a group goes by its last
+        for other, example, saved_time, saved_size in self.links:  # A group's key is its last one.
             time = times[other] + times[example] - saved_time
-            room = sizes[other] + sizes[example] - saved_room
-            if time <= most_time and room <= most_room:
-                groups[example], times[example], sizes[example] = groups.pop(other), time, room
+            size = sizes[other] + sizes[example] - saved_size
+            if time <= most_time and size <= budget:
+                groups[example], times[example], sizes[example] = groups.pop(other), time, size
                 groups[example].append(example)
         times, sizes = ([each[last] for last in groups] for each in (times, sizes))
         return list(groups.values()), Costs(times, sizes, self.shared_size)
@@ -51,22 +51,22 @@ class Costs(NamedTuple):
 @dataclass(frozen=True)
 class CostModel:
     hidden_size: int
-    target: float = 0.0  # the time that the output head takes for one
-    prefix_share: float = 1.0  # the room for a shared token: each example keeps its key and value
-    # For a model with mixers, which run each example from its start, in chunks of this many tokens.
+    target: float = 0.0  # the time that the output head takes for one target token
+    prefix_share: float = 1.0  # a shared token's size, as each example keeps its key and value
+    # Recurrent (mixer) layers run each example from its start, in chunks of this many tokens.
     mixer_chunk: int | None = None
 
     @classmethod
     def of(cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None) -> "CostModel":
         width, vocabulary = shape.hidden_size, getattr(config, "vocab_size", 0)
-        # Not by getattr, which raises where the layers differ.
+        # getattr would raise for a model whose layers have different head counts.
         heads, key_heads = map(vars(config).get, ("num_attention_heads", "num_key_value_heads"))
         share = key_heads / heads if isinstance(heads, int) and isinstance(key_heads, int) else 1
         target = vocabulary / (_MATRICES * width * shape.num_layers)
         return cls(width, target, 2 * share / _VECTORS_KEPT, mixer_chunk)
 
     def costs(self, examples: Sequence[Item], longest: int = sys.maxsize) -> Costs:
-        """A prompt that all the examples start with is paid for once, unless mixers run it."""
+        """Return the examples' costs. A prompt that all share counts once, except with mixers."""
         lengths = np.array(list(map(len, examples)), np.int64)
         targets = np.array([one.num_targets for one in examples], np.int64)
         prompts = (lengths - targets).tolist()
@@ -78,15 +78,15 @@ class CostModel:
             # Memory is measured on the longest example, so its own rounding is already counted.
             sizes = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
             return Costs(times, sizes, 0)
-        saved = self._room_saved(shared)
+        saved = self._size_saved(shared)
         links = [
-            Link(*pair, self._time(length) - self._time(shared), self._room_saved(length) - saved)
+            Link(*pair, self._time(length) - self._time(shared), self._size_saved(length) - saved)
             for pair, length in zip(itertools.pairwise(order), prefixes[1:], strict=True)
             if length >= shared + _LONG_PREFIX
         ]
         return Costs(times, (lengths - saved).tolist(), saved, links)
 
-    def _room_saved(self, prefix: int) -> int:
+    def _size_saved(self, prefix: int) -> int:
         return prefix - math.ceil(prefix * self.prefix_share)
 
     def _time(self, length: Any) -> Any:
@@ -95,12 +95,12 @@ class CostModel:
 
 
 def shared_length(one: Tokens, other: Tokens) -> int:
-    """Of the prefix that two rows would compute once."""
+    """Return the length of the prefix that two sequences would compute only once."""
     return _shared_tokens(*(np.asarray(row, np.int32).tobytes() for row in (one, other)))
 
 
 def _shared_tokens(one: bytes, other: bytes) -> int:
-    """The highest bit in which two numbers differ is found much faster than by a call to NumPy."""
+    """Count the common leading tokens by XOR of big integers, which is much faster than NumPy."""
     size = min(len(one), len(other))
     difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
     shared = (8 * size - difference.bit_length()) // (8 * _TOKEN_BYTES)
@@ -117,8 +117,8 @@ def _shared_prefixes(
 ) -> tuple[list[int], list[int]]:
     """Sort the examples by their tokens, and say how many each shares with the one before it.
 
-    Targets take room in every example, shared or not, and each keeps a token of its own. The first
-    example has no neighbour, so its figure is the most that it could share.
+    Targets never count as shared, and each example keeps at least one token of its own. The first
+    example has no predecessor, so its count is the most that it could share.
     """
     rows = [np.asarray(one.to_arrays()[0], np.int32).tobytes()[:-_TOKEN_BYTES] for one in examples]
     order = sorted(range(len(rows)), key=rows.__getitem__)

@@ -1,4 +1,4 @@
-"""Telling the user what became of their rows."""
+"""Tell the user what became of their rows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,32 +7,26 @@ from dstrain.core.errors import UserError
 from dstrain.data.encoders.base import Encoder
 
 _EACH_TURN = " Pass --train_on each_turn to train each turn in the context that it is served in."
-_DROPPED_BY_TEMPLATE = {
-    "reasoning_dropped": (
-        "the chat template drops the reasoning of {count:,} trained turn(s).{hint}"
-    ),
-    "text_dropped": (
-        "the chat template drops the text beside a tool call from {count:,} trained turn(s).{hint}"
-    ),
+_WHAT_THE_TEMPLATE_DOES = {
+    "reasoning_dropped": "drops the reasoning of {count:,} trained turn(s).{hint}",
+    "text_dropped": "drops the text beside a tool call from {count:,} trained turn(s).{hint}",
     "prefill_dropped": (
-        "the chat template writes {count:,} trained turn(s) without the reasoning marker that "
-        "ends its generation prompt.{hint}"
+        "writes {count:,} trained turn(s) without the reasoning marker that ends its generation "
+        "prompt.{hint}"
     ),
     "reasoning_unwritten": (
-        "the chat template has no place for reasoning, so that of {count:,} turn(s) is not "
-        "trained. To train it, put it in the content, or set --chat_template_path."
+        "has no place for reasoning, so that of {count:,} turn(s) is not trained. "
+        "To train it, put it in the content, or set --chat_template_path."
     ),
     "text_unwritten": (
-        "the chat template has no place for text beside a tool call, so that of {count:,} "
-        "turn(s) is not trained. To train it, set --chat_template_path."
+        "has no place for text beside a tool call, so that of {count:,} turn(s) is not trained. "
+        "To train it, set --chat_template_path."
     ),
-    "message_unwritten": (
-        "the chat template leaves a system, user or tool message out of {count:,} conversation(s)"
-    ),
-    "tools_unwritten": "the chat template leaves the tools out of {count:,} conversation(s)",
+    "message_unwritten": "leaves a system, user or tool message out of {count:,} conversation(s)",
+    "tools_unwritten": "leaves the tools out of {count:,} conversation(s)",
     "unstoppable": (
-        "the chat template ends a turn with text that is not one token, so generation will "
-        "not stop there. Add that marker with --added_tokens."
+        "ends a turn with text that is not one token, so generation will not stop there. "
+        "Add that marker with --added_tokens."
     ),
 }
 
@@ -43,31 +37,25 @@ def describe_counts(counts: Counter[str]) -> str:
 
 
 def describe_sizes(trained: int | None, held_out: int, evaluated: int | None) -> str:
-    """None stands for a stream, whose examples are not counted."""
-    parts = [
-        "a stream to train on" if trained is None else f"{trained:,} examples to train on",
-        held_out and f"{held_out:,} held out for evaluation",
-        "a stream to evaluate on"
-        if evaluated is None
-        else evaluated and f"{evaluated:,} to evaluate on",
-    ]
-    return ", ".join(map(str, filter(None, parts))) + ("" if any(parts[1:]) else ", none held out")
+    """Describe the size of each split. None stands for a stream, whose examples are not counted."""
+    training = "a stream" if trained is None else f"{trained:,} examples"
+    others = [f"{held_out:,} held out for evaluation"] if held_out else []
+    if evaluated is None:
+        others.append("a stream to evaluate on")
+    elif evaluated:
+        others.append(f"{evaluated:,} to evaluate on")
+    return f"{training} to train on, {', '.join(others) or 'none held out'}"
 
 
 def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -> Iterator[str]:
-    """Whatever was lost or may surprise."""
+    """Yield a remark on everything that was lost or may surprise the user."""
     limit = f"--max_length {encoder.max_length}"
     if first_skipped:
-        yield (
-            f"{counts['skipped']:,} bad row(s) skipped, the first at "
-            f"{first_skipped.splitlines()[0]}"
-        )
-    if counts["truncated"]:
-        yield (
-            f"{counts['truncated']:,} row(s) truncated to {limit} "
-            f"({encoder.options.truncation_mode})"
-        )
-    if too_long := counts["too_long"] - counts["truncated"]:
+        first = first_skipped.splitlines()[0]
+        yield f"{counts['skipped']:,} bad row(s) skipped, the first at {first}"
+    if truncated := counts["truncated"]:
+        yield f"{truncated:,} row(s) truncated to {limit} ({encoder.options.truncation_mode})"
+    if too_long := counts["too_long"] - truncated:
         yield f"{too_long:,} row(s) dropped, because {limit} left them no target"
     if counts["prompts_cut"]:
         yield f"{counts['prompts_cut']:,} prompt(s) cut to their last {encoder.max_length} tokens"
@@ -84,11 +72,11 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
 
 
 def template_remarks(counts: Counter[str], encoder: Encoder) -> dict[str, str]:
-    """What the chat template drops, by the name of its count."""
+    """Return remarks on what the chat template drops, keyed by the name of the counter."""
     hint = _EACH_TURN if "train_on" in encoder.row_options else ""
     return {
-        kind: text.format(count=counts[kind], hint=hint)
-        for kind, text in _DROPPED_BY_TEMPLATE.items()
+        kind: "the chat template " + text.format(count=counts[kind], hint=hint)
+        for kind, text in _WHAT_THE_TEMPLATE_DOES.items()
         if counts[kind]
     }
 

@@ -1,8 +1,8 @@
-"""Objects of the `datasets` library as the shards of a source.
+"""Wrap objects of the `datasets` library as the shards of a source.
 
 A stream is cut into its shards where that gives the same rows, so that an epoch can shuffle them
 and a resume reads only one again. That depends on the steps that the stream is made of, which only
-its private attributes tell. A stream with an unknown step is read whole, which is always right.
+its private attributes tell. A stream with an unknown step stays in one shard, which is safe.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _STEPS_THAT_SHARD = {
     )
 }
 _STEPS_THAT_REORDER = {"BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable"}
-_LARGEST_SEED = 2**64  # without a seed, NumPy draws 128 bits from the system
+_LARGEST_SEED = 2**64  # Without a seed, NumPy draws 128 bits from the system.
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class DatasetShard:
     name: str
     dataset: Any
     ignored: tuple[str, ...] = ()  # columns
-    peculiarity: str | None = None  # why another process would get other rows
+    divergence: str | None = None  # why another process would get other rows
 
     def rows(self, start: Bookmark) -> Iterator[Row]:
         return without_columns(dataset_rows(self.name, self.dataset, start), self.ignored)
 
     def fingerprint(self, thorough: bool) -> str | None:
         if not thorough:
-            return self.peculiarity
+            return self.divergence
         content = getattr(self.dataset, "_fingerprint", None)
         return content and ",".join([content, *self.ignored])
 
@@ -49,17 +49,17 @@ def dataset_shards(
     if not is_stream(dataset):
         return [DatasetShard(name, dataset, ignored)]
     steps = list(_steps(getattr(dataset, "_ex_iterable", None)))
-    peculiarity = _peculiarity(name, dataset, steps)
+    divergence = _divergence(name, dataset, steps)
     known = _STEPS_THAT_SHARD | (_STEPS_THAT_REORDER if may_reorder else set())
     count = dataset.num_shards
-    is_cut = (
+    can_shard = (
         count > 1
         and all(type(step).__name__ in known and not _counts_rows(step) for step in steps)
         and not getattr(dataset, "_distributed", None)
         and (may_reorder or not dataset.epoch)
     )
-    parts = [dataset.shard(count, index) for index in range(count)] if is_cut else [dataset]
-    return [DatasetShard(name, part, ignored, peculiarity) for part in parts]
+    parts = [dataset.shard(count, index) for index in range(count)] if can_shard else [dataset]
+    return [DatasetShard(name, part, ignored, divergence) for part in parts]
 
 
 def is_stream(dataset: Any) -> bool:
@@ -99,8 +99,8 @@ def _counts_rows(step: Any) -> bool:
     return any(getattr(step, name, False) for name in ("with_indices", "drop_last_batch"))
 
 
-def _peculiarity(name: str, dataset: Any, steps: Sequence[Any]) -> str | None:
-    """Describe what makes a stream this process's own, so that ranks and resumes see it differ."""
+def _divergence(name: str, dataset: Any, steps: Sequence[Any]) -> str | None:
+    """Say why another process would get other rows, if so, for the fingerprint to differ too."""
     node = getattr(dataset, "_distributed", None)
     if node and node.world_size > 1:
         notice(

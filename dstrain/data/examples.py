@@ -1,4 +1,4 @@
-"""An example as each task trains it. To the cache, every kind is a few arrays."""
+"""Define the example of each task. The cache stores every kind as a few arrays."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ Tokens = NDArray[np.int32]
 
 
 class Item(ABC):
-    """An example of any kind. Its length is the number of tokens that a model must run."""
+    """This is the base of all examples. Its length is the number of tokens that a model runs."""
 
     label = ""  # Only a classifier's example has one.
 
@@ -58,10 +58,10 @@ class Item(ABC):
 
 @dataclass(frozen=True)
 class Example(Item):
-    """For a language model."""
+    """This is one sequence for a causal language model."""
 
-    input_ids: Tokens
-    labels: Tokens  # not shifted; IGNORED where the token is not trained
+    input_ids: Tokens  # [tokens]
+    labels: Tokens  # [tokens], not shifted; IGNORED where the token is not trained
 
     @classmethod
     def of(cls, ids: Sequence[int] | Tokens, untrained: int) -> Self:
@@ -78,12 +78,12 @@ class Example(Item):
 
     @property
     def num_targets(self) -> int:
-        """Nothing comes before the first token to predict it."""
+        """Count the trained tokens, except the first, which nothing predicts."""
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
 
     @property
     def prompt(self) -> Tokens:
-        """What comes before the last run of targets. Of plain text, the first half."""
+        """Return the tokens before the last run of targets, or the first half of plain text."""
         is_target = self.labels != IGNORED
         starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
         if len(starts):
@@ -110,16 +110,16 @@ class Example(Item):
 
 @dataclass(frozen=True)
 class Turns(Item):
-    """The examples of one conversation, each with turns in the context that they are served in.
+    """This holds one conversation's examples, each turn in the context that it is served in.
 
-    They are shuffled, held out and counted in a batch as one. `unpacked` parts them within the
+    They are shuffled, held out and counted in a batch as one. `unpacked` splits them within the
     step, where the prefix that they share is computed once.
     """
 
     examples: tuple[Example, ...]
 
     def __len__(self) -> int:
-        """That of the longest, since a micro-batch need hold only one of them."""
+        """Return the longest example's length, since a micro-batch need hold only one of them."""
         return max(map(len, self.examples))
 
     @property
@@ -133,7 +133,7 @@ class Turns(Item):
     def to_arrays(self) -> Sequence[Tokens]:
         input_ids, labels = zip(*(example.to_arrays() for example in self.examples), strict=True)
         ends = np.cumsum(list(map(len, self.examples)), dtype=np.int32)
-        # Negated, so that a scan of the cache for token ids passes over them, as over IGNORED.
+        # The ends are negated, so that a scan of the cache for token ids skips them like IGNORED.
         return np.concatenate(input_ids), np.concatenate(labels), -ends
 
     @classmethod
@@ -146,13 +146,13 @@ class Turns(Item):
 
 
 def unpacked(items: Iterable[Any]) -> list[Any]:
-    """The examples that a model runs for these items."""
+    """Return the examples that a model runs for these items, with every `Turns` split up."""
     return [one for item in items for one in (item.examples if isinstance(item, Turns) else [item])]
 
 
 @dataclass(frozen=True)
 class Preference(Item):
-    """Two answers, each behind its copy of the prompt."""
+    """This is a preference pair: two answers, each after its own copy of the prompt."""
 
     chosen: Example
     rejected: Example
@@ -189,7 +189,7 @@ class Preference(Item):
 
 @dataclass(frozen=True)
 class Labelled(Item):
-    """For a classifier. The label stays text, since its number depends on all the other rows."""
+    """This is a classifier's example. The label stays text, since its index depends on all rows."""
 
     input_ids: Tokens
     token_type_ids: Tokens  # empty if the tokenizer gives none
@@ -218,7 +218,7 @@ class Labelled(Item):
 
 @dataclass(frozen=True)
 class Seq2SeqExample(Item):
-    """For an encoder and a decoder."""
+    """This is an example for an encoder-decoder model."""
 
     prompt: Tokens
     target: Tokens

@@ -1,4 +1,4 @@
-"""Data files as the shards of a source, and ranges of rows across them."""
+"""Read data files as the shards of a source, and slice ranges of rows across them."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +32,7 @@ class FileShard:
     line_column: str | None = None  # if set, each line of plain text is a row with this column
     begin: Bookmark = Bookmark()  # noqa: RUF009 - it is immutable
     end: Bookmark | None = None
-    stamp: tuple[int, ...] = ()  # of the file, when it was opened
+    stamp: tuple[int, ...] = ()  # the file's size and modification time when it was opened
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stamp", self.stamp or _stamp_of(self.path))
@@ -93,7 +93,7 @@ class FileShard:
 def _stamp_of(path: Path) -> tuple[int, ...]:
     try:
         status = path.stat()
-    except OSError:  # reading it will say why
+    except OSError:  # Reading it will say why.
         return (-1,)
     return status.st_size, status.st_mtime_ns
 
@@ -117,23 +117,23 @@ def slice_shards(shards: Iterable[FileShard], start: int, stop: int | None) -> l
 
     Each keeps bookmarks into its file, so a stream still seeks when it resumes.
     """
-    kept, behind = [], 0
+    kept, seen = [], 0
     for shard in shards:
-        if stop is not None and behind >= stop:
+        if stop is not None and seen >= stop:
             break
-        if stop is None and behind >= start:
+        if stop is None and seen >= start:
             kept.append(shard)
             continue
         begin, end = shard.begin, shard.end
         for bookmark in shard.row_ends():
-            behind += 1
-            if behind <= start:
+            seen += 1
+            if seen <= start:
                 begin = bookmark
-            if behind == stop:
+            if seen == stop:
                 end = bookmark
                 break
-            if stop is None and behind > start:
+            if stop is None and seen > start:
                 break
-        if behind > start:
+        if seen > start:
             kept.append(replace(shard, begin=begin, end=end))
     return kept

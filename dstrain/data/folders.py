@@ -1,4 +1,4 @@
-"""Which files of a folder make a split: those that its dataset card lists, or else by name."""
+"""Find the files of a split in a folder, from its dataset card or else by their names."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from dstrain.config.bounded_yaml import load_yaml
 from dstrain.core.errors import UserError, first_line, suggest
 from dstrain.core.logs.messages import notice
 from dstrain.data.file_shards import FORMATS, TEXT_FORMATS, format_of
+from dstrain.data.rows import listed
 
 _HELD_OUT = "test|validation|valid|val|dev|eval"
 _NOT_DATA = re.compile(r"(readme|license|licence|notice|dataset_infos?)\b", re.IGNORECASE)
@@ -26,7 +27,7 @@ _ONLY_LOCATE_FILES = {
 
 @dataclass(frozen=True)
 class Config:
-    """One of the `configs` in the card of a data set that was downloaded from the hub."""
+    """This is one of the `configs` in the card of a data set downloaded from the hub."""
 
     folder: Path
     entry: dict[str, Any]
@@ -49,7 +50,7 @@ class Config:
         if not patterns:
             return files_of_split(self._root, split)
         if split == "test" and len(patterns) == 1 and "train" not in patterns:
-            (split,) = patterns  # a data set that is only for evaluation
+            (split,) = patterns  # The data set is only for evaluation.
         if split not in patterns:
             raise no_such_split(f"{self.folder} ({self.name})", split, patterns)
         if files := self._matches(patterns[split]):
@@ -66,9 +67,9 @@ class Config:
     @property
     def _patterns(self) -> dict[str, list[str]]:
         by_split: dict[str, list[str]] = {}
-        for entry in _listed(self.entry.get("data_files") or []):
+        for entry in listed(self.entry.get("data_files") or []):
             named = entry if isinstance(entry, dict) else {"path": entry}
-            paths = map(str, _listed(named.get("path", [])))
+            paths = map(str, listed(named.get("path", [])))
             by_split.setdefault(str(named.get("split", "train")), []).extend(paths)
         return by_split
 
@@ -86,7 +87,7 @@ def choose_config(folder: Path, name: str | None) -> Config | None:
     if not configs:
         has_subfolder = name and (folder / name).is_dir()
         return Config(folder, {"config_name": name, "data_dir": name}) if has_subfolder else None
-    if len(configs) == 1:  # then a name that was given may be meant for another source
+    if len(configs) == 1:  # A name that was given may be meant for another source.
         return next(iter(configs.values()))
     if name:
         raise UserError(
@@ -113,13 +114,9 @@ def _configs_in_card(folder: Path) -> list[Config]:
             f"cannot read the dataset card {card}: {first_line(error)}\n"
             "Fix it, or name the data files with a glob."
         ) from None
-    entries = _listed(metadata.get("configs", [])) if isinstance(metadata, dict) else []
+    entries = listed(metadata.get("configs", [])) if isinstance(metadata, dict) else []
     entries = [entry for entry in entries if isinstance(entry, dict)]
     return [Config(folder, entry) for entry in entries if "config_name" in entry]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def no_such_split(source: str, split: str, known: Iterable[str]) -> UserError:
@@ -130,7 +127,7 @@ def no_such_split(source: str, split: str, known: Iterable[str]) -> UserError:
 
 
 def data_among(paths: Iterable[Path]) -> list[Path]:
-    """Beside files of rows, a README or any Markdown is taken for a note."""
+    """Return the data files among the paths. Beside files of rows, Markdown is taken for notes."""
     files = [path for path in sorted(paths) if path.is_file() and format_of(path) in FORMATS]
     files = [file for file in files if not _NOT_DATA.match(file.name)]
     has_rows = any(format_of(file) not in TEXT_FORMATS for file in files)
@@ -138,7 +135,7 @@ def data_among(paths: Iterable[Path]) -> list[Path]:
 
 
 def files_of_split(folder: Path, split: str) -> list[Path]:
-    """The files named after the split; failing that, those that are not of another."""
+    """Return the files named after the split, or failing that, those not named after another."""
     names = [file.relative_to(folder).as_posix() for file in data_among(folder.rglob("*"))]
     names = [name for name in names if "/." not in f"/{name}"]
 

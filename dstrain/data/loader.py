@@ -1,4 +1,4 @@
-"""Feeds: a step's examples, made into this rank's micro-batches."""
+"""Load each step's examples, and collate them into this rank's micro-batches."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -28,9 +28,9 @@ class StepCollator:
         if number == self.unpacked_step:
             scheduler = replace(scheduler, micro_size=1, packed=False)
         assignment = scheduler.assign(examples)
-        hands = [[examples[index] for index in one[self.rank]] for one in assignment]
-        batches = LazyBatches(self.task.collate, hands)
-        flops = sum(map(self.count_flops, filter(None, hands)))
+        assigned = [[examples[index] for index in one[self.rank]] for one in assignment]
+        batches = LazyBatches(self.task.collate, assigned)
+        flops = sum(map(self.count_flops, filter(None, assigned)))
         # Every rank sees the whole step, so the totals need no collective.
         totals, tokens = self.task.denominators(examples), sum(map(len, examples))
         return Step(number, epoch, batches, totals, tokens, ends_epoch, flops=flops)
@@ -38,7 +38,7 @@ class StepCollator:
 
 @dataclass
 class TrainingLoader(Callback):
-    """Makes the next step in a thread while this one trains. Its state is the step in training."""
+    """This loader prefetches the next step in a thread. Its state is that of the current step."""
 
     sampler: Sampler
     collate_step: StepCollator
@@ -51,7 +51,7 @@ class TrainingLoader(Callback):
         remaining = max(0, self.total_steps - self.position.step)
         draws = itertools.islice(self.sampler.draws(self.position, self.batch_size), remaining)
         prepared = map(self._prepare, draws)
-        with ThreadPoolExecutor(1, "dstrain-feed") as worker:
+        with ThreadPoolExecutor(1, "dstrain-loader") as worker:
             self._next = worker.submit(next, prepared, None)
             while ready := self._next.result():
                 step, self.position = ready
@@ -59,7 +59,7 @@ class TrainingLoader(Callback):
                 yield step
 
     def on_step(self, progress: Progress) -> None:
-        # A stream's bad row will end the run at the next step; what is trained need not be lost.
+        # A stream's bad row will end the run at the next step, so save what has been trained.
         if self._next and self._next.exception():
             progress.save_requested = True
 
@@ -76,16 +76,15 @@ class TrainingLoader(Callback):
 
 @dataclass(frozen=True)
 class EvaluationLoader:
-    """Every example once, each time that it is iterated."""
+    """This loader yields every example once, each time that it is iterated."""
 
     examples: Examples
     collate_step: StepCollator
 
     def __iter__(self) -> Iterator[Step]:
         done, count = 0, len(self.examples)
-        for number, group in enumerate(
-            in_groups(self.examples, self.collate_step.scheduler.group_size), start=1
-        ):
+        groups = in_groups(self.examples, self.collate_step.scheduler.group_size)
+        for number, group in enumerate(groups, start=1):
             done += len(group)
             yield self.collate_step(unpacked(group), number, done / count, done == count)
 

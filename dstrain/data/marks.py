@@ -1,10 +1,10 @@
-"""The marks by which a data set says what is to be learnt. Each is obeyed, or named in an error."""
+"""Read the marks by which a data set says what to train. Each is obeyed, or named in an error."""
 
 from typing import Any
 
-from dstrain.data.rows import BadColumns, BadRow, Fields, from_json, is_empty
+from dstrain.data.rows import BadColumns, BadRow, Fields, from_json, is_empty, listed
 
-# On a message or a content part. All but "masked" mean that it is trained when true or 1.
+# These keys mark a message or a content part. True or 1 means trained, except for "masked".
 _SWITCHES = (
     *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "masked"),
@@ -14,12 +14,13 @@ _MEDIA_LISTS = ("images", "videos", "audios", "rejected_images", "pixel_values",
 _MEDIA = ("image", "video", "audio", *_MEDIA_LISTS)
 TURN_MARKS = frozenset((*_SWITCHES, *_BY_CHARACTER, *_MEDIA))
 
-# On a row. Beside plain text, a `label`, `weight` or `image` only describes the text.
+# These columns mark a row. Beside plain text, a `label`, `weight` or `image` only describes it.
 REJECTED_COLUMNS = ("rejected_response", "rejected_messages", "non_preferred_output")
 _WEIGHTS = ("sample_weight", "loss_weight", "loss_weights", "loss_scale", "loss_mask")
-_BESIDE_TEXT = frozenset((*_MEDIA_LISTS, *_WEIGHTS))
-_BESIDE_A_PAIR = _BESIDE_TEXT | {*_MEDIA, "weight", "margin", "rejected_tools"}
-_BESIDE_A_REPLY = _BESIDE_TEXT | {*_MEDIA, *REJECTED_COLUMNS, "weight", "label", "kto_tag"}
+TEXT_MARKS = frozenset((*_MEDIA_LISTS, *_WEIGHTS))  # in a row of text or tokens
+PREFERENCE_MARKS = TEXT_MARKS | {*_MEDIA, "weight", "margin", "rejected_tools"}
+REPLY_MARKS = TEXT_MARKS | {*_MEDIA, *REJECTED_COLUMNS, "weight", "label", "kto_tag"}
+PROMPT_MARKS = frozenset(_MEDIA)  # In prediction, only a missing part of the prompt matters.
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -46,30 +47,11 @@ def pop_mark(turn: Fields, field: str) -> bool | None:
     return all(marks) if marks else None
 
 
-def check_text_row(fields: Fields, read: tuple[str | None, ...] = ()) -> None:
-    """Refuse a row of text or tokens if a column that is not `read` would change what is learnt."""
-    _check(fields, _BESIDE_TEXT, read)
-
-
-def check_reply_row(fields: Fields, read: tuple[str | None, ...]) -> None:
-    """Do the same for a row whose replies would be imitated."""
-    _check(fields, _BESIDE_A_REPLY, read)
-
-
-def check_preference_row(fields: Fields, read: tuple[str | None, ...]) -> None:
-    """Do the same for a row with a chosen and a rejected answer."""
-    _check(fields, _BESIDE_A_PAIR, read)
-
-
-def check_prompt_row(fields: Fields, read: tuple[str | None, ...]) -> None:
-    """Refuse a row to predict for if the model would not be shown all of its prompt."""
-    _check(fields, frozenset(_MEDIA), read)
-
-
-def _check(fields: Fields, suspects: frozenset[str], read: tuple[str | None, ...]) -> None:
-    if suspects.isdisjoint(fields):  # as nearly always, so this is all that a row pays
+def check_marks(fields: Fields, marks: frozenset[str], read: tuple[str | None, ...]) -> None:
+    """Refuse a row if one of the `marks` columns that is not `read` would change what is learnt."""
+    if marks.isdisjoint(fields):  # This is the fast path, which nearly every row takes.
         return
-    for column in sorted(suspects.intersection(fields).difference(read)):
+    for column in sorted(marks.intersection(fields).difference(read)):
         if not is_empty(fields[column]):
             _check_column(column, fields[column])
 
@@ -77,7 +59,7 @@ def _check(fields: Fields, suspects: frozenset[str], read: tuple[str | None, ...
 def _check_column(column: str, value: Any) -> None:
     ignore = f"pass --ignore_columns {column}"
     if column in _MEDIA:
-        if _as_number(value) is None:  # a number is a count or a flag
+        if _as_number(value) is None:  # A number is only a count or a flag.
             raise BadRow(
                 f"the column {column} holds media, and dstrain reads only text\n"
                 f"To use the text without it, {ignore}."
@@ -105,17 +87,12 @@ def _check_column(column: str, value: Any) -> None:
             "the column rejected_tools gives the two answers different prompts\n"
             f"To give both the row's tools, {ignore}."
         )
-    elif _has_a_weight_other_than_one(from_json(value)):
+    elif any(_as_number(weight) not in (1, None) for weight in listed(from_json(value))):
         raise BadColumns(
             f"the column {column} weights a row or its tokens, which dstrain cannot do\n"
             "Weight whole sources with --dataset_weights, and mask tokens with labels of -100. "
             f"To train without it, {ignore}."
         )
-
-
-def _has_a_weight_other_than_one(value: Any) -> bool:
-    values = value if isinstance(value, list) else [value]
-    return any(_as_number(one) not in (1, None) for one in values)
 
 
 def _as_number(value: Any) -> float | None:

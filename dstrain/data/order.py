@@ -1,4 +1,4 @@
-"""Which examples make each step: a function of the seed and the position, never of the ranks."""
+"""Choose each step's examples from the seed and the position alone, never from the ranks."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class Draw:
-    """The examples of one step, and where the run stands after it."""
+    """A draw holds the examples of one step, and the position of the run after it."""
 
     examples: list[Any]
     position: Position
@@ -30,14 +30,14 @@ class Draw:
 
 class Sampler(Protocol):
     def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
-        """The steps after `start`, without end."""
+        """Yield the steps after `start`, without end."""
 
 
 def permutation(count: int, seed: int | None, *context: int) -> NDArray[np.int64]:
-    """With no seed, the given order."""
+    """Return a permutation of `range(count)`, which is the identity if there is no seed."""
     if seed is None:
         return np.arange(count)
-    # RandomState, because NumPy keeps its stream the same across releases, unlike Generator's.
+    # NumPy keeps RandomState's stream the same across releases, unlike Generator's.
     return np.random.RandomState([seed, *context]).permutation(count)
 
 
@@ -67,7 +67,7 @@ class Joined:
 
 
 def hold_out(examples: Examples, share: float, seed: int) -> tuple[Subset, Subset]:
-    """The examples to train on and those to evaluate on, each in the order of the file."""
+    """Return the examples to train on and those to evaluate on, each in the order of the file."""
     drawn = permutation(len(examples), seed)
     held = max(1, round(share * len(examples)))
     return Subset(examples, np.sort(drawn[held:])), Subset(examples, np.sort(drawn[:held]))
@@ -75,10 +75,10 @@ def hold_out(examples: Examples, share: float, seed: int) -> tuple[Subset, Subse
 
 @dataclass(frozen=True)
 class Epochs:
-    """Step k takes the next examples of the epoch's order, or as many as are left."""
+    """This sampler gives each step the next examples of the epoch, or as many as are left."""
 
     examples: Joined
-    weights: Sequence[float]  # of the parts; none takes every example once
+    weights: Sequence[float]  # One for each part. Without them, every example is taken once.
     seed: int | None
 
     def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
@@ -99,18 +99,14 @@ class Epochs:
         # An epoch is as long as without weights. Rounding the running sum keeps it so.
         quotas = np.diff(np.round(np.cumsum([0, *self.weights]) / sum(self.weights) * count))
         taken = [self._take(part, int(quota), epoch) for part, quota in enumerate(quotas)]
-        spread = np.concatenate(
-            [(np.arange(len(part)) + 0.5) / max(1, len(part)) for part in taken]
-        )
-        evenly = np.concatenate(taken)[np.argsort(spread, kind="stable")]
+        spread = [(np.arange(len(part)) + 0.5) / max(1, len(part)) for part in taken]
+        evenly = np.concatenate(taken)[np.argsort(np.concatenate(spread), kind="stable")]
         return evenly[permutation(count, self.seed, epoch)]
 
     def _take(self, part: int, quota: int, epoch: int) -> NDArray[np.int64]:
-        """A source is used up before any of it repeats, from one epoch into the next."""
+        """Take a source's quota. It is used up before any of it repeats, even across epochs."""
         size = len(self.examples.parts[part])
         first_pass, skipped = divmod(epoch * quota, size)
         passes = range(first_pass, first_pass + (skipped + quota) // size + 1)
-        order = np.concatenate(
-            [permutation(size, self.seed, number, part + 1) for number in passes]
-        )
-        return order[skipped : skipped + quota] + self.examples.starts[part]
+        orders = [permutation(size, self.seed, number, part + 1) for number in passes]
+        return np.concatenate(orders)[skipped : skipped + quota] + self.examples.starts[part]

@@ -1,4 +1,4 @@
-"""Encoding rows on several cores, in order, with a bounded number in memory."""
+"""Encode rows on several cores, in order, with a bounded number of them in memory."""
 
 import itertools
 import multiprocessing
@@ -37,7 +37,7 @@ def encode_in_parallel(rows: Iterable[Row], encoder: Encoder, workers: int) -> I
 
 
 def in_chunks(rows: Iterable[Row], most_rows: int, most_bytes: int) -> Iterator[list[Row]]:
-    """Runs of rows. The byte limit holds for text formats, whose bookmarks count bytes."""
+    """Yield the rows in chunks. The byte limit applies only to formats that bookmark bytes."""
     chunk: list[Row] = []
     for row in rows:
         chunk.append(row)
@@ -56,7 +56,7 @@ def _start_worker(encoder: Encoder, parent: int) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """A worker that outlived a killed parent would hold its locks and sockets for ever."""
+    """Exit when the parent dies. An orphan would hold the parent's locks and sockets for ever."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""The file that `dstrain predict` writes: each row as it was read, with its prediction."""
+"""Write the output of `dstrain predict`: each row as it was read, with its prediction."""
 
 import contextlib
 import json
@@ -12,14 +12,14 @@ from dstrain.data.sources import FileShard, Source
 
 
 class PredictionFile:
-    """Every rank calls it, and one writes. The file appears only once it is whole."""
+    """Every rank calls this writer, and one writes. The file appears only once it is complete."""
 
     def __init__(
         self, path: Path, sources: Sequence[Source], data: Sequence[Source], ranks: Ranks
     ) -> None:
-        """`sources` give the rows to write, which come from `data`. It is never overwritten."""
+        """Prepare to write the rows of `sources`. They come from `data`, which stays untouched."""
         self._path, self._ranks = path, ranks
-        self._draft = path.with_name(f"{path.name}.partial")
+        self._partial = path.with_name(f"{path.name}.partial")
         self._data = data
         self._rows = (row for source in sources for row in source.rows())
         shards = [shard for source in data for shard in source.shards]
@@ -35,24 +35,24 @@ class PredictionFile:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self._ranks.on_main(self._publish)
-        elif self._ranks.is_main and not self._draft.stat().st_size:
-            self._draft.unlink()
+        elif self._ranks.is_main and not self._partial.stat().st_size:
+            self._partial.unlink()
 
     def _begin(self) -> None:
         if self._path.is_dir() or self._path.resolve() in map(Path.resolve, self._inputs):
             raise UserError(f"--output {self._path} is a folder or the data\nName another file.")
         with self._writing():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft.unlink(missing_ok=True)
-            self._draft.touch()
+            self._partial.unlink(missing_ok=True)
+            self._partial.touch()
 
     def _append(self, predictions: Sequence[dict[str, Any]]) -> None:
         with (
             self._writing(),
-            self._draft.open("a", encoding="utf-8", errors="backslashreplace") as file,
+            self._partial.open("a", encoding="utf-8", errors="backslashreplace") as file,
         ):
             for prediction, row in zip(predictions, self._rows, strict=False):
-                if not isinstance(row.fields, dict):  # a bad row was refused beforehand
+                if not isinstance(row.fields, dict):  # Bad rows were refused beforehand.
                     raise UserError(f"{row.place} changed while it was being read\nRun it again.")
                 own = {f"input_{k}" if k in prediction else k: v for k, v in row.fields.items()}
                 file.write(json.dumps(own | prediction, ensure_ascii=False, default=str) + "\n")
@@ -61,7 +61,7 @@ class PredictionFile:
         for source in self._data:
             source.check_unchanged()
         with self._writing():
-            self._draft.replace(self._path)
+            self._partial.replace(self._path)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Examples with their trained tokens marked, and a histogram of lengths."""
+"""Print examples with their trained tokens marked, and a histogram of their lengths."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from dstrain.core.logs.redaction import printable
-from dstrain.data.examples import (
-    Item,
-    unpacked,
-)
+from dstrain.data.examples import Item, unpacked
 
 _BINS, _BAR_WIDTH = 10, 40
 
@@ -20,17 +17,15 @@ _BINS, _BAR_WIDTH = 10, 40
 def show(examples: Sequence[Item], lengths: ArrayLike, tokenizer: Any) -> None:
     console = Console(soft_wrap=True)
     for number, example in enumerate(unpacked(examples), start=1):
-        heading = (
-            f"\nExample {number}: {len(example)} tokens, {example.num_targets} trained, in ⟦ ⟧"
-        )
-        console.print(Text(heading, style="bold"))
+        sizes = f"{len(example)} tokens, {example.num_targets} trained"
+        console.print(Text(f"\nExample {number}: {sizes}, in ⟦ ⟧", style="bold"))
         console.print(_shown(example, tokenizer))
     console.print(Text("\nTokens in an example", style="bold"))
     console.print(Text(_histogram(np.asarray(lengths))))
 
 
 def _shown(example: Item, tokenizer: Any) -> Text:
-    """Build it as Text, with control characters spelt out, so that data is never markup."""
+    """Return the example as Text with control characters escaped, so that data is never markup."""
     shown = Text()
     for is_trained, part in example.segments():
         if not isinstance(part, str):

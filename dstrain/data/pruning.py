@@ -1,11 +1,11 @@
-"""Keeping the cache of tokenised data within a size and an age."""
+"""Keep the cache of tokenised data within a size limit and an age limit."""
 
 import contextlib
 import fcntl
 import os
 import time
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from filelock import FileLock
 
@@ -19,15 +19,9 @@ _DAYS_KEPT = 30
 _DAY = 24 * 3600
 
 
-class _Entry(NamedTuple):
-    last_used: float
-    size: int
-    folder: Path
-
-
 def mark_in_use(file: IO[bytes]) -> None:
     """Keep the file's entry from being pruned for as long as the file is open or mapped."""
-    with contextlib.suppress(OSError):  # the cache may be read-only, or have no locks
+    with contextlib.suppress(OSError):  # The cache may be read-only, or have no locks.
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         os.utime(Path(file.name).parent)
 
@@ -36,7 +30,7 @@ def prune_cache() -> None:
     """Remove the entries that are too old, and the least recently used beyond the size limit."""
     limit, now = _size_limit(), time.time()
     entries = sorted(_entries(cache_folder() / "data"))
-    total = sum(entry.size for entry in entries)
+    total = sum(size for _, size, _ in entries)
     for last_used, size, folder in entries:
         is_due = total > limit or now - last_used > _DAYS_KEPT * _DAY or folder.suffix == ".partial"
         if is_due and _remove_unless_in_use(folder):
@@ -54,12 +48,13 @@ def _size_limit() -> int:
         raise UserError(f"{LIMIT_VARIABLE} is {text}\nGive a size such as 50GiB.") from None
 
 
-def _entries(root: Path) -> list[_Entry]:
+def _entries(root: Path) -> list[tuple[float, int, Path]]:
+    """Return each entry's time of last use, its size and its folder."""
     entries = []
     for folder in root.glob("*/"):
-        with contextlib.suppress(OSError):  # another job has pruned it meanwhile
+        with contextlib.suppress(OSError):  # Another job may have pruned it meanwhile.
             size = sum(file.stat().st_size for file in folder.iterdir())
-            entries.append(_Entry(folder.stat().st_mtime, size, folder))
+            entries.append((folder.stat().st_mtime, size, folder))
     return entries
 
 
@@ -67,9 +62,9 @@ def _remove_unless_in_use(folder: Path) -> bool:
     try:
         with FileLock(folder.with_suffix(".lock"), blocking=False), contextlib.ExitStack() as stack:
             for path in folder.iterdir():
-                # Opened for writing, which NFS requires for an exclusive lock.
+                # NFS grants an exclusive lock only on a file that is open for writing.
                 fcntl.flock(stack.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             remove(folder)
-    except OSError:  # filelock's Timeout is one too
+    except OSError:  # This includes filelock's Timeout.
         return False
     return True

@@ -1,4 +1,4 @@
-"""A row as it was read, and reading its cells as text or as lists."""
+"""Define a row as it was read, and read its cells as text or as lists."""
 
 import json
 import math
@@ -10,17 +10,17 @@ Fields = dict[str, Any]
 
 
 class BadRow(Exception):
-    """What is wrong with one row, and the fix. Whoever catches it adds where the row is."""
+    """This error says what is wrong with a row, and the fix. The catcher adds where the row is."""
 
 
 class BadColumns(BadRow):
-    """A fault that the other rows of the source will share, so that skipping rows is no fix."""
+    """This is a fault that the source's other rows will share, so skipping rows is no fix."""
 
 
 class Bookmark(NamedTuple):
-    """A place in a shard to read on from. A format uses what lets it seek."""
+    """A bookmark is a position in a shard to resume from. Each format uses what lets it seek."""
 
-    line: int = 0  # lines or rows behind it
+    line: int = 0  # lines or rows before it
     byte: int = 0
 
 
@@ -33,7 +33,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Text:
-    """A document, or one piece of a long one."""
+    """This is a document of plain text, or one piece of a long one."""
 
     text: str
     opens: bool = True
@@ -54,7 +54,7 @@ def without_columns(rows: Iterator[Row], columns: Iterable[str]) -> Iterator[Row
 
 
 def folded(fields: dict[Any, Any]) -> Fields:
-    """Keys in lower case, and no nulls: Arrow fills in every key that any other row has."""
+    """Return the fields with lower-case keys, and without the nulls that Arrow fills in."""
     present = {str(key): value for key, value in fields.items() if value is not None}
     by_folded_key = {key.strip().lower(): value for key, value in present.items()}
     return by_folded_key | {key: value for key, value in present.items() if key in by_folded_key}
@@ -74,11 +74,15 @@ def as_text(value: Any, field: str) -> str:
 
 
 def as_list(value: Any, field: str) -> list[Any]:
-    """A list, which a CSV cell or a careful export may hold as JSON text."""
+    """Return a cell as a list, which a CSV file or an export may hold as JSON text."""
     value = from_json(value)
     if not isinstance(value, list):
         raise BadRow(f"{field} is {kind_of(value)}, not a list\nFix the row.")
     return value
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def from_json(value: Any) -> Any:

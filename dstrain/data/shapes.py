@@ -1,4 +1,4 @@
-"""Recognising what a row is: tokens, a conversation, a pair of strings, or plain text."""
+"""Recognise what a row is: tokens, a conversation, a pair of strings, or plain text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,10 +9,11 @@ import numpy as np
 from dstrain.config.options import RunConfig
 from dstrain.data.chat import Conversation, Message
 from dstrain.data.examples import IGNORED, Example
-from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
+from dstrain.data.marks import PROMPT_MARKS, REPLY_MARKS, TEXT_MARKS, check_marks
 from dstrain.data.rows import (
     BadColumns,
     BadRow,
+    Fields,
     Text,
     as_list,
     as_text,
@@ -21,7 +22,6 @@ from dstrain.data.rows import (
     is_empty,
     refuse_plain_text,
 )
-from dstrain.data.rows import Fields as Fields
 from dstrain.data.tool_calls import tool_schemas
 from dstrain.data.turns import as_messages, structured
 
@@ -35,24 +35,23 @@ class Pair:
 
 
 Shape = Example | Conversation | Pair | Text
+_Rule = tuple[Callable[..., Shape], tuple[str, ...]]  # a reader, and the columns that it needs
 
 
 class Recogniser:
     def __init__(self, options: RunConfig, needs_answers: bool = True) -> None:
         self._options = options
-        self._needed = 2 if needs_answers else 1  # of a rule's columns
-        # Each rule is a reader and the columns that it needs. The first that fits is taken.
-        self._named: list[tuple[Callable[..., Shape], tuple[str, ...]]] = []
+        self._needs_answers = needs_answers
+        self._needed = 2 if needs_answers else 1  # how many of a rule's columns a row must have
+        self._named: list[_Rule] = []
         if options.prompt_column or options.completion_column:
             pair = (options.prompt_column or "prompt", options.completion_column or "completion")
             self._named.append((self._pair, tuple(column.strip().lower() for column in pair)))
-        for read, column in (
-            (self._chat, options.messages_column),
-            (self._text, options.text_column),
-        ):
-            if column:
-                self._named.append((read, (column.strip().lower(),)))
-        self._usual: list[tuple[Callable[..., Shape], tuple[str, ...]]] = [
+        if options.messages_column:
+            self._named.append((self._chat, (options.messages_column.strip().lower(),)))
+        if options.text_column:
+            self._named.append((self._text, (options.text_column.strip().lower(),)))
+        self._usual: list[_Rule] = [
             (self._tokens, ("input_ids",)),
             *((self._chat, (column,)) for column in CHAT_COLUMNS),
             *((self._pair, ("prompt", column)) for column in ("completion", "response")),
@@ -68,9 +67,11 @@ class Recogniser:
 
     def recognise(self, written: Fields) -> Shape:
         fields = folded(written)
-        keys = folded(dict.fromkeys(written, "")).keys()  # those that hold null too
+        keys = folded(
+            dict.fromkeys(written, "")
+        ).keys()  # These include the columns that hold null.
         rules = [rule for rule in self._named if keys & set(rule[1])] or self._usual
-        # Rules that fit whole come first, so that a row is read as it is in training.
+        # The first rule that fits wins. Full matches go first, so prediction agrees with training.
         for read, columns in sorted(rules, key=lambda rule: not fields.keys() >= set(rule[1])):
             if fields.keys() >= set(columns[: self._needed]):
                 shape = read(dict.fromkeys(columns, "") | fields, *columns)
@@ -81,23 +82,18 @@ class Recogniser:
             if keys >= set(columns) or (len(rules) == 1 and keys & set(columns)):
                 missing = next(column for column in columns if column not in fields)
                 raise BadRow(f"{missing} is missing or null; the columns are {found}\nFix the row.")
-        raise no_shape(
-            written, "--prompt_column and --completion_column, --messages_column or --text_column"
-        )
+        flags = "--prompt_column and --completion_column, --messages_column or --text_column"
+        raise no_shape(written, flags)
 
     def _check_other_columns(self, fields: Fields, read: tuple[str, ...], shape: Shape) -> None:
-        has_prompt = isinstance(shape, Conversation | Pair)
-        if self._needed == 1:
-            if has_prompt:
-                check_prompt_row(fields, read)
-        elif has_prompt:
-            check_reply_row(fields, read)
-        else:
-            check_text_row(fields, read)
+        if isinstance(shape, Conversation | Pair):
+            check_marks(fields, REPLY_MARKS if self._needs_answers else PROMPT_MARKS, read)
+        elif self._needs_answers:
+            check_marks(fields, TEXT_MARKS, read)
 
     def _as_asked(self, conversation: Conversation) -> Conversation:
         """Apply --train_on, and refuse a mark that disagrees with it."""
-        if self._needed == 2:
+        if self._needs_answers:
             check_marked_turns(conversation, trains_all=self._options.train_on == "all")
         if self._options.train_on == "last_turn":
             return replace(conversation, trained=conversation.trained[-1:])
@@ -105,7 +101,7 @@ class Recogniser:
 
     def _text(self, fields: Fields, column: str) -> Text:
         text = fields[column]
-        if isinstance(text, Text) and self._needed == 1:
+        if isinstance(text, Text) and not self._needs_answers:
             raise BadColumns("a file of plain text has no rows\nPut the prompts in JSONL or CSV.")
         return text if isinstance(text, Text) else Text(as_text(text, column))
 
@@ -117,7 +113,7 @@ class Recogniser:
             return Pair(as_text(prompt, prompt_column), as_text(completion, completion_column))
         context = prompt_turns(fields, prompt_column, prompt)
         reply = as_turns(completion, "assistant", completion_column)
-        return conversation_of(fields, context, reply if self._needed == 2 else [])
+        return conversation_of(fields, context, reply if self._needs_answers else [])
 
     def _chat(self, fields: Fields, column: str) -> Conversation:
         return conversation_of(fields, [], as_messages(fields[column], column))
@@ -193,7 +189,7 @@ def check_marked_turns(conversation: Conversation, trains_all: bool = False) -> 
 
 
 def conversation_of(fields: Fields, context: list[Message], rest: list[Message]) -> Conversation:
-    """With the row's system prompt and tools. The assistant's turns in `rest` are trained."""
+    """Add the row's system prompt and tools. The assistant's turns in `rest` are trained."""
     if fields.get("system") and [m["role"] for m in (context + rest)[:1]] != ["system"]:
         context = as_turns(fields["system"], "system", "system") + context
     trained = [

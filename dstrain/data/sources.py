@@ -1,4 +1,4 @@
-"""Where rows come from: files, folders, globs, the hub, or `datasets` objects."""
+"""Open the sources of rows: files, folders, globs, hub data sets and `datasets` objects."""
 
 import contextlib
 import glob
@@ -23,7 +23,7 @@ class Shard(Protocol):
     def rows(self, start: Bookmark) -> Iterator[Row]: ...
 
     def fingerprint(self, thorough: bool) -> str | None:
-        """Changes when the rows do; None if that cannot be known without reading them."""
+        """Return a hash that changes with the rows, or None if that would need reading them."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Source:
     name: str  # with the slice and the limit, if it has them
     shards: Sequence[Shard]
     has_splits: bool = False  # whether the split that was asked for had an effect
-    has_configs: bool = False  # and the config
+    has_configs: bool = False  # whether the config did
 
     def rows(self) -> Iterator[Row]:
         for shard in self.shards:
@@ -45,7 +45,7 @@ class Source:
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
-        """Check that afterwards. A change is also the true cause of an error in reading."""
+        """Raise afterwards if a file has changed, since that is the true cause of any error."""
         try:
             yield
         except UserError:
@@ -65,24 +65,22 @@ class SourceOpener:
     may_reorder: bool = False  # whether the rows will be shuffled, so that their order is free
 
     def open_all(self, sources: Iterable[Any], split: str) -> list[Source]:
-        """Open a run's sources. If some have splits, `split` is for those, and files are whole."""
+        """Open a run's sources. If some have splits, `split` applies only to those."""
         sources = list(sources)
         some_have_splits = any(map(_has_splits, sources))
         opened = []
         for source in sources:
-            if some_have_splits and not _has_splits(source):
-                opened.append(self.open(source, "train"))
-                if "[" in split:
-                    notice(f"{opened[-1].name} has no splits, so {split} does not apply to it")
-            else:
-                opened.append(self.open(source, split))
+            applies = not some_have_splits or _has_splits(source)
+            opened.append(self.open(source, split if applies else "train"))
+            if not applies and "[" in split:
+                notice(f"{opened[-1].name} has no splits, so {split} does not apply to it")
         return opened
 
     def open(self, source: Any, split: str) -> Source:
         if not isinstance(source, str):
             return self._from_datasets("the data set object", source, split)
         path = Path(source)
-        if _is_saved(path):
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             return self._from_datasets(source, _call_datasets("load_from_disk", source), split)
         if _is_hub_name(source):
             return self._loaded(source, self.config, split)
@@ -104,26 +102,22 @@ class SourceOpener:
         return self._from_files(source, lambda _: files, _slices_of_one_split(source, split), split)
 
     def _from_files(
-        self,
-        source: str,
-        files_of: Callable[[str], list[Path]],
-        slices: list[SplitSlice],
-        split: str,
+        self, name: str, files_of: Callable[[str], list[Path]], slices: list[SplitSlice], split: str
     ) -> Source:
         shards = []
         for part in slices:
             files = files_of(part.split)
             if not files or format_of(files[0]) not in FORMATS:
                 raise UserError(
-                    f"{source} holds no data in a known format\nA data file's name ends in "
-                    f"{', '.join(FORMATS)}, and then .gz or .zst if packed."
+                    f"{name} holds no data in a known format\nA data file's name ends in "
+                    f"{', '.join(FORMATS)}, and then .gz or .zst if compressed."
                 )
             # A stream opens its files again all through the run, in whatever working directory.
             files = [file.absolute() for file in files] if self.streaming else files
-            whole = [FileShard(file, self.is_row, self.ignored, self.line_column) for file in files]
-            shards += slice_shards(whole, *part.bounds(partial(count_rows, whole)))
+            full = [FileShard(file, self.is_row, self.ignored, self.line_column) for file in files]
+            shards += slice_shards(full, *part.bounds(partial(count_rows, full)))
         shards = slice_shards(shards, 0, self.max_rows)
-        return Source(self._named(source, split), shards, has_splits="[" in split)
+        return Source(self._named(name, split), shards, has_splits="[" in split)
 
     def _loaded(self, source: str, config: str | None, split: str) -> Source:
         """Open a data set with `load_dataset`, which slices a split unless it streams it."""
@@ -134,7 +128,7 @@ class SourceOpener:
             parts = []
             for part in parse_split(split):
                 stream = load(split=part.split)
-                count = partial(_listed_length, source, stream, part.split)
+                count = partial(_length, source, stream, part.split)
                 parts.append(slice_dataset(stream, *part.bounds(count)))
             dataset = join_datasets(source, parts)
         else:
@@ -147,8 +141,8 @@ class SourceOpener:
         for part in parse_split(split) if has_splits else _slices_of_one_split(name, split):
             if has_splits and part.split not in dataset:
                 raise no_such_split(name, part.split, dataset)
-            whole = dataset[part.split] if has_splits else dataset
-            parts.append(slice_dataset(whole, *part.bounds(partial(_length, name, whole))))
+            full = dataset[part.split] if has_splits else dataset
+            parts.append(slice_dataset(full, *part.bounds(partial(_length, name, full))))
         opened = self._sharded(name, join_datasets(name, parts), split)
         return replace(opened, has_splits=has_splits or "[" in split)
 
@@ -157,15 +151,11 @@ class SourceOpener:
         return Source(name, dataset_shards(name, first, self.ignored, self.may_reorder))
 
     def _named(self, source: str, split: str) -> str:
-        """A resume knows a stream of `datasets` by this name, so it says which rows are read."""
+        """Return a name that says which rows are read, since a resume identifies a stream by it."""
         notes = [split] if "[" in split else []
         if self.max_rows:
             notes.append(f"--max_samples {self.max_rows}")
         return f"{source} ({', '.join(notes)})" if notes else source
-
-
-def _is_saved(path: Path) -> bool:
-    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
 def _is_hub_name(source: str) -> bool:
@@ -182,7 +172,7 @@ def _has_splits(source: Any) -> bool:
 
 
 def _slices_of_one_split(name: str, split: str) -> list[SplitSlice]:
-    """A file or a lone data set is one split, which a slice may call train or test."""
+    """Parse `split` for a file or a lone data set, which a slice may call train or test."""
     slices = parse_split(split)
     if all(part.is_whole for part in slices):
         return slices[:1]
@@ -194,33 +184,25 @@ def _slices_of_one_split(name: str, split: str) -> list[SplitSlice]:
     return slices
 
 
-def _length(name: str, dataset: Any) -> int:
-    if is_stream(dataset):
-        raise _unknown_length(name)
-    return len(dataset)
-
-
-def _listed_length(name: str, stream: Any, split: str) -> int:
-    """Return the number of rows that a hub data set's card gives for a split."""
-    splits = stream.info.splits or {}
-    if split not in splits or not splits[split].num_examples:
-        raise _unknown_length(name)
-    return int(splits[split].num_examples)
-
-
-def _unknown_length(name: str) -> UserError:
-    return UserError(
+def _length(name: str, dataset: Any, hub_split: str | None = None) -> int:
+    """Return the number of rows. For a stream, only the card of a hub data set can tell."""
+    if not is_stream(dataset):
+        return len(dataset)
+    splits = (hub_split and dataset.info.splits) or {}
+    if hub_split in splits and splits[hub_split].num_examples:
+        return int(splits[hub_split].num_examples)
+    raise UserError(
         f"{name} is a stream whose length is not known, so it cannot be sliced by percent or from "
         "its end\nGive rows from the start, such as train[:1000]."
     )
 
 
 def _call_datasets(function: str, source: str, **arguments: Any) -> Any:
-    import datasets  # slow to import, and local files do without it
+    import datasets  # It is slow to import, and local files do without it.
 
     try:
         return getattr(datasets, function)(source, **arguments)
-    except Exception as error:  # its errors have no common base
+    except Exception as error:  # Its errors have no common base class.
         raise UserError(
             f"{source} is not a file, and cannot be loaded as a data set: {first_line(error)}\n"
             "Check the path or the hub name, --dataset_config, and --dataset_train_split."

@@ -1,4 +1,4 @@
-"""Splits as `datasets` writes them: `train`, `train[:1%]`, `train[100:200]`, `train+test`."""
+"""Parse the split syntax of `datasets`: `train`, `train[:1%]`, `train[100:200]`, `train+test`."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _SLICED = re.compile(rf"([^\[\]]+?)\s*(?:\[\s*{_BOUND}\s*:\s*{_BOUND}\s*\])?")
 
 @dataclass(frozen=True)
 class SplitSlice:
-    """A split, or a range of its rows. A negative bound counts from the end."""
+    """This is a split, or a range of its rows. A negative bound counts from the end."""
 
     split: str
     start: int | None = None

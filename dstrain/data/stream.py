@@ -1,4 +1,4 @@
-"""Streams: corpora that are read and tokenised as training goes.
+"""Stream corpora, which are read and tokenised as training goes.
 
 Every rank reads the same rows in the same order, so the steps are the same on any world size.
 """
@@ -28,14 +28,14 @@ _ROWS_SAMPLED = 100
 
 
 class Cursor(NamedTuple):
-    """The window that holds a stream's next example, and how many of it are behind."""
+    """A cursor locates the shuffle window of a stream's next example, and the offset in it."""
 
     epoch: int = 0
     shard: int = 0  # in this epoch's order
     line: int = 0
     byte: int = 0
     taken: int = 0
-    sample: str = ""  # a checksum of the window's first rows, by which a resume knows them again
+    sample: str = ""  # a checksum of the window's first rows, which a resume verifies
 
 
 def sample_checksum(rows: Iterable[Row]) -> str:
@@ -46,19 +46,19 @@ def sample_checksum(rows: Iterable[Row]) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Another object's text may hold its address, which differs from run to run."""
+    """Return text that is the same in every run. Most objects' own text holds their address."""
     return str(value) if isinstance(value, Text | bytes) else type(value).__name__
 
 
 class Stream:
-    """One source without end: shards in a shuffled order, each in shuffled windows."""
+    """A stream repeats one source for ever: shards in shuffled order, each in shuffled windows."""
 
     def __init__(self, source: Source, encoder: Encoder, seed: int | None) -> None:
         self.source, self._encoder, self._seed = source, encoder, seed
         self._reported: set[str] = set()
 
     def examples(self, start: Cursor) -> Iterator[tuple[Cursor, Any]]:
-        """Each example, with the cursor from which it would be the first."""
+        """Yield each example, with the cursor from which it would be the first."""
         for epoch in itertools.count(start.epoch):
             counts: Counter[str] = Counter()
             yield from self._epoch(start, counts)
@@ -97,19 +97,14 @@ class Stream:
             yield window
 
     def _report(self, counts: Counter[str], first_skipped: str | None) -> None:
-        """A stream has no totals beforehand, so each kind of loss is told when first met."""
+        """Report each kind of lost data when it first occurs, since a stream has no totals."""
         for kind in ("skipped", "truncated", "dropped"):
             if counts[kind] and kind not in self._reported:
                 self._reported.add(kind)
-                example = (
-                    f", such as {first_skipped.splitlines()[0]}"
-                    if first_skipped and kind == "skipped"
-                    else ""
-                )
-                notice(
-                    f"{self.source.name}: {counts[kind]} of {counts['rows']} rows in a window were "
-                    f"{kind}{example}"
-                )
+                remark = f"{counts[kind]} of {counts['rows']} rows in a window were {kind}"
+                if first_skipped and kind == "skipped":
+                    remark += f", such as {first_skipped.splitlines()[0]}"
+                notice(f"{self.source.name}: {remark}")
         for kind, remark in template_remarks(counts, self._encoder).items():
             if kind not in self._reported:
                 self._reported.add(kind)
@@ -118,7 +113,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Streams:
-    """One stream, whose epochs end steps as a file's do; or several, mixed by weight for ever."""
+    """This sampler mixes streams by weight. With only one, the end of an epoch ends the step."""
 
     streams: Sequence[Stream]
     weights: Sequence[float]
@@ -126,18 +121,17 @@ class Streams:
     def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
         saved = start.streams or [(0, *Cursor())] * len(self.streams)
         drawn = [entry[0] for entry in saved]
-        readers = [
-            stream.examples(Cursor(*entry[1:]))
-            for stream, entry in zip(self.streams, saved, strict=True)
-        ]
+        cursors = [Cursor(*entry[1:]) for entry in saved]
+        readers = [one.examples(cursor) for one, cursor in zip(self.streams, cursors, strict=True)]
         # One example is always read ahead: its cursor is where a resume starts.
         ahead = [next(reader) for reader in readers]
-        is_alone = len(readers) == 1
+        is_alone, weights = len(readers) == 1, self.weights or [1.0]
         for step in itertools.count(start.step + 1):
             examples: list[Any] = []
             ends_epoch = False
             while len(examples) < batch_size and not ends_epoch:
-                index = self._furthest_behind(drawn)
+                # Draw from the stream that is furthest behind its share.
+                index = min(range(len(drawn)), key=lambda i: (drawn[i] + 0.5) / weights[i])
                 (cursor, example), ahead[index] = ahead[index], next(readers[index])
                 examples.append(example)
                 drawn[index] += 1
@@ -149,7 +143,3 @@ class Streams:
             )
             saved = [(count, *cursor) for count, cursor in zip(drawn, cursors, strict=True)]
             yield Draw(unpacked(examples), Position(step, streams=saved), epoch, ends_epoch)
-
-    def _furthest_behind(self, drawn: Sequence[int]) -> int:
-        weights = self.weights or [1.0]
-        return min(range(len(drawn)), key=lambda index: (drawn[index] + 0.5) / weights[index])

@@ -1,4 +1,4 @@
-"""Tool calls and tool schemas in their older spellings, brought to the form of today's APIs."""
+"""Convert older spellings of tool calls and tool schemas to the form of today's APIs."""
 
 import re
 from typing import Any

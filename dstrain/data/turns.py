@@ -1,7 +1,7 @@
-"""Messages in the forms that data sets write them, brought to the form that templates read.
+"""Convert messages from the forms that data sets use to the form that chat templates read.
 
 A message comes out with a `role` and text as its `content`. It has a `weight` only where the row
-marks it against the rule: 0 on an assistant's turn, or 1 on another's.
+overrides the default: 0 on an assistant's turn, or 1 on another's.
 """
 
 import json
@@ -35,7 +35,7 @@ _PART_TYPES = {
 
 
 def structured(value: Any) -> Any:
-    """Messages that a cell holds as JSON text; any other value as it is."""
+    """Parse a cell that holds messages as JSON text, and return any other value as it is."""
     parsed = from_json(value) if isinstance(value, str) and value[:1] in "[{" else value
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed
     return parsed if isinstance(first, dict) and folded(first).keys() & {"role", "from"} else value
@@ -66,8 +66,8 @@ def _written_messages(value: Any, field: str) -> Iterator[tuple[str, str, Fields
         if speaker in _ROLES:
             yield place, speaker, message
         elif not speaker and message.keys() >= {"human", "assistant"}:  # ms-swift's exchanges
-            plan_inputs, reply = message.pop("human"), message.pop("assistant")
-            yield place, "user", {"content": plan_inputs}
+            question, reply = message.pop("human"), message.pop("assistant")
+            yield place, "user", {"content": question}
             yield place, "assistant", message | {"content": reply}
         else:
             problem = f"has the role {speaker!r}" if speaker else "has no role"
@@ -117,7 +117,7 @@ def _message(speaker: str, message: Fields, field: str) -> Message:
 
 
 def _are_parts(content: list[Any], role: str) -> bool:
-    """A tool's result may be any list, even of objects that have a type."""
+    """Tell whether a list holds content parts. A tool's result may be any list of objects."""
     return all(isinstance(part, dict) and "type" in part for part in content) and (
         role != "tool"
         or all(part["type"] in (*_PART_TYPES, "image", "image_url", "audio") for part in content)
@@ -145,7 +145,7 @@ def _read_parts(
 
 
 def _with_calls_of(later: Message, earlier: Message, field: str) -> Message:
-    """ms-swift writes one turn's text and each of its calls as messages of their own."""
+    """Merge a call into the turn before it, which ms-swift writes as separate messages."""
     marks = {turn.get("weight") != 0 for turn in (earlier, later)}
     _agreed(marks, f"{field} and the message before it, which are one turn,")
     joined = earlier | {

@@ -13,7 +13,7 @@ from tests.rig.data import corpus, first_epoch
 
 @pytest.fixture
 def writes(tmp_path, monkeypatch):
-    """The folders that were tokenised into, in a cache of the test's own."""
+    """Return the folders that were tokenised into, in a cache of the test's own."""
     monkeypatch.setenv("DSTRAIN_CACHE", str(tmp_path / "cache"))
     folders, write = [], cache._write
     monkeypatch.setattr(

@@ -48,7 +48,7 @@ def conversations(count, seed=0):
 
 
 def as_served(messages):
-    """For each reply, the tokens of its prompt and of what the model is to generate."""
+    """Return, for each reply, the tokens of its prompt and of what the model is to generate."""
     tokenizer, history, examples = tiny.word_tokenizer(), "", []
     for question, reply in zip(messages[::2], messages[1::2], strict=True):
         history += f"<|user|> {question['content']} <|end|> <|assistant|> "

@@ -20,16 +20,16 @@ BY_LENGTH = CostModel(hidden_size=10**6)
 
 
 def examples_of(lengths, prompt=0, targets=None):
-    """They share a prompt and nothing more. `lengths` are of what follows it."""
+    """Return examples that share only a prompt. `lengths` are of what follows it."""
     return [
         Example.of([0] * prompt + [number] * length, prompt + length - trained)
         for number, length, trained in zip(itertools.count(1), lengths, targets or lengths)
     ]
 
 
-def by_rank(assignment, figures):
+def by_rank(assignment, values):
     return [
-        sum(figures[position] for hands in assignment for position in hands[rank])
+        sum(values[position] for batches in assignment for position in batches[rank])
         for rank in (0, 1)
     ]
 
@@ -41,7 +41,7 @@ def by_rank(assignment, figures):
     micro_size=st.integers(1, 6),
     packed=st.booleans(),
 )
-def test_a_deal_has_each_example_once_and_no_hand_too_large(
+def test_an_assignment_has_each_example_once_and_no_micro_batch_too_large(
     lengths, prompt, world_size, micro_size, packed
 ):
     examples, longest = examples_of(lengths, prompt), prompt + max(lengths)
@@ -49,12 +49,12 @@ def test_a_deal_has_each_example_once_and_no_hand_too_large(
     assignment = MicroBatchScheduler(world_size, micro_size, longest, cost_model, packed).assign(
         examples
     )
-    hands = list(itertools.chain(*assignment))
+    batches = list(itertools.chain(*assignment))
     assert {len(micro_batch) for micro_batch in assignment} == {world_size}
-    assert sorted(itertools.chain(*hands)) == list(range(len(lengths)))
+    assert sorted(itertools.chain(*batches)) == list(range(len(lengths)))
     assert len(assignment) <= -(-len(lengths) // (world_size * micro_size))
-    for hand in ([examples[position] for position in hand] for hand in hands if hand):
-        tokens = sum(lay_out(hand)[1].lengths) if packed else len(hand) * max(map(len, hand))
+    for batch in ([examples[position] for position in batch] for batch in batches if batch):
+        tokens = sum(lay_out(batch)[1].lengths) if packed else len(batch) * max(map(len, batch))
         assert tokens <= micro_size * longest
 
 
@@ -65,7 +65,7 @@ def test_ranks_get_like_costs_not_like_counts():
     assert assignment == [[[1], [2, 3, 4, 0]]]
 
 
-def test_swaps_mend_what_dealing_in_order_leaves_uneven():
+def test_swaps_fix_what_greedy_packing_leaves_uneven():
     lengths = [30, 30, 20, 20, 20]
     assignment = MicroBatchScheduler(2, 8, 30, BY_LENGTH, packed=True).assign(examples_of(lengths))
     assert by_rank(assignment, lengths) == [60, 60]
@@ -77,15 +77,17 @@ def test_swaps_mend_what_dealing_in_order_leaves_uneven():
     seed=st.integers(0, 9),
 )
 def test_packing_with_heaps_is_the_plain_greedy_rule(sizes, count, seed):
-    times = [room + random.Random(seed + n).randrange(30) for n, room in enumerate(sizes)]
-    hands = [[] for _ in range(count)]
+    times = [size + random.Random(seed + n).randrange(30) for n, size in enumerate(sizes)]
+    batches = [[] for _ in range(count)]
     for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-        fitting = [hand for hand in hands if sum(sizes[one] for one in [*hand, position]) <= 120]
+        fitting = [
+            batch for batch in batches if sum(sizes[one] for one in [*batch, position]) <= 120
+        ]
         if not fitting:
-            hands = None
+            batches = None
             break
-        min(fitting, key=lambda hand: sum(times[one] for one in hand)).append(position)
-    assert pack(Costs(times, sizes, 0), count, 120) == hands
+        min(fitting, key=lambda batch: sum(times[one] for one in batch)).append(position)
+    assert pack(Costs(times, sizes, 0), count, 120) == batches
 
 
 @pytest.mark.parametrize(("world_size", "micro_size"), [(512, 8), (64, 2), (2, 4096)])
@@ -96,7 +98,7 @@ def test_a_large_step_is_as_even_as_a_small_one(world_size, micro_size):
         examples_of(lengths)
     )
     assert sorted(itertools.chain(*itertools.chain(*assignment))) == list(range(4096))
-    tokens = [[sum(lengths[one] for one in hand) for hand in hands] for hands in assignment]
+    tokens = [[sum(lengths[one] for one in batch) for batch in batches] for batches in assignment]
     assert max(map(max, tokens)) <= micro_size * 300
     assert sum(map(max, tokens)) * world_size <= 1.005 * sum(lengths)
 
@@ -107,39 +109,35 @@ def test_targets_are_shared_out_too():
     assert by_rank(scheduler.assign(examples_of([50] * 4, targets=targets)), targets) == [41, 41]
 
 
-@pytest.mark.parametrize(("borrowed", "micro_batches"), [(0.04, 1), (0.2, 2), (1.0, 4)])
-def test_a_shared_prompt_takes_room_once_and_then_for_its_keys(borrowed, micro_batches):
-    scheduler = MicroBatchScheduler(2, 2, 550, CostModel(576, borrowed=borrowed), packed=True)
+@pytest.mark.parametrize(("prefix_share", "micro_batches"), [(0.04, 1), (0.2, 2), (1.0, 4)])
+def test_a_shared_prompt_counts_once_and_then_only_for_its_keys(prefix_share, micro_batches):
+    scheduler = MicroBatchScheduler(
+        2, 2, 550, CostModel(576, prefix_share=prefix_share), packed=True
+    )
     assert len(scheduler.assign(examples_of([50] * 16, prompt=500))) == micro_batches
 
 
-def test_shared_targets_take_room_in_every_example():
+def test_shared_targets_count_in_every_example():
     copies = [Example.of(range(100), untrained=0)] * 8
-    assert (
-        len(
-            MicroBatchScheduler(2, 2, 100, CostModel(576, prefix_share=0), packed=True).assign(
-                copies
-            )
-        )
-        == 2
-    )
+    scheduler = MicroBatchScheduler(2, 2, 100, CostModel(576, prefix_share=0), packed=True)
+    assert len(scheduler.assign(copies)) == 2
 
 
-def test_prices_follow_the_models_sizes():
+def test_the_cost_model_follows_the_models_sizes():
     config = tiny.llama_config(vocab_size=420)
     assert CostModel.of(config, ModelShape(35, 2)) == CostModel(35, target=0.5, prefix_share=0.025)
 
 
-def test_a_model_whose_layers_differ_in_their_heads_has_prices():
+def test_a_model_whose_layers_differ_in_their_heads_has_a_cost_model():
     config = transformers.Gemma4TextConfig(num_global_key_value_heads=1, attention_k_eq_v=True)
-    assert 0 < CostModel.of(config, ModelShape(config.hidden_size, 30)).borrowed <= 1 / 8
+    assert 0 < CostModel.of(config, ModelShape(config.hidden_size, 30)).prefix_share <= 1 / 8
 
 
-def hands_of(assignment, examples):
-    hands = list(itertools.chain(*assignment))
+def batches_of(assignment, examples):
+    batches = list(itertools.chain(*assignment))
     assert len({len(micro_batch) for micro_batch in assignment}) == 1
-    assert sorted(itertools.chain(*hands)) == list(range(len(examples)))
-    return [[examples[position] for position in hand] for hand in hands if hand]
+    assert sorted(itertools.chain(*batches)) == list(range(len(examples)))
+    return [[examples[position] for position in batch] for batch in batches if batch]
 
 
 @given(
@@ -152,15 +150,15 @@ def test_no_micro_batch_is_a_tenth_padding(lengths, world_size, micro_size):
     scheduler = MicroBatchScheduler(
         world_size, micro_size, 300, BY_LENGTH, packed=False, limits_padding=True
     )
-    for hand in hands_of(scheduler.assign(examples), examples):
-        assert len(hand) <= micro_size
-        assert sum(map(len, hand)) > 0.9 * len(hand) * max(map(len, hand))
+    for batch in batches_of(scheduler.assign(examples), examples):
+        assert len(batch) <= micro_size
+        assert sum(map(len, batch)) > 0.9 * len(batch) * max(map(len, batch))
 
 
 def test_examples_of_like_length_are_still_shared_among_the_ranks():
     scheduler = MicroBatchScheduler(4, 16, 50, BY_LENGTH, packed=False, limits_padding=True)
-    (hands,) = scheduler.assign(examples_of([50] * 16))
-    assert list(map(len, hands)) == [4] * 4
+    (batches,) = scheduler.assign(examples_of([50] * 16))
+    assert list(map(len, batches)) == [4] * 4
 
 
 def test_a_pair_is_as_wide_as_its_longer_answer():
@@ -170,7 +168,7 @@ def test_a_pair_is_as_wide_as_its_longer_answer():
 
 
 def conversations(shapes):
-    """For each (turns, length of a turn), an example for every turn, in no order."""
+    """Return a shuffled example for every turn of each (turns, length of a turn)."""
     examples = [
         Example.of([number] * (turn * length), turn * length - length // 4)
         for number, (turns, length) in enumerate(shapes)
@@ -181,17 +179,17 @@ def conversations(shapes):
 
 def test_the_turns_of_a_conversation_go_together():
     examples = conversations([(4, 100)] * 4)
-    hands = hands_of(
+    batches = batches_of(
         MicroBatchScheduler(2, 2, 400, CostModel(576, prefix_share=0.05), True).assign(examples),
         examples,
     )
-    assert [len({example.input_ids[0] for example in hand}) for hand in hands] == [1] * 4
+    assert [len({example.input_ids[0] for example in batch}) for batch in batches] == [1] * 4
 
 
 def test_a_large_group_is_split_if_ranks_would_wait_for_it():
     examples = [Example.of([7] * 40 + [n] * 100, 40) for n in range(8, 16)] + examples_of([20])
-    (hands,) = MicroBatchScheduler(2, 16, 140, BY_LENGTH, packed=True).assign(examples)
-    assert sorted(map(len, hands)) == [4, 5]
+    (batches,) = MicroBatchScheduler(2, 16, 140, BY_LENGTH, packed=True).assign(examples)
+    assert sorted(map(len, batches)) == [4, 5]
 
 
 @given(
@@ -206,12 +204,12 @@ def test_a_group_never_overfills_a_micro_batch(shapes, world_size, micro_size):
         world_size, micro_size, longest, CostModel(32, 0.3, 0.1), True
     ).assign(examples)
     assert len(assignment) <= -(-len(examples) // (world_size * micro_size))
-    for hand in hands_of(assignment, examples):
-        row = lay_out(hand)[1]
-        assert sum(row.lengths) + 0.1 * sum(row.borrowed) <= micro_size * longest + 1e-6
+    for batch in batches_of(assignment, examples):
+        row = lay_out(batch)[1]
+        assert sum(row.lengths) + 0.1 * sum(row.shared_prefixes) <= micro_size * longest + 1e-6
 
 
-def test_mixers_save_nothing_on_a_shared_prompt_and_take_room_in_whole_chunks():
+def test_mixers_save_nothing_on_a_shared_prompt_and_count_in_full_chunks():
     examples, cost_model = (
         examples_of([10, 30, 80], prompt=60),
         CostModel(576, 0, 0.04, mixer_chunk=64),

@@ -1,10 +1,10 @@
-"""Conversations as a model's chat template writes them, and which of that text is trained.
+"""This package renders conversations with a chat template, and finds the text to train on.
 
     template = ChatTemplate(tokenizer)
     masked = template.whole(Conversation(messages, trained=(1, 3)), counts)
     replies = [masked.text[start:end] for start, end in masked.spans]
 
-No template is known by name. Each is asked how it behaves, with a few short probe conversations.
+No template is special-cased. Each one's behaviour is detected with short probe conversations.
 """
 
 from dstrain.data.chat.conversation import Conversation, Message, shared_length

@@ -1,4 +1,4 @@
-"""A conversation in the form that transformers' chat templates read."""
+"""Define a conversation in the form that transformers' chat templates read."""
 
 import bisect
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ Message = dict[str, Any]
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    trained: tuple[int, ...] = ()  # which messages; the others are only context
+    trained: tuple[int, ...] = ()  # indices of messages; the others are only context
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as tools
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of the common prefix, by bisection, since comparing slices is fast."""
+    """Return the length of the common prefix. It bisects, since comparing slices is fast."""
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect.bisect(lengths, False, key=lambda length: one[:length] != other[:length])
 
 
-def shared_suffix_length(one: str, other: str) -> int:
+def shared_suffix_len(one: str, other: str) -> int:
     return shared_length(one[::-1], other[::-1])

@@ -1,4 +1,4 @@
-"""How a template ends a reply, and so at which tokens the model must stop."""
+"""Detect how a chat template ends a reply, and so at which tokens the model must stop."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from dstrain.data.chat.tool_formats import ToolFormat
 class Ending(NamedTuple):
     stop: str  # the token that the model generates last
     trailer: str = ""  # what the template writes after it, when the conversation ends there
-    missing: str | None = None  # what must be added up to and with it, if it is not written
+    missing: str | None = None  # the text to add, stop included, if the template omits it
 
 
 class Endings:
@@ -25,19 +25,19 @@ class Endings:
         self.ids = {token.content: id_ for id_, token in added if token.content.strip()}
 
         exchange = [probes.ASKING, probes.ANSWERING]
-        whole, longer = render.probe(exchange), render.probe([*exchange, probes.ASKING_AGAIN])
+        text, longer = render.probe(exchange), render.probe([*exchange, probes.ASKING_AGAIN])
         thinking = render.probe([probes.ASKING, probes.ANSWERING | probes.THINKING])
         # A token between the reasoning and the answer, as gpt-oss's <|end|>, cannot be a stop.
         self._inner = self._tokens_between(thinking, probes.THOUGHT, probes.ANSWER)
         following = longer.partition(probes.ANSWER)[2].partition(probes.FOLLOW_UP)[0]
-        self.of_text = self._ending_of_text(whole, following)
-        # What ends the same turn once it is history, where that is another token.
+        self.of_text = self._ending_of_text(text, following)
+        # A different token may end the same turn once it is history.
         earlier = self._tokens_in(following)[:1] if self.of_text.stop not in following else []
         self._earlier = [match[0] for match in earlier if self.of_text.missing is None]
 
     @property
     def is_plain_text(self) -> bool:
-        """Whether a reply ends in text that is not one token, so that nothing stops there."""
+        """Tell whether a reply ends in text that is not one token, so that nothing stops there."""
         return bool(self.of_text.stop) and self.of_text.stop not in self.ids
 
     @functools.cached_property
@@ -57,13 +57,13 @@ class Endings:
 
     @functools.cached_property
     def stops(self) -> list[str]:
-        """Each token at which a reply is over. The first ends a plain one."""
+        """Return each token that ends a reply. The first ends one without tool calls."""
         earlier = (token for token in self._earlier if token not in self._inner)
         tokens = dict.fromkeys((self.of_text.stop, self.of_call.stop, *earlier))
         return [token for token in tokens if token in self.ids]
 
     def closed(self, text: str, has_calls: bool) -> tuple[str, str]:
-        """A conversation's text up to and with the stop token of its last turn, and that token."""
+        """Return a conversation's text through the stop token of its last turn, and that token."""
         stop, trailer, missing = self.of_call if has_calls else self.of_text
         if missing is None:
             if text.endswith(stop + trailer):
@@ -77,17 +77,17 @@ class Endings:
         return text + (missing or stop), stop
 
     def terminators(self, stop: str) -> re.Pattern[str]:
-        """Matches what may end a turn in the history, given what ends it when it is the last."""
+        """Return a pattern for what may end an earlier turn, given what ends it as the last one."""
         return _any_of({stop, *self.stops, *self._earlier} - {""})
 
-    def _ending_of_text(self, whole: str, following: str) -> Ending:
-        between, found, tail = whole.partition(probes.QUESTION)[2].partition(probes.ANSWER)
+    def _ending_of_text(self, text: str, following: str) -> Ending:
+        between, found, tail = text.partition(probes.QUESTION)[2].partition(probes.ANSWER)
         if not found:
             return Ending(self._eos)
         if closing := self._tokens_in(tail, but=self._inner):
             # What only the last turn gets, as Phi-3's EOS, is not generated.
             common = [match for match in closing if match.end() <= shared_length(tail, following)]
-            # Of several, the EOS ends the turn; else the one that ends the user's turn too.
+            # Among several, prefer the EOS, and then the token that ends the user's turn too.
             best = max(common or closing, key=lambda m: (m[0] == self._eos, m[0] in between))
             return Ending(best[0], tail[best.end() :])
         if tail.strip():
@@ -95,7 +95,7 @@ class Endings:
         return self._opening_of_next_turn(tail, following)
 
     def _opening_of_next_turn(self, tail: str, following: str) -> Ending:
-        """GLM stops by writing the next role's marker. Without even that, the EOS is added."""
+        """End a turn with the next role's marker, as GLM does, or else with an added EOS."""
         rest = following.removeprefix(tail) if following.startswith(tail) else ""
         for match in self._tokens_in(rest, but=self._inner)[:1]:
             if not rest[: match.start()].strip():

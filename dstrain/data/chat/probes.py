@@ -1,4 +1,4 @@
-"""The parts of the short conversations that show how a template behaves.
+"""Define the parts of the short probe conversations that show how a template behaves.
 
 Each text is a word that no template writes itself, so it can be found in the output.
 """
@@ -27,13 +27,10 @@ SCHEMA = {
 
 
 def calling(count: int = 1) -> Message:
-    """An assistant's turn that makes this many calls."""
+    """Return an assistant's turn that makes this many tool calls."""
+    functions = [{"name": TOOL, "arguments": {"key": value}} for value in ARGUMENTS[:count]]
     calls = [
-        {
-            "id": f"{CALL_ID}{number:02}",
-            "type": "function",
-            "function": {"name": TOOL, "arguments": {"key": value}},
-        }
-        for number, value in enumerate(ARGUMENTS[:count])
+        {"id": f"{CALL_ID}{number:02}", "type": "function", "function": function}
+        for number, function in enumerate(functions)
     ]
     return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -1,4 +1,4 @@
-"""A reply's reasoning: where rows keep it, and how a prompt opens or closes its block."""
+"""Find a reply's reasoning in a row, and detect how a prompt opens or closes its block."""
 
 import re
 from dataclasses import replace
@@ -12,19 +12,17 @@ from dstrain.data.chat.renderer import Renderer
 class _Block(NamedTuple):
     opener: str
     closer: str
-    gap: str  # before the answer, where the markers have lines of their own
+    separator: str  # It precedes the answer if the markers have lines of their own.
 
 
-_THINK, _CHANNEL = (
-    _Block("<think>", "</think>", "\n\n"),
-    _Block("<|channel>thought", "<channel|>", ""),
-)
+_THINK = _Block("<think>", "</think>", "\n\n")
+_CHANNEL = _Block("<|channel>thought", "<channel|>", "")
 _SWITCHES = ("enable_thinking", "thinking")
 _LONGEST_PREFILL = 64
 
 
 def reasoning_and_answer(message: Message) -> tuple[str, str]:
-    """The reasoning is in a field of its own, or in a <think> block that starts the content."""
+    """Return the reasoning, from its own field or a leading <think> block, and the answer."""
     inline, _, answer = (message["content"] or "").rpartition(_THINK.closer)
     reasoning = message.get("reasoning_content") or inline.strip().removeprefix(_THINK.opener)
     return reasoning.strip(), answer.strip()
@@ -51,13 +49,13 @@ class ReasoningFormat:
         self._doubles_inline = after_question.count(_THINK.closer) > 1
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Some templates would put an empty block of their own before one that content has."""
+        """Move inline reasoning to its own field, if the template would add a second block."""
         if not self._doubles_inline:
             return conversation
         return replace(conversation, messages=list(map(_with_field, conversation.messages)))
 
     def switched_on(self, conversation: Conversation) -> Conversation:
-        """A conversation with reasoning is served with thinking on, unless its row says not."""
+        """Turn thinking on for a conversation with reasoning, unless its row turns it off."""
         turns = (conversation.messages[index] for index in conversation.trained)
         if not self._switch or not any(reasoning_and_answer(turn)[0] for turn in turns):
             return conversation
@@ -68,20 +66,19 @@ class ReasoningFormat:
         return match[0] if match else ""
 
     def written_prefill(self, text: str, start: int, served: str) -> str:
-        """What a turn starts with that some prompt would give, and so is never generated."""
+        """Return the start of a turn that some prompt would give, and so is never generated."""
         if text.startswith(served, start):
             return served
-        return max(
-            (one for one in self._prefills if text.startswith(one, start)), key=len, default=""
-        )
+        written = (prefill for prefill in self._prefills if text.startswith(prefill, start))
+        return max(written, key=len, default="")
 
     def after_prefill(self, prefill: str, reply: str, reasoning: str, fits: bool) -> str:
-        """The reply as the model would generate it after this prefill.
+        """Return the reply as the model would generate it after this prefill.
 
         `fits` says whether the template wrote that prefill before the reply. Templates such as
         DeepSeek R1's open the block in every prompt, yet write no reasoning into any turn.
         """
-        opener, closer, gap = self._block
+        opener, closer, separator = self._block
         if not self.has_block or (fits and reasoning in reply):
             return reply
         is_open, answer = opener in prefill, reply.split(closer, 1)[-1].lstrip()
@@ -92,7 +89,7 @@ class ReasoningFormat:
         if is_open and not prefill.endswith("\n"):
             return reasoning + closer + answer
         start = "" if is_open else f"{opener}\n"
-        return f"{start}{reasoning}\n{closer}{gap}{answer}"
+        return f"{start}{reasoning}\n{closer}{separator}{answer}"
 
 
 def _with_field(message: Message) -> Message:

@@ -1,4 +1,4 @@
-"""Running a chat template, with a fixed date and with content in the form that it takes."""
+"""Run a chat template, with a fixed date and with content in the form that it takes."""
 
 import functools
 import string
@@ -9,17 +9,12 @@ from typing import Any
 from dstrain.core import limits
 from dstrain.core.errors import UserError, first_line
 from dstrain.data.chat import probes
-from dstrain.data.chat.conversation import (
-    Conversation,
-    Message,
-    shared_length,
-    shared_suffix_length,
-)
+from dstrain.data.chat.conversation import Conversation, Message, shared_length, shared_suffix_len
 from dstrain.data.chat.time_limit import TimeLimit, TookTooLong
 from dstrain.data.rows import BadRow
 
-SENTINEL = "\ue000"  # from the private use area, so no template writes it
-# For templates that write the date: with the real one, a rerun would train on other tokens.
+SENTINEL = "\ue000"  # It is from the private use area, so no template writes it.
+# Some templates write the date. With the real one, a rerun would train on other tokens.
 _TODAY = datetime(2025, 1, 1)
 _watchdog = TimeLimit()
 
@@ -39,35 +34,30 @@ class Renderer:
         messages = list(map(_in_parts, messages) if self._takes_parts else messages)
         try:
             source = self.tokenizer.get_chat_template(None, variables.get("tools"))
-            fixed = {
-                "chat_template": _with_fixed_date(source),
-                "add_generation_prompt": as_prompt,
-                "tokenize": False,
-            }
-            render = functools.partial(
-                self.tokenizer.apply_chat_template, messages, **{**variables, **fixed}
-            )
+            fixed = {"chat_template": _with_fixed_date(source), "add_generation_prompt": as_prompt}
+            arguments = {**variables, **fixed, "tokenize": False}
+            render = functools.partial(self.tokenizer.apply_chat_template, messages, **arguments)
             return str(_watchdog.run(render, limits.TEMPLATE_SECONDS))
         except TookTooLong:
             raise UserError(
                 f"the chat template has run for {limits.TEMPLATE_SECONDS} s on one conversation, "
                 "and may never end\nCheck its loops, or set --chat_template_path."
             ) from None
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(
                 f"the chat template refuses these messages: {first_line(error)}\n"
                 "Fix the row, or set --chat_template_path."
             ) from None
 
     def probe(self, messages: Sequence[Message], as_prompt: bool = False, **variables: Any) -> str:
-        """The text of a conversation, which is empty if the template refuses it."""
+        """Return the text of a conversation, or "" if the template refuses it."""
         try:
             return self(messages, variables, as_prompt)
         except BadRow:
             return ""
 
     def locate(self, conversation: Conversation, index: int, text: str) -> tuple[int, int] | None:
-        """Where a message's content lies in the conversation's text, if it is written at all.
+        """Return the span of a message's content in the conversation's text, if it is written.
 
         The content is swapped for a sentinel, and the part of the text that changes is its own.
         This finds content that the template trims or escapes, or that other messages repeat.
@@ -76,7 +66,7 @@ class Renderer:
         if marked == text:
             return None
         start = shared_length(text, marked)
-        return start, len(text) - shared_suffix_length(text[start:], marked[start:])
+        return start, len(text) - shared_suffix_len(text[start:], marked[start:])
 
 
 def with_sentinel(messages: Sequence[Message], index: int) -> list[Message]:
@@ -89,7 +79,7 @@ def _in_parts(message: Message) -> Message:
 
 @functools.cache
 def _with_fixed_date(source: str) -> str:
-    """transformers lets no function into a template, so a macro shadows its `strftime_now`."""
+    """Shadow `strftime_now` with a macro, since transformers lets no function into a template."""
     if "strftime_now" not in source:
         return source
     codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]

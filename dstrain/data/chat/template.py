@@ -1,4 +1,4 @@
-"""Finding the assistant's turns in a conversation, for any chat template.
+"""Find the assistant's turns in a conversation, for any chat template.
 
 A turn's *reply* is what the model would generate: the text between the prompt that asks for the
 turn and the token that ends it, as the template writes the turn when it is the last. Templates
@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dstrain.data.chat.conversation import Conversation, shared_length, shared_suffix_length
+from dstrain.data.chat.conversation import Conversation, Message, shared_length, shared_suffix_len
 from dstrain.data.chat.endings import Endings
 from dstrain.data.chat.reasoning import ReasoningFormat, reasoning_and_answer
 from dstrain.data.chat.renderer import SENTINEL, Renderer, with_sentinel
@@ -20,11 +20,11 @@ from dstrain.data.rows import BadRow
 
 @dataclass
 class Masked:
-    """Text, and the spans of characters in it that are trained."""
+    """This holds a text, and the spans of its characters that are trained."""
 
     text: str
     spans: list[tuple[int, int]] = field(default_factory=list)
-    # Places where the model would generate a stop token, but the history has something else.
+    # At these offsets the model would generate this stop token, but the history has something else.
     stops: dict[int, int] = field(default_factory=dict)
 
 
@@ -41,7 +41,7 @@ class _Turn(NamedTuple):
 
 
 class ChatTemplate:
-    """`counts` gains one for each thing that a template drops; data/summary.py names them."""
+    """This masks conversations. It adds what a template drops to `counts`; see data/counts.py."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._render = Renderer(tokenizer)
@@ -50,18 +50,18 @@ class ChatTemplate:
         self._endings = Endings(self._render, self._tools)
 
     def stop_ids(self) -> list[int]:
-        """The tokens at which a reply is over. The first ends a plain one."""
+        """Return the ids of the tokens that end a reply. The first ends one without tool calls."""
         return [self._endings.ids[token] for token in self._endings.stops]
 
     def prompt(self, conversation: Conversation, each_turn: bool = False) -> str:
-        """The text that asks for a reply, without the one that the row may end in."""
+        """Return the text that asks for a reply, leaving out a reply that the row ends in."""
         conversation = self._adapted(conversation, each_turn)
         messages = conversation.messages
         has_reply = bool(messages) and messages[-1]["role"] == "assistant"
         return self._render(messages[: len(messages) - has_reply], conversation.variables, True)
 
     def whole(self, conversation: Conversation, counts: Counter[str]) -> Masked:
-        """The conversation as one text, with earlier turns as the template keeps its history."""
+        """Return the conversation as one text, with earlier turns as the template rewrites them."""
         conversation = self._adapted(conversation)
         masked = Masked(text := self._render(conversation.messages, conversation.variables))
         for index in conversation.trained:
@@ -73,12 +73,12 @@ class ChatTemplate:
                 self._add_earlier(masked, conversation, index, turn)
             start, end = masked.spans[-1]
             self._check_turn(conversation, index, text, masked.text[start:end])
-            self._count_dropped(conversation, index, turn, masked, counts)
+            self._count_dropped(conversation.messages[index], turn, masked, counts)
         self._count_context(conversation, masked.text, counts)
         return masked
 
     def each_turn(self, conversation: Conversation, counts: Counter[str]) -> list[Masked]:
-        """Each trained turn after the very prompt that asks for it.
+        """Return each trained turn after the exact prompt that asks for it.
 
         Turns share a text for as long as the template leaves the history as it was generated.
         """
@@ -113,7 +113,7 @@ class ChatTemplate:
         return _Turn(prompt, text, start, closed[start:], stop)
 
     def _start(self, conversation: Conversation, index: int, prompt: str | None, text: str) -> int:
-        """Where in the conversation's text the model would start to generate a turn."""
+        """Return the offset in the text at which the model would start to generate a turn."""
         if prompt is not None:
             prefill = self._reasoning.prefill_of(prompt)
             header = prompt.removesuffix(prefill)
@@ -129,7 +129,7 @@ class ChatTemplate:
     def _header_end(
         self, conversation: Conversation, index: int, prefill: str, text: str
     ) -> int | None:
-        """Where history reads differently in a prompt, match only what follows the last message."""
+        """Find a turn's start from what follows the last message, if prompts rewrite history."""
         previous = self._render.locate(conversation, index - 1, text)
         marked = with_sentinel(conversation.messages[:index], index - 1)
         prompt = self._render(marked, conversation.variables, as_prompt=True)
@@ -137,7 +137,7 @@ class ChatTemplate:
             return None
         header = prompt.rpartition(SENTINEL)[2].removesuffix(prefill)
         end = previous[1] + shared_length(header, text[previous[1] :])
-        if end - previous[1] < len(header):  # the reply may happen to start as the header ends
+        if end - previous[1] < len(header):  # The reply may happen to start as the header ends.
             content = self._render.locate(conversation, index, text)
             return min(end, content[0]) if content else end
         return end
@@ -148,9 +148,8 @@ class ChatTemplate:
         # Mistral writes the system prompt only if a user's turn is the last, as when served.
         if turn.prompt and self._lacks_context(conversation, turn.text):
             earlier = masked.text[: masked.spans[-1][1]] if masked.spans else ""
-            if turn.prompt.startswith(earlier) and not self._lacks_context(
-                conversation, turn.prompt
-            ):
+            keeps_history = turn.prompt.startswith(earlier)
+            if keeps_history and not self._lacks_context(conversation, turn.prompt):
                 head = turn.prompt
         masked.text = head + turn.reply + trailer
         masked.spans.append((len(head), len(head + turn.reply)))
@@ -174,17 +173,16 @@ class ChatTemplate:
     def _body_end(
         self, conversation: Conversation, index: int, turn: _Turn, text: str, start: int
     ) -> int:
-        """Where a turn of the history ends, before its stop token."""
+        """Return the offset at which an earlier turn ends, before its stop token."""
         if text.startswith(turn.body, start):
             return start + len(turn.body)
         if self._endings.of_text.missing != self._render.tokenizer.eos_token:
             # A reply can quote a terminator or use one inside. Its own follows the reply's end.
             pattern = self._endings.terminators(turn.stop)
-            matches = itertools.islice(
-                pattern.finditer(text, start), len(pattern.findall(turn.reply))
-            )
+            count = len(pattern.findall(turn.reply))
+            matches = itertools.islice(pattern.finditer(text, start), count)
             if ends := [match.start() for match in matches]:
-                return max(ends, key=lambda end: shared_suffix_length(text[start:end], turn.body))
+                return max(ends, key=lambda end: shared_suffix_len(text[start:end], turn.body))
         if content := self._render.locate(conversation, index, text):
             # Tool calls and white space may follow the content, as they do in the reply.
             answer = text[max(start, content[0]) : content[1]]
@@ -207,14 +205,9 @@ class ChatTemplate:
             raise _left_out(conversation, index)
 
     def _count_dropped(
-        self,
-        conversation: Conversation,
-        index: int,
-        turn: _Turn,
-        masked: Masked,
-        counts: Counter[str],
+        self, message: Message, turn: _Turn, masked: Masked, counts: Counter[str]
     ) -> None:
-        message, (start, end) = conversation.messages[index], masked.spans[-1]
+        start, end = masked.spans[-1]
         (reasoning, answer), trained = reasoning_and_answer(message), masked.text[start:end]
         if reasoning not in trained:
             is_served = reasoning in turn.reply or self._reasoning.has_block
@@ -237,9 +230,9 @@ class ChatTemplate:
         ]
         if not absent:
             return False
-        whole = self._render(conversation.messages, conversation.variables)
+        full = self._render(conversation.messages, conversation.variables)
         # Content that is only escaped or reformatted is still there.
-        return not all(self._render.locate(conversation, index, whole) for index in absent)
+        return not all(self._render.locate(conversation, index, full) for index in absent)
 
 
 def _left_out(conversation: Conversation, index: int) -> BadRow:

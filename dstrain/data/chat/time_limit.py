@@ -1,4 +1,4 @@
-"""A time limit for Python code on any thread, since a chat template is a program that may loop."""
+"""Limit the run time of Python code on any thread, since a chat template may loop for ever."""
 
 import ctypes
 import os
@@ -12,13 +12,13 @@ _TICK_SECONDS = 0.25
 
 
 class TookTooLong(BaseException):
-    """Not an Exception, so that the code that it interrupts cannot swallow it."""
+    """This is not an Exception, so that the code that it interrupts cannot swallow it."""
 
 
 class TimeLimit:
-    """It counts its own ticks and not the clock's, so time in a suspended process is free."""
+    """This watchdog counts its own ticks, so time in a suspended process does not count."""
 
-    _is_watching: bool
+    _has_thread: bool
 
     def __init__(self) -> None:
         self._reset()
@@ -29,22 +29,24 @@ class TimeLimit:
         thread = threading.get_ident()
         with self._lock:
             self._ticks_left[thread] = seconds / _TICK_SECONDS
-            if not self._is_watching:
-                self._is_watching = True
-                threading.Thread(target=self._watch, name="dstrain-watchdog", daemon=True).start()
+            if not self._has_thread:
+                self._has_thread = True
+                threading.Thread(target=self._tick, name="dstrain-watchdog", daemon=True).start()
         try:
             return work()
         finally:
             with self._lock:
                 if self._ticks_left.pop(thread, None) is None:
-                    _raise_in(thread, None)  # takes it back, if the work has ended meanwhile
+                    _raise_in(
+                        thread, None
+                    )  # Cancel the exception, since the work has ended meanwhile.
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._is_watching = False
+        self._has_thread = False
         self._ticks_left: dict[int, float] = {}
 
-    def _watch(self) -> None:
+    def _tick(self) -> None:
         is_needed = True
         while is_needed:
             time.sleep(_TICK_SECONDS)
@@ -54,7 +56,7 @@ class TimeLimit:
                     if self._ticks_left[thread] < 0:
                         del self._ticks_left[thread]
                         _raise_in(thread, TookTooLong)
-                is_needed = self._is_watching = bool(self._ticks_left)
+                is_needed = self._has_thread = bool(self._ticks_left)
 
 
 def _raise_in(thread: int, error: type[BaseException] | None) -> None:

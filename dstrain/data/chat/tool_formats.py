@@ -1,4 +1,4 @@
-"""Handing tool schemas and tool calls to a template in the form that it takes."""
+"""Pass tool schemas and tool calls to a chat template in the form that it takes."""
 
 import itertools
 import json
@@ -38,7 +38,7 @@ class ToolFormat:
         return replace(conversation, messages=list(map(self._call, messages)), variables=variables)
 
     def probe(self, messages: list[Message]) -> str:
-        """The text of a conversation with the probe's tool, or nothing if it is refused."""
+        """Return the text of a conversation with the probe's tool, or "" if it is refused."""
         adapted = self.adapt(Conversation(messages, variables={"tools": [probes.SCHEMA]}))
         return self._render.probe(adapted.messages, **adapted.variables)
 
@@ -56,7 +56,7 @@ class ToolFormat:
             )
 
     def leaves_out(self, conversation: Conversation, text: str) -> bool:
-        """Whether the text lacks a schema. A call names its tool too, so that does not count."""
+        """Tell whether the text lacks a tool's schema. Its name in a call does not count."""
         schemas = [_bare(tool) for tool in conversation.variables.get("tools") or ()]
         unnamed = Counter(str(schema.get("name", "")) for schema in schemas if "name" in schema)
         for message in conversation.messages:
@@ -65,7 +65,7 @@ class ToolFormat:
         return any(text.count(name) < count for name, count in unnamed.items())
 
     def _find_call_form(self) -> bool:
-        """Settle on the first form in which a call comes out whole. False if none does."""
+        """Choose the first form in which a call is written intact, or else return False."""
         was_rendered = False
         for self._omits_content, self._takes_text in itertools.product((False, True), repeat=2):
             text = self.probe([probes.ASKING, probes.calling()])
@@ -75,10 +75,10 @@ class ToolFormat:
             if _FIRST in text and not is_garbled:
                 return True
         self._omits_content = self._takes_text = False
-        return not was_rendered  # then only a real row can tell
+        return not was_rendered  # If every probe was refused, only a real row can tell.
 
     def _find_need_of_ids(self) -> bool:
-        """Ids pair results with calls. Made-up ones are not written out unless they must be."""
+        """Tell whether to make up call ids, which is so if they are needed or never written."""
         if probes.CALL_ID not in self.probe([probes.ASKING, probes.calling(), probes.RETURNING]):
             return True
         self._needs_ids = False
@@ -124,14 +124,12 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Calls without an id are numbered, and results without one answer the calls in order."""
-    numbers, filled = itertools.count(), []
+    """Number the calls without an id, and pair results without one with the calls in order."""
+    ids, filled = itertools.count(), []
     unanswered: list[dict[str, Any]] = []
     for message in messages:
         if calls := message.get("tool_calls"):
-            unanswered = [
-                {**call, "id": call.get("id") or f"call{next(numbers):05}"} for call in calls
-            ]
+            unanswered = [{**one, "id": one.get("id") or f"call{next(ids):05}"} for one in calls]
             message = message | {"tool_calls": list(unanswered)}
         elif message["role"] == "tool" and unanswered:
             call = next((one for one in unanswered if _answers(message, one)), unanswered[0])

@@ -1,1 +1,1 @@
-"""Rows to examples, for each task: tokens, the mask, and the length limit."""
+"""An encoder turns a task's rows into examples: it tokenises, masks and truncates them."""

@@ -1,4 +1,4 @@
-"""What the encoders share: bad rows, the length limit, and a fingerprint."""
+"""Define what all encoders share: the handling of bad rows, truncation, and a fingerprint."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -14,8 +14,7 @@ from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
 from dstrain.data.classes import Classes
 from dstrain.data.examples import Item, Tokens
-from dstrain.data.rows import BadColumns, BadRow, Row
-from dstrain.data.shapes import Fields
+from dstrain.data.rows import BadColumns, BadRow, Fields, Row
 
 _READ_BY_ALL = ("added_tokens", "truncation_mode")
 
@@ -33,11 +32,12 @@ class Encoder(ABC):
     options: RunConfig
     max_length: int
     vocabulary: int
-    is_predicting: bool = False  # then every row gives one example, which has no target
-    classes: Classes | None = None  # A classifier's, once the training rows have been read.
+    is_predicting: bool = False  # If set, every row gives one example, which has no target.
+    classes: Classes | None = None  # They are set once a classifier's training rows are read.
 
-    row_options: ClassVar[tuple[str, ...]]  # The options that it reads and other encoders may not.
+    row_options: ClassVar[tuple[str, ...]]  # It reads these options, and other encoders may not.
     predicts_for_lines: ClassVar[bool] = False  # If so, each line of a .txt file is a row.
+    sequences_per_example: ClassVar[int] = 1  # Each may be `max_length` long.
 
     @property
     @abstractmethod
@@ -45,7 +45,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def is_row(self, fields: Any) -> bool:
-        """Whether these columns make a row, which tells a file's header from its title."""
+        """Return whether these columns make a row, which tells a file's header from its title."""
 
     @abstractmethod
     def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]: ...
@@ -55,15 +55,15 @@ class Encoder(ABC):
 
     @property
     def longest_possible(self) -> int:
-        return self.max_length
+        return self.sequences_per_example * self.max_length
 
     def knowing(self, labels: Collection[str] | None) -> Self:
-        """The encoder for further rows, given the training rows' labels if they can be known."""
+        """Return the encoder for further rows, given the training labels if they are known."""
         return self
 
     def fingerprint(self) -> str:
-        """Of everything, other than the rows and this code, that decides the examples."""
-        return fingerprint(self._deciding())
+        """Return a hash of everything that decides the examples, except the rows and this code."""
+        return fingerprint(self._fingerprint_inputs())
 
     def encode(self, rows: Iterable[Row]) -> Encoded:
         encoded = Encoded()
@@ -92,7 +92,7 @@ class Encoder(ABC):
         counts["dropped"] += not examples
         return examples
 
-    def _deciding(self) -> list[Any]:
+    def _fingerprint_inputs(self) -> list[Any]:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         names = {*_READ_BY_ALL, *self.row_options} - {"chat_template_path"}  # Its text is below.
@@ -110,19 +110,17 @@ class Encoder(ABC):
 
     def _ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self._check_size(text)
-        ids = list(
-            self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        )
-        # Text that was formatted beforehand brings its own first token.
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # Text that was formatted beforehand may bring its own BOS token.
         is_doubled = add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2
-        return ids[is_doubled:]
+        return list(ids[is_doubled:])
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        stop = self.tokenizer.eos_token_id
-        return ids if stop is None or ids[-1:] == [stop] else [*ids, stop]
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        eos = self.tokenizer.eos_token_id
+        return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
 
     def _encoder_input(self, *texts: str) -> tuple[Any, bool]:
-        """Tokens cut to length inside their special tokens, and whether they had to be."""
+        """Return the tokens, truncated inside their special tokens, and whether any were cut."""
         self._check_size(*texts)
         tokens = self.tokenizer(*texts, verbose=False)
         if len(tokens["input_ids"]) <= self.max_length:
@@ -134,7 +132,7 @@ class Encoder(ABC):
             return self.tokenizer(*texts, truncation=True, max_length=self.max_length), True
         finally:
             self.tokenizer.truncation_side = side
-            self.tokenizer("")  # the call leaves its limit in the tokenizer, which is exported
+            self.tokenizer("")  # Clear the limit that the call left, or it would be exported.
 
     def _is_kept(self, was_cut: bool, counts: Counter[str], has_target: bool = True) -> bool:
         is_dropped = was_cut and self.options.truncation_mode == "drop" and not self.is_predicting

@@ -1,4 +1,4 @@
-"""One text or a pair, with a label, for a classifier."""
+"""Encode one text or a pair of texts, with a label, for a classifier."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -10,8 +10,8 @@ import numpy as np
 from dstrain.core.errors import UserError
 from dstrain.data.classes import Classes, as_label
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import Item, Labelled
-from dstrain.data.marks import check_text_row
+from dstrain.data.examples import Labelled
+from dstrain.data.marks import TEXT_MARKS, check_marks
 from dstrain.data.rows import BadRow, Fields, as_text, folded
 from dstrain.data.shapes import no_shape
 
@@ -27,14 +27,11 @@ _LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "sentiment",
 @dataclass(frozen=True)
 class LabelledEncoder(Encoder):
     models_own: Classes | None = None
-    counts_stops: bool = False  # BART and T5 need as many stop tokens in every row of a batch
+    counts_stops: bool = False  # BART and T5 need the same number of EOS tokens in every row.
 
     row_options = ("text_column", "text_pair_column", "label_column")
     predicts_for_lines = True
-
-    @property
-    def kind(self) -> type[Item]:
-        return Labelled
+    kind = Labelled
 
     def is_row(self, fields: Any) -> bool:
         return bool(self._text_columns(folded(fields)))
@@ -52,18 +49,19 @@ class LabelledEncoder(Encoder):
             )
         return replace(self, classes=self.models_own)
 
-    def _deciding(self) -> list[Any]:
-        return [*super()._deciding(), self.classes and self.classes.names, self.counts_stops]
+    def _fingerprint_inputs(self) -> list[Any]:
+        names = self.classes and self.classes.names
+        return [*super()._fingerprint_inputs(), names, self.counts_stops]
 
     def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
         example, was_cut = self._text(fields)
         present, named = folded(fields), self.options.label_column
         candidates = [named.strip().lower()] if named else _LABEL_COLUMNS
-        keys = folded(dict.fromkeys(fields, ""))  # those that hold null too
+        keys = folded(dict.fromkeys(fields, ""))  # These include the columns that hold null.
         column = next((name for name in candidates if name in keys), None)
         if column is None:
             raise no_shape(fields, "--label_column")
-        check_text_row(present, read=(column,))
+        check_marks(present, TEXT_MARKS, read=(column,))
         label = as_label(present.get(column, ""), column)
         if self.classes:
             self.classes.target(label)

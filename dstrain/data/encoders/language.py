@@ -1,10 +1,11 @@
-"""Text, pairs, conversations and tokens, for a causal language model."""
+"""Encode text, string pairs, conversations and tokens for a causal language model."""
 
 import bisect
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,15 @@ from dstrain.core.errors import UserError
 from dstrain.data.chat import ChatTemplate, Conversation, Masked, shared_length
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
-from dstrain.data.rows import BadRow, Text
-from dstrain.data.shapes import Fields, Pair, Recogniser, Shape
+from dstrain.data.rows import BadRow, Fields, Text
+from dstrain.data.shapes import Pair, Recogniser, Shape
 
 CHAT_OPTIONS = ("messages_column", "prompt_column", "wrap_in_chat_template", "chat_template_path")
+_OPTIONS: tuple[str, ...] = (*CHAT_OPTIONS, "text_column", "completion_column", "train_on")
 
 
 class LanguageEncoder(Encoder):
-    row_options: ClassVar[tuple[str, ...]] = (
-        *CHAT_OPTIONS,
-        "text_column",
-        "completion_column",
-        "train_on",
-    )
+    row_options = _OPTIONS
 
     @property
     def kind(self) -> type[Item]:
@@ -36,23 +33,22 @@ class LanguageEncoder(Encoder):
 
     def _examples(self, fields: Fields, counts: Counter[str]) -> list[Any]:
         shape = self._recogniser.recognise(fields)
-        wholes = self._wholes(shape, counts)
-        for whole in wholes:
-            self._checked(whole.input_ids)
-            self._checked(whole.labels[whole.labels != IGNORED], "labels")
+        uncut = self._untruncated(shape, counts)
+        for full in uncut:
+            self._checked(full.input_ids)
+            self._checked(full.labels[full.labels != IGNORED], "labels")
         if self.options.train_on == "all":
-            wholes = [Example(whole.input_ids, whole.input_ids) for whole in wholes]
+            uncut = [Example(full.input_ids, full.input_ids) for full in uncut]
         if isinstance(shape, Text):
-            blocks = [block for block in self._blocks(*wholes) if block.num_targets]
+            blocks = [block for block in self._blocks(*uncut) if block.num_targets]
             return [Turns((block,)) for block in blocks] if self._trains_each_turn else blocks
-        examples = [example for whole in wholes if (example := whole[self._kept]).num_targets]
-        was_cut = any(len(whole) > self.max_length for whole in wholes)
+        examples = [example for full in uncut if (example := full[self._kept]).num_targets]
+        was_cut = any(len(full) > self.max_length for full in uncut)
         if not self._is_kept(was_cut, counts, has_target=bool(examples)):
             return []
         return [Turns(tuple(examples))] if self._trains_each_turn else examples
 
-    def _wholes(self, shape: Shape, counts: Counter[str]) -> list[Example]:
-        """A row's examples before they are cut to length."""
+    def _untruncated(self, shape: Shape, counts: Counter[str]) -> list[Example]:
         match shape:
             case Text():
                 return [self._text(shape)]
@@ -88,20 +84,20 @@ class LanguageEncoder(Encoder):
             case Example():
                 ids = shape.prompt if (shape.labels == IGNORED).any() else shape.input_ids
         if not len(ids):
-            raise BadRow("the prompt is empty\nMend the row.")
-        # Always the end: a reply follows from what comes last.
+            raise BadRow("the prompt is empty\nFix the row.")
+        # Keep the end whatever the truncation mode, since a reply follows from what comes last.
         counts["prompts_cut"] += len(ids) > self.max_length
         return Example.of(self._checked(ids[-self.max_length :]), untrained=len(ids))
 
     def _text(self, text: Text) -> Example:
         ids = self._ids(text.text, add_special_tokens=text.opens) if text.text.strip() else []
-        return Example.of(self._ended(ids) if ids and text.closes else ids, untrained=0)
+        return Example.of(self._with_eos(ids) if ids and text.closes else ids, untrained=0)
 
     def _pair(self, pair: Pair) -> Example:
         ids = self._ids(pair.prompt + pair.completion)
         # A token that straddles the two counts as the completion's.
         prompt_length = shared_length(self._ids(pair.prompt), ids)
-        ids = self._ended(ids)
+        ids = self._with_eos(ids)
         return Example.of(ids, untrained=min(prompt_length, len(ids) - 1))
 
     def _conversation(self, conversation: Conversation, counts: Counter[str]) -> Example:
@@ -119,22 +115,19 @@ class LanguageEncoder(Encoder):
         return conversation
 
     def _tokenised(self, masked: Masked) -> Example:
-        ids, spans = self._token_spans(
-            masked.text, [*masked.spans, *((at, at) for at in masked.stops)]
-        )
+        stops, count = [(at, at) for at in masked.stops], len(masked.spans)
+        ids, spans = self._token_spans(masked.text, masked.spans + stops)
         labels = np.full_like(ids, IGNORED)
-        for (_, following), stop in zip(
-            spans[len(masked.spans) :], masked.stops.values(), strict=True
-        ):
+        for (_, following), stop in zip(spans[count:], masked.stops.values(), strict=True):
             labels[following : following + 1] = stop
-        for start, end in spans[: len(masked.spans)]:
+        for start, end in spans[:count]:
             labels[start:end] = ids[start:end]
         return Example(ids, labels)
 
     def _token_spans(
         self, text: str, spans: Sequence[tuple[int, int]]
     ) -> tuple[Tokens, list[tuple[int, int]]]:
-        """The tokens of a text, and for each span of characters the tokens that overlap it."""
+        """Return a text's tokens, and for each span of characters the tokens that overlap it."""
         self._check_size(text)
         if not self.tokenizer.is_fast:
             ids = self._ids(text, add_special_tokens=False)
@@ -146,20 +139,16 @@ class LanguageEncoder(Encoder):
         tokens = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        offsets = tokens["offset_mapping"]
-        return np.array(tokens["input_ids"], np.int32), [
-            (
-                bisect.bisect_right(offsets, start, key=lambda offset: offset[1]),
-                bisect.bisect_left(offsets, end, key=lambda offset: offset[0]),
-            )
-            for start, end in spans
-        ]
+        offsets = tokens["offset_mapping"]  # [tokens, 2]
+        starts = [bisect.bisect_right(offsets, start, key=itemgetter(1)) for start, _ in spans]
+        ends = [bisect.bisect_left(offsets, end, key=itemgetter(0)) for _, end in spans]
+        return np.array(tokens["input_ids"], np.int32), list(zip(starts, ends, strict=True))
 
-    def _blocks(self, whole: Example) -> list[Example]:
-        starts = list(range(0, len(whole), self.max_length))
-        if len(starts) > 1 and starts[-1] == len(whole) - 1:
-            starts[-1] -= 1  # a block of one token would have no target, and be dropped
-        return [whole[start:end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
+    def _blocks(self, full: Example) -> list[Example]:
+        starts = list(range(0, len(full), self.max_length))
+        if len(starts) > 1 and starts[-1] == len(full) - 1:
+            starts[-1] -= 1  # A block of one token would have no target, and be dropped.
+        return [full[start:end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
 
     @functools.cached_property
     def _recogniser(self) -> Recogniser:

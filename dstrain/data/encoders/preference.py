@@ -1,4 +1,4 @@
-"""A prompt with a chosen and a rejected answer, as TRL, OpenAI and other trainers write them."""
+"""Encode a prompt with a chosen and a rejected answer, as TRL, OpenAI and others write them."""
 
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +10,7 @@ from dstrain.config.options import RunConfig
 from dstrain.data.chat import Conversation, Message, shared_length
 from dstrain.data.encoders.language import CHAT_OPTIONS, LanguageEncoder
 from dstrain.data.examples import IGNORED, Example, Item, Preference
-from dstrain.data.marks import REJECTED_COLUMNS, check_preference_row, check_prompt_row
+from dstrain.data.marks import PREFERENCE_MARKS, PROMPT_MARKS, REJECTED_COLUMNS, check_marks
 from dstrain.data.rows import BadRow, Fields, as_text, folded, from_json, is_empty
 from dstrain.data.shapes import (
     CHAT_COLUMNS,
@@ -49,14 +49,11 @@ def answer_columns(fields: Fields, options: RunConfig) -> tuple[str, ...] | None
 
 class PreferenceEncoder(LanguageEncoder):
     row_options = (*CHAT_OPTIONS, "chosen_column", "rejected_column")
+    sequences_per_example = 2
 
     @property
     def kind(self) -> type[Item]:
         return Example if self.is_predicting else Preference
-
-    @property
-    def longest_possible(self) -> int:
-        return 2 * self.max_length
 
     def is_row(self, fields: Any) -> bool:
         present = folded(fields)
@@ -68,16 +65,16 @@ class PreferenceEncoder(LanguageEncoder):
         if shapes[0] == shapes[1]:
             counts["same_answers"] += 1
             return []
-        wholes = [self._scored(shape, counts) for shape in shapes]
+        uncut = [self._scored(shape, counts) for shape in shapes]
         if isinstance(shapes[0], Pair):
             counts["string_pairs"] += 1
             # Where a token straddles the prompt and one answer, both are scored from there.
-            prompt = min(int(np.argmax(whole.labels != IGNORED)) for whole in wholes)
-            wholes = [Example.of(whole.input_ids, prompt) for whole in wholes]
-        chosen, rejected = self._cut(*wholes)
+            prompt = min(int(np.argmax(full.labels != IGNORED)) for full in uncut)
+            uncut = [Example.of(full.input_ids, prompt) for full in uncut]
+        chosen, rejected = self._cut(*uncut)
         differ = not np.array_equal(chosen.input_ids, rejected.input_ids)
         has_target = differ and min(chosen.num_targets, rejected.num_targets) > 0
-        was_cut = max(map(len, wholes)) > self.max_length
+        was_cut = max(map(len, uncut)) > self.max_length
         return [Preference(chosen, rejected)] if self._is_kept(was_cut, counts, has_target) else []
 
     def _query(self, fields: Fields, counts: Counter[str]) -> Example:
@@ -101,7 +98,7 @@ class PreferenceEncoder(LanguageEncoder):
         return example
 
     def _cut(self, chosen: Example, rejected: Example) -> tuple[Example, Example]:
-        """Both lose the same tokens, so that they still answer one prompt."""
+        """Truncate both answers by the same tokens, so that they still answer one prompt."""
         excess = max(0, len(chosen) - self.max_length, len(rejected) - self.max_length)
         kept = slice(excess, None) if self.options.truncation_mode == "keep_end" else self._kept
         return chosen[kept], rejected[kept]
@@ -112,11 +109,14 @@ class PreferenceEncoder(LanguageEncoder):
         if not columns:
             raise no_shape(written, "--chosen_column, --rejected_column and --prompt_column")
         if columns[0] == "preferred_output":
-            fields = _with_input_unwrapped(fields)
+            # OpenAI's preference files keep the prompt's messages and tools in an object, `input`.
+            request = from_json(fields.get("input"))
+            fields = fields | folded(request) if isinstance(request, dict) else fields
         answers = [structured(fields[column]) for column in columns]
-        column = self._prompt_column(fields, columns)
-        check = check_prompt_row if self.is_predicting else check_preference_row
-        check(fields, (column, *columns))
+        candidates = (self._named, *_PROMPT_COLUMNS)
+        column = next((name for name in candidates if name in fields and name not in columns), None)
+        marks = PROMPT_MARKS if self.is_predicting else PREFERENCE_MARKS
+        check_marks(fields, marks, read=(column, *columns))
         prompt = structured(fields[column]) if column else None
         are_strings = not any(isinstance(part, list | dict) for part in (prompt, *answers))
         is_chat = self.options.wrap_in_chat_template or column not in ("prompt", self._named, None)
@@ -130,10 +130,8 @@ class PreferenceEncoder(LanguageEncoder):
         context = alpaca_prompt(fields) if column == "instruction" else []
         if column and not context:
             context = prompt_turns(fields, column, prompt)
-        chosen, rejected = (
-            as_turns(answer, "assistant", name)
-            for answer, name in zip(answers, columns, strict=True)
-        )
+        chosen = as_turns(answers[0], "assistant", columns[0])
+        rejected = as_turns(answers[1], "assistant", columns[1])
         if columns[0] in CHAT_COLUMNS and rejected and rejected[0]["role"] == "assistant":
             context, chosen = _split_at_last_user(chosen)
         context, chosen, rejected = _split_turns(context, chosen, rejected)
@@ -148,16 +146,6 @@ class PreferenceEncoder(LanguageEncoder):
         named = self.options.prompt_column or self.options.messages_column
         return named and named.strip().lower()
 
-    def _prompt_column(self, fields: Fields, answers: tuple[str, ...]) -> str | None:
-        candidates = (self._named, *_PROMPT_COLUMNS)
-        return next((name for name in candidates if name in fields and name not in answers), None)
-
-
-def _with_input_unwrapped(fields: Fields) -> Fields:
-    """OpenAI's preference files keep the prompt's messages and tools in an object, `input`."""
-    request = from_json(fields.get("input"))
-    return fields | folded(request) if isinstance(request, dict) else fields
-
 
 def _split_at_last_user(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """Return the prompt and the answer, which may be several turns with tool results between."""
@@ -167,7 +155,7 @@ def _split_at_last_user(messages: list[Message]) -> tuple[list[Message], list[Me
 
 
 def _split_texts(chosen: str, rejected: str) -> list[Pair]:
-    """The prompt is what both start with. A space before the answers belongs to them."""
+    """Take the common prefix as the prompt. A space before the answers belongs to them."""
     length = len(chosen[: shared_length(chosen, rejected)].removesuffix(" "))
     return [Pair(text[:length], text[length:]) for text in (chosen, rejected)]
 
@@ -175,7 +163,7 @@ def _split_texts(chosen: str, rejected: str) -> list[Pair]:
 def _split_turns(
     context: list[Message], chosen: list[Message], rejected: list[Message]
 ) -> tuple[list[Message], list[Message], list[Message]]:
-    """Answers that are whole conversations hold the prompt, even if a column repeats it."""
+    """Take the prompt out of answers that are full conversations, even if a column repeats it."""
     if chosen and chosen[0]["role"] != "assistant":
         length = min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
         lacks_system = chosen[0]["role"] != "system"

@@ -1,11 +1,11 @@
-"""A source text and a target text, for an encoder-decoder model."""
+"""Encode a source text and a target text for an encoder-decoder model."""
 
 from collections import Counter
 from typing import Any
 
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import IGNORED, Item, Seq2SeqExample
-from dstrain.data.marks import check_prompt_row, check_reply_row, check_text_row
+from dstrain.data.examples import IGNORED, Seq2SeqExample
+from dstrain.data.marks import PROMPT_MARKS, REPLY_MARKS, TEXT_MARKS, check_marks
 from dstrain.data.rows import BadRow, Fields, as_text, folded, is_empty
 from dstrain.data.shapes import alpaca_prompt, as_integers, no_shape
 
@@ -19,14 +19,8 @@ _COLUMNS = (
 
 class Seq2SeqEncoder(Encoder):
     row_options = ("prompt_column", "completion_column")
-
-    @property
-    def kind(self) -> type[Item]:
-        return Seq2SeqExample
-
-    @property
-    def longest_possible(self) -> int:
-        return 2 * self.max_length
+    sequences_per_example = 2
+    kind = Seq2SeqExample
 
     def is_row(self, fields: Any) -> bool:
         return bool(self._columns(fields))
@@ -39,7 +33,7 @@ class Seq2SeqEncoder(Encoder):
         else:
             text = as_text(folded(fields).get(column), column)
             self._check_size(text)
-            target = self._ended(self.tokenizer(text_target=text, verbose=False)["input_ids"])
+            target = self._with_eos(self.tokenizer(text_target=text, verbose=False)["input_ids"])
         # A decoder can learn only from the target's start, whatever the truncation mode.
         example = Seq2SeqExample(source, self._checked(target[: self.max_length], "labels"))
         was_cut |= len(target) > self.max_length
@@ -51,23 +45,19 @@ class Seq2SeqEncoder(Encoder):
         return Seq2SeqExample(source, source[:0])
 
     def _source(self, written: Fields) -> tuple[Any, bool, str]:
-        """The source's tokens, whether they were cut, and the target's column."""
+        """Return the source's tokens, whether they were truncated, and the target's column."""
         fields, columns = folded(written), self._columns(written)
         if not columns:
             raise no_shape(written, "--prompt_column and --completion_column")
         column, target_column = columns
         is_prompt = column in ("prompt", "instruction", "query")
-        if self.is_predicting:
-            check_prompt_row(fields, columns)
-        elif is_prompt:
-            check_reply_row(fields, columns)
-        else:
-            check_text_row(fields, columns)
+        marks = REPLY_MARKS if is_prompt else TEXT_MARKS
+        check_marks(fields, PROMPT_MARKS if self.is_predicting else marks, columns)
         if column == "input_ids":
-            whole = as_integers(fields, column)
+            full = as_integers(fields, column)
             if "attention_mask" in fields:
-                whole = whole[as_integers(fields, "attention_mask", len(whole)) != 0]
-            ids, was_cut = whole[self._kept], len(whole) > self.max_length
+                full = full[as_integers(fields, "attention_mask", len(full)) != 0]
+            ids, was_cut = full[self._kept], len(full) > self.max_length
         else:
             if is_prompt:
                 _refuse_earlier_turns(fields)
@@ -84,9 +74,9 @@ class Seq2SeqEncoder(Encoder):
         named = tuple(name.strip().lower() for name in (source or "prompt", target or "completion"))
         candidates = (named,) if source or target else _COLUMNS
         keys = folded(dict.fromkeys(written, "")).keys()
-        whole = [pair for pair in candidates if keys >= set(pair)]
+        full = [pair for pair in candidates if keys >= set(pair)]
         halves = [pair for pair in candidates if pair[0] in keys and self.is_predicting]
-        return next(iter(whole + halves), None)
+        return next(iter(full + halves), None)
 
 
 def _refuse_earlier_turns(fields: Fields) -> None:

@@ -1,4 +1,4 @@
-"""Turning what Arrow stores back into the rows that were written, as its schema describes them."""
+"""Turn what Arrow stores back into the rows that were written, as its schema describes them."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -33,7 +33,7 @@ def decoded(
 
 
 def without_nulls(value: Any) -> Any:
-    """Drop every null in an object, for rows that come with no schema to tell whose they are."""
+    """Drop every null in an object, for rows with no schema to tell which nulls Arrow added."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -49,7 +49,7 @@ def _field_decoders(fields: Iterable[Any], has_json_text: bool) -> dict[str, Dec
 def _decoder(kind: Any, has_json_text: bool) -> Decoder | None:
     """Return the function that decodes a value of this Arrow type, or None if it needs none."""
     if getattr(kind, "extension_name", None) == "arrow.json":
-        return json.loads if has_json_text else None  # a null in it is the author's, and stays
+        return json.loads if has_json_text else None  # A null in it is the author's, and stays.
     if pyarrow.types.is_struct(kind):
         # Arrow gives an object every key that another row's has, as null, even in a tool call.
         inner = _field_decoders(kind, has_json_text)
@@ -66,7 +66,7 @@ def _decoder(kind: Any, has_json_text: bool) -> Decoder | None:
 
 
 def _class_decoders(schema: Any) -> dict[str, Decoder]:
-    """`datasets` stores a class as its number, -1 if there is none, and the names in the schema."""
+    """Map class indices to names. `datasets` keeps the names in the schema, and -1 for no class."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     return {
         column: dict(enumerate(feature["names"])).get

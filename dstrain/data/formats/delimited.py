@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them. Every cell stays the text that was typed."""
+"""Read CSV and TSV as spreadsheets save them. Every cell stays the text that was typed."""
 
 import csv
 import itertools
@@ -21,7 +21,7 @@ class _Header:
     columns: list[str]
     delimiter: str
     end: Bookmark
-    is_spaced: bool  # a space follows each delimiter, and is no part of the next cell
+    is_spaced: bool  # A space follows each delimiter, and is not part of the next cell.
 
 
 def delimited_rows(path: Path, start: Bookmark, is_row: Callable[[Any], bool]) -> Iterator[Row]:
@@ -30,11 +30,9 @@ def delimited_rows(path: Path, start: Bookmark, is_row: Callable[[Any], bool]) -
         return
     csv.field_size_limit(limits.LINE_CHARACTERS)
     lines = Lines(path, max(start, header.end))
+    text = row_lines(lines, path)
     records = csv.reader(
-        row_lines(lines, path),
-        delimiter=header.delimiter,
-        skipinitialspace=header.is_spaced,
-        strict=True,
+        text, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
     )
     while True:
         place = f"{path}, line {lines.bookmark.line + 1}"
@@ -43,13 +41,13 @@ def delimited_rows(path: Path, start: Bookmark, is_row: Callable[[Any], bool]) -
         except StopIteration:
             return
         except csv.Error as error:
-            # Not a row to skip: a stray quote may have swallowed the rows after it.
+            # This row cannot be skipped, since a stray quote may have swallowed the rows after it.
             raise UserError(
                 f"{place}: a quote is not closed properly ({error})\n"
                 "Put the cell in double quotes, and double each quote inside it."
             ) from None
         stripped = [cell.strip() for cell in cells]
-        if any(stripped) and stripped != header.columns:  # joined files repeat the header
+        if any(stripped) and stripped != header.columns:  # Joined files repeat the header.
             yield Row(place, _fields(cells, header), lines.bookmark)
 
 
@@ -64,7 +62,7 @@ def _fields(cells: list[str], header: _Header) -> dict[str, Any] | BadRow:
 
 
 def _find_header(path: Path, is_row: Callable[[Any], bool]) -> _Header | None:
-    """The first line that names known columns, which may come after a title; else the widest."""
+    """Return the first line that names known columns, even after a title, or else the widest."""
     usual = "\t" if ".tsv" in map(str.lower, path.suffixes) else ","
     lines = Lines(path, Bookmark())
     candidates: list[_Header] = []
@@ -81,7 +79,7 @@ def _find_header(path: Path, is_row: Callable[[Any], bool]) -> _Header | None:
 
 
 def _is_under_a_header(line: _Header, above: list[_Header]) -> bool:
-    """A cell may happen to read "text". A title has no such run of one-word cells as a header."""
+    """Tell a row with a cell such as "text" from a header, by a line of one-word cells above it."""
     return any(
         other.delimiter == line.delimiter
         and _width(other) == _width(line) > 1

@@ -1,4 +1,4 @@
-"""JSON rows, one to a line or in an array. The content tells which, not the file's name."""
+"""Read JSON rows, one to a line or in an array. The content tells which, not the file's name."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from dstrain.data.rows import BadRow, Bookmark, Row
 
 _TOO_DEEP = f"nested more than {limits.NESTING} levels deep\nFlatten the row."
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_decoder = json.JSONDecoder(strict=False)  # an editor leaves real tabs inside strings
+_decoder = json.JSONDecoder(strict=False)  # Editors leave real tabs inside strings.
 
 
 def json_rows(path: Path, start: Bookmark, is_row: Callable[[Any], bool]) -> Iterator[Row]:
@@ -24,9 +24,8 @@ def json_rows(path: Path, start: Bookmark, is_row: Callable[[Any], bool]) -> Ite
 
 
 def _has_a_row_to_a_line(path: Path) -> bool:
-    head = [
-        line.strip() for line in itertools.islice(filter(str.strip, Lines(path, Bookmark())), 2)
-    ]
+    lines = map(str.strip, Lines(path, Bookmark()))
+    head = list(itertools.islice(filter(None, lines), 2))
     if not head or head[0].startswith("[") or head[0] == "{":
         return False
     # Alone on its line, an object in a .json file may be a wrapper around all the rows.
@@ -47,16 +46,14 @@ def _line_rows(path: Path, start: Bookmark) -> Iterator[Row]:
 
 
 def _document_rows(path: Path, is_row: Callable[[Any], bool]) -> Iterator[Row]:
-    """An array, objects that span lines, or an object around an array. Read whole."""
+    """Read an array, objects that span lines, or an object around an array, all in memory."""
     count = itertools.count(1)
     for line, value, text in _values(_whole_text(path), path):
         place = f"{path}, line {line}"
         if inner := _wrapped_rows(value, is_row):
             for item in inner:
-                number = next(count)
-                yield Row(
-                    f"{place}, row {number}", _checked(item, json.dumps(item)), Bookmark(number)
-                )
+                number, fields = next(count), _checked(item, json.dumps(item))
+                yield Row(f"{place}, row {number}", fields, Bookmark(number))
         else:
             number = next(count)
             yield Row(f"{place} (row {number})", _checked(value, text), Bookmark(number))
@@ -75,7 +72,7 @@ def _whole_text(path: Path) -> str:
 
 
 def _values(document: str, path: Path) -> Iterator[tuple[int, Any, str]]:
-    """Each value at the top, or in an array at the top, with its line and its text."""
+    """Yield each top-level value, or each item of a top-level array, with its line and its text."""
     position, line, counted, in_array = 0, 1, 0, False
     while (position := _BETWEEN_VALUES.match(document, position).end()) < len(document):  # type: ignore[union-attr]
         if document[position] == ("]" if in_array else "["):
@@ -86,12 +83,12 @@ def _values(document: str, path: Path) -> Iterator[tuple[int, Any, str]]:
             value, position = _decoder.raw_decode(document, position)
         except ValueError as error:
             where = f"{path}, line {getattr(error, 'lineno', line)}"
-            raise UserError(f"{where}: not valid JSON: {_reason(error)}\nMend the file.") from None
+            raise UserError(f"{where}: not valid JSON: {_reason(error)}\nFix the file.") from None
         except RecursionError:
             raise UserError(f"{path}, line {line}: {_TOO_DEEP}") from None
         yield line, value, document[counted:position]
     if in_array:
-        raise UserError(f"{path} ends before its array does\nCheck that the file is whole.")
+        raise UserError(f"{path} ends before its array does\nCheck that the file is complete.")
 
 
 def _wrapped_rows(value: Any, is_row: Callable[[Any], bool]) -> list[Any]:

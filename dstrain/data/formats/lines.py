@@ -1,4 +1,4 @@
-"""The lines of a text file, whatever its compression, encoding and line ends."""
+"""Read the lines of a text file, whatever its compression, encoding and line ends."""
 
 import codecs
 import gzip
@@ -20,7 +20,7 @@ _PIECE_CHARACTERS = 2**21  # of plain text to tokenise at a time
 
 
 class Lines:
-    """Iterates lines that end in "\\n". `bookmark` is where the last one yielded ended."""
+    """This yields lines that end in "\\n". `bookmark` is the end of the last one yielded."""
 
     def __init__(self, path: Path, start: Bookmark, longest: int = limits.LINE_CHARACTERS) -> None:
         self.bookmark = start
@@ -37,7 +37,7 @@ class Lines:
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise UserError(
                 f"cannot read {self._path} beyond line {self.bookmark.line}: {first_line(error)}\n"
-                "Check that the file is whole."
+                "Check that the file is complete."
             ) from None
 
     def _read(self) -> Iterator[str]:
@@ -55,13 +55,13 @@ class Lines:
                         "Save the file as UTF-8."
                     ) from None
                 self.bookmark = Bookmark(self.bookmark.line + 1, self.bookmark.byte + size)
-                # Not only on the first line: files that were joined keep their byte order marks.
+                # Any line may start with a byte order mark, since joined files keep theirs.
                 content = line.removeprefix("\ufeff").rstrip("\r\n")
                 yield content + "\n" if line.endswith(("\r", "\n")) else content
 
 
 def row_lines(lines: Lines, path: Path) -> Iterator[str]:
-    """The same lines, refusing one that is too long to be a row before reading the rest of it."""
+    """Yield the lines, and refuse one that is too long for a row before reading the rest of it."""
     for line in lines:
         if len(line) >= limits.LINE_CHARACTERS - 1:
             raise UserError(
@@ -81,7 +81,7 @@ def line_rows(path: Path, start: Bookmark, column: str) -> Iterator[Row]:
 
 
 def text_rows(path: Path, start: Bookmark, end: Bookmark | None = None) -> Iterator[Row]:
-    """A file of plain text is one document, in pieces that end at line ends where there are any."""
+    """Yield a plain text file as one document, in pieces that end at line ends if there are any."""
     lines = Lines.of_plain_text(path, start)
     piece: list[str] = []
     size, before, after = 0, start, start
@@ -102,16 +102,11 @@ def text_rows(path: Path, start: Bookmark, end: Bookmark | None = None) -> Itera
         yield row(closes=True)
 
 
-def _open(path: Path) -> IO[bytes]:
-    file: Any
-    match path.suffix.lower():
-        case ".gz":
-            file = gzip.open(path)  # noqa: SIM115 - the caller closes it
-        case ".zst" | ".zstd":
-            file = io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
-        case _:
-            file = path.open("rb")
-    return file
+def _open(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in (".zst", ".zstd"):
+        return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+    return gzip.open(path) if suffix == ".gz" else path.open("rb")
 
 
 def _skip(file: IO[bytes], count: int) -> None:
@@ -123,7 +118,7 @@ def _skip(file: IO[bytes], count: int) -> None:
 
 
 def _with_byte_order(head: bytes) -> str:
-    """The encoding by a name that needs no byte order mark, so that reading can start anywhere."""
+    """Return the encoding with an explicit byte order, so that reading can start anywhere."""
     encoding = json.detect_encoding(head).removesuffix("-sig")
     if encoding not in ("utf-16", "utf-32"):
         return encoding

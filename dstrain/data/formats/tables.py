@@ -1,4 +1,4 @@
-"""Parquet files, Arrow files and `datasets` objects."""
+"""Read rows from Parquet files, Arrow files and `datasets` objects."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow
 import pyarrow.parquet
+from pyarrow import ipc
 
 from dstrain.core.errors import UserError, first_line
 from dstrain.data.formats.arrow_features import decoded, without_nulls
@@ -19,13 +20,13 @@ _BATCH_ROWS = 1000
 
 def parquet_rows(path: Path, start: Bookmark) -> Iterator[Row]:
     def records() -> Iterator[dict[str, Any] | BadRow]:
-        file, behind = pyarrow.parquet.ParquetFile(path), start.line
+        file, to_skip = pyarrow.parquet.ParquetFile(path), start.line
         for group in range(file.num_row_groups):
             size = file.metadata.row_group(group).num_rows
-            if behind < size:
+            if to_skip < size:
                 batches = file.iter_batches(_BATCH_ROWS, [group])
-                yield from decoded(_from_batches(batches, behind), file.schema_arrow)
-            behind = max(0, behind - size)
+                yield from decoded(_from_batches(batches, to_skip), file.schema_arrow)
+            to_skip = max(0, to_skip - size)
 
     return _numbered(str(path), records(), start)
 
@@ -39,9 +40,7 @@ def arrow_rows(path: Path, start: Bookmark) -> Iterator[Row]:
     def records() -> Iterator[dict[str, Any] | BadRow]:
         source = pyarrow.memory_map(str(path))
         is_file_format = source.read_at(6, 0) == b"ARROW1"
-        reader = (
-            pyarrow.ipc.open_file(source) if is_file_format else pyarrow.ipc.open_stream(source)
-        )
+        reader = (ipc.open_file if is_file_format else ipc.open_stream)(source)
         batches = reader.read_all().slice(start.line).to_batches(_BATCH_ROWS)
         yield from decoded(_from_batches(batches, 0), reader.schema)
 
@@ -54,7 +53,7 @@ def dataset_rows(name: str, dataset: Any, start: Bookmark) -> Iterator[Row]:
     if hasattr(plain, "select"):
         rest = plain.select(range(start.line, len(plain))) if start.line < len(plain) else []
     else:
-        plain.set_epoch(dataset.epoch)  # a stream's copies forget it
+        plain.set_epoch(dataset.epoch)  # A stream's copies forget the epoch.
         rest = itertools.islice(plain, start.line, None)
     if dataset.features and not has_transform:
         records = decoded(rest, dataset.features.arrow_schema, has_json_text=False)
@@ -64,7 +63,7 @@ def dataset_rows(name: str, dataset: Any, start: Bookmark) -> Iterator[Row]:
 
 
 def _with_media_undecoded(dataset: Any) -> Any:
-    """No task reads images or sound, and decoding them is slow and needs further packages."""
+    """Turn media decoding off: no task reads media, and it is slow and needs further packages."""
     for column, feature in dict(dataset.features or {}).items():
         if type(feature).__name__ in ("Image", "Audio", "Video", "Pdf") and feature.decode:
             dataset = dataset.cast_column(column, dataclasses.replace(feature, decode=False))
@@ -89,5 +88,5 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(
-            f"cannot read {name}: {first_line(error)}\nCheck that it is whole."
+            f"cannot read {name}: {first_line(error)}\nCheck that it is complete."
         ) from None
