@@ -1,4 +1,8 @@
-"""The command line. A command imports torch only when it needs it."""
+"""This package is the command line. A command imports torch only when it needs it.
+
+Each command is a module with `parser()` and `run(arguments)`. A command that runs on several ranks
+has `run(config, args)` instead, which `launching.launch` calls on each rank.
+"""
 
 import importlib
 import io
@@ -29,22 +33,22 @@ _COMMANDS = {
     "report": "Plot one run or several on an HTML page",
     "completion": "Print a script that completes commands and options in your shell",
 }
+_MULTI_RANK = ("train", "check", "profile", "eval", "predict")
 _ONLY_PRINT = ("plan", "data", "chat", "completion")
-_HELP = "\n".join(
-    [
-        "usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]",
-        "",
-        *(f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items()),
-        "",
-        "`dstrain COMMAND --help` lists a command's options.",
-        "`dstrain --version` prints the version.",
-    ]
-)
+_COMMAND_LIST = "\n".join(f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items())
+_HELP = f"""\
+usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]
+
+{_COMMAND_LIST}
+
+`dstrain COMMAND --help` lists a command's options.
+`dstrain --version` prints the version."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command that `arguments`, or else `sys.argv`, names. Return the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
     words = list(sys.argv[1:] if arguments is None else arguments)
     # The deepspeed launcher puts --local_rank=N before everything else.
     while words and words[0].replace("-", "_").startswith("__local_rank"):
@@ -56,10 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"dstrain {dstrain.__version__}")
         return 0
     try:
-        if words[0] not in _COMMANDS:
-            raise UserError(f"{words[0]} is not a command; {suggest(words[0], _COMMANDS)}")
-        status: int = importlib.import_module(f"dstrain.cli.{words[0]}").run(words[1:])
-    except RankLost as error:  # the ranks cannot agree on one to say it
+        return _run(words[0], words[1:])
+    except RankLost as error:  # The ranks can no longer agree on which of them prints it.
         print(f"error: {error}", file=sys.stderr, flush=True)
         return EXIT_RANK_LOST
     except UserError as error:
@@ -67,16 +69,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return EXIT_MISTAKE
     except KeyboardInterrupt:
         return EXIT_CANCELLED
-    except BrokenPipeError:  # as in `dstrain data --json | head`
+    except BrokenPipeError:  # The reader has left, as in `dstrain data --json | head`.
         if words[0] not in _ONLY_PRINT:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    return status
+
+
+def _run(name: str, arguments: Sequence[str]) -> int:
+    if name not in _COMMANDS:
+        raise UserError(f"{name} is not a command; {suggest(name, _COMMANDS)}")
+    command = importlib.import_module(f"dstrain.cli.{name}")
+    if name not in _MULTI_RANK:
+        return command.run(arguments)
+    from dstrain.cli.launching import launch
+
+    return launch(command.parser(), arguments, command.run)
 
 
 def _report(error: UserError) -> None:
-    """Print the message once. A rank that left sooner would get the printer killed."""
+    """Print the error on rank 0. The others wait, since a launcher kills all once one exits."""
     torch = sys.modules.get("torch")
     if not (torch and torch.distributed.is_initialized()):
         print(f"error: {error}", file=sys.stderr)
@@ -85,7 +97,7 @@ def _report(error: UserError) -> None:
 
     try:
         ranks = join()
-    except UserError:  # joining is what failed, and on every rank alike
+    except UserError:  # Joining is what failed, and it did so on every rank.
         if torch.distributed.get_rank() == 0:
             print(f"error: {error}", file=sys.stderr, flush=True)
         time.sleep(2)

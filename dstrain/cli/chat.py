@@ -29,18 +29,18 @@ _HELP = {
 }
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("chat", __doc__)
     parser.usage = "%(prog)s MODEL [--option VALUE ...]"
-    parser.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="A model or an adapter, on the hub or on disk; a checkpoint; a run's folder or file.",
-    )
+    forms = "A model or an adapter, on the hub or on disk; a checkpoint; a run's folder or file."
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=forms)
     parser.add_argument("--system", metavar="TEXT", help="The system prompt.")
     parser.add_options(options_with(Trait.CHAT), _HELP)
-    options, own = parser.parse_options(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    options, own = parser().parse_options(arguments)
     from dstrain.workflows.finetune.chatting import open_chat
 
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -75,10 +75,10 @@ def _converse(chat: "Chat", replies: TextIO) -> None:
 
 
 def _read_message(replies: TextIO) -> str | None:
-    """Return None at Ctrl-D. Ctrl-C clears a line that has text, and leaves at an empty one."""
-    import readline  # which gives `input` line editing and a history
+    """Read a message, or return None at Ctrl-D. Ctrl-C clears the line, or exits if it is empty."""
+    import readline  # Importing it gives `input` line editing and a history.
 
-    readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+    readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one message.
     say("")
     try:
         # `input` edits only if stdout is the terminal; otherwise its prompt goes to stderr.

@@ -3,18 +3,15 @@
 For bash: `source <(dstrain completion bash)`.
 """
 
-import contextlib
-import io
-import re
-from collections.abc import Iterator, Sequence
+import argparse
+import importlib
+from collections.abc import Sequence
 
 from dstrain import cli
 from dstrain.config.ds.reading import shipped_configs
 from dstrain.config.flags import Parser
 
-# By command, the choices of each flag.
-_Grammar = dict[str, dict[str, list[str]]]
-_FLAG = re.compile(r"(?:^  |, )(--\w+)(?: \[?(\w+(?:\|\w+)+))?", re.MULTILINE)
+_Grammar = dict[str, dict[str, list[str]]]  # command -> flag -> choices
 _BASH = """\
 _dstrain() {{
   local word=${{COMP_WORDS[COMP_CWORD]}} before=${{COMP_WORDS[COMP_CWORD-1]}} offers=
@@ -37,19 +34,27 @@ _ZSH_START = """\
 autoload -U bashcompinit && bashcompinit"""
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("completion", __doc__)
     parser.add_argument("shell", choices=_SHELLS)
-    write = _SHELLS[parser.parse_args(arguments).shell]
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    write = _SHELLS[parser().parse_args(arguments).shell]
     print(write({command: _flags_of(command) for command in cli._COMMANDS}))
     return 0
 
 
 def _flags_of(command: str) -> dict[str, list[str]]:
-    """From its --help, so that what is offered is what is documented."""
-    with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
-        cli.main([command, "--help"])
-    flags = {flag: re.findall(r"\w+", choices) for flag, choices in _FLAG.findall(text.getvalue())}
+    """Return the choices of each long flag that `--help` lists, in the order of that list."""
+    groups = importlib.import_module(f"dstrain.cli.{command}").parser()._action_groups
+    flags = {}
+    for action in (action for group in groups for action in group._group_actions):
+        metavar = action.metavar or ""  # It spells the choices, as in "fp32|bf16|fp16".
+        for flag in action.option_strings:
+            if flag.startswith("--") and action.help != argparse.SUPPRESS:
+                flags[flag] = metavar.split("|") if "|" in metavar else []
     if "--ds_config" in flags:
         flags["--ds_config"] = flags["--deepspeed"] = [*shipped_configs(), "auto"]
     return flags
@@ -73,15 +78,15 @@ def _zsh(grammar: _Grammar) -> str:
 
 
 def _fish(grammar: _Grammar) -> str:
-    def rules() -> Iterator[str]:
-        yield f"-n __fish_use_subcommand -f -a '{' '.join(grammar)}'"
-        yield f"-n '__fish_seen_subcommand_from completion' -f -a '{' '.join(_SHELLS)}'"
-        for name, own in grammar.items():
-            for flag, values in own.items():
-                offers = f" -r -a '{' '.join(values)}'" if values else ""
-                yield f"-n '__fish_seen_subcommand_from {name}' -l {flag[2:]}{offers}"
-
-    return "\n".join(f"complete -c dstrain {rule}" for rule in rules())
+    rules = [
+        f"-n __fish_use_subcommand -f -a '{' '.join(grammar)}'",
+        f"-n '__fish_seen_subcommand_from completion' -f -a '{' '.join(_SHELLS)}'",
+    ]
+    for name, own in grammar.items():
+        for flag, values in own.items():
+            offers = f" -r -a '{' '.join(values)}'" if values else ""
+            rules.append(f"-n '__fish_seen_subcommand_from {name}' -l {flag[2:]}{offers}")
+    return "\n".join(f"complete -c dstrain {rule}" for rule in rules)
 
 
 _SHELLS = {"bash": _bash, "zsh": _zsh, "fish": _fish}

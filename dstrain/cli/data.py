@@ -22,7 +22,7 @@ _EXAMPLES_SHOWN = 3
 _STREAM_EXAMPLES_COUNTED = 1000
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("data", __doc__)
     parser.add_argument(
         "--json", action="store_true", help="A line for each example, in file order."
@@ -34,13 +34,17 @@ def run(arguments: Sequence[str]) -> int:
         help="Examples to show. Default: 3; with --json, all.",
     )
     parser.add_run_options()
-    config, own = parser.parse_run(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    config, args = parser().parse_run(arguments)
     if config.model_name_or_path is None or config.dataset is None:
         raise UserError("there is nothing to show\nGive --model_name_or_path and --dataset.")
-    if own.json:
-        _print_json(config, own.num_examples)
+    if args.json:
+        _print_json(config, args.num_examples)
     else:
-        _show(config, own.num_examples or _EXAMPLES_SHOWN)
+        _show(config, args.num_examples or _EXAMPLES_SHOWN)
     return 0
 
 
@@ -64,7 +68,7 @@ def _show(config: RunConfig, count: int) -> None:
 
     _, encoder = open_model(config)
     labels: set[str] = set()
-    sources, tests = _open_sources(encoder)
+    sources, evals = _open_sources(encoder)
     for source in sources:
         if config.streaming:
             head = list(itertools.islice(_examples(source, encoder), _STREAM_EXAMPLES_COUNTED))
@@ -75,17 +79,17 @@ def _show(config: RunConfig, count: int) -> None:
             labels.update(examples.summary.labels)
             first = [examples[index] for index in range(min(count, len(examples)))]
             preview.show(first, examples.lengths(), encoder.tokenizer)
-    for source in tests:
+    for source in evals:
         tokenised(source, encoder.knowing(None if config.streaming else labels))
 
 
 def _open_sources(encoder: "Encoder") -> tuple[list["Source"], list["Source"]]:
-    """Return the training and evaluation sources, refusing what `train` would refuse of them."""
+    """Return the training and evaluation sources, after the checks that `train` makes."""
     from dstrain.data.corpus import check_options_apply, evaluation_sources, training_sources
 
-    sources, tests = training_sources(encoder), list(evaluation_sources(encoder).values())
-    check_options_apply(encoder.options, sources, tests)
-    return sources, tests
+    sources, evals = training_sources(encoder), list(evaluation_sources(encoder).values())
+    check_options_apply(encoder.options, sources, evals)
+    return sources, evals
 
 
 def _examples(source: "Source", encoder: "Encoder") -> Iterator["Item"]:

@@ -5,25 +5,24 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Sequence
 
 import dstrain
-from dstrain.cli.launching import run_on_ranks
+from dstrain.cli.launching import add_launch_options
 from dstrain.config.flags import Parser
 from dstrain.config.options import RunConfig
 from dstrain.core.logs.messages import say
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("eval", __doc__, takes_folder=True)
     parser.add_argument("--json", action="store_true", help="Print JSON and nothing else.")
-    return run_on_ranks(parser, arguments, _evaluate)
+    return add_launch_options(parser)
 
 
-def _evaluate(_: RunConfig, own: argparse.Namespace) -> int:
-    with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
-        metrics = dstrain.evaluate(own.run_file, **own.flags)
-    if own.json:
+def run(_: RunConfig, args: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        metrics = dstrain.evaluate(args.run_file, **args.flags)
+    if args.json:
         say(json.dumps({key: x if math.isfinite(x) else None for key, x in metrics.items()}))
     else:
         width = max(map(len, metrics))

@@ -9,7 +9,7 @@ from dstrain.config.flags import Parser
 from dstrain.core.logs.messages import say
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("export", __doc__)
     parser.add_argument("checkpoint", help="A checkpoint, an output folder, or its `best` pointer.")
     parser.add_argument("out", help="The folder to write.")
@@ -20,15 +20,19 @@ def run(arguments: Sequence[str]) -> int:
         "--max_shard_size", type=_size, default="2GB", metavar="SIZE", help="Default: 2GB."
     )
     parser.add_argument("--merge", action="store_true", help="Add a LoRA adapter into its model.")
-    parsed = parser.parse_args(arguments)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    args = parser().parse_args(arguments)
     dstrain.export(
-        parsed.checkpoint,
-        parsed.out,
-        dtype=parsed.dtype,
-        max_shard_bytes=parsed.max_shard_size,
-        merge=parsed.merge,
+        args.checkpoint,
+        args.out,
+        dtype=args.dtype,
+        max_shard_bytes=args.max_shard_size,
+        merge=args.merge,
     )
-    say(f"The model is in {parsed.out}.")
+    say(f"The model is in {args.out}.")
     return 0
 
 

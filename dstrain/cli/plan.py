@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,12 @@ _RANKS_PER_NODE = 8
 
 
 def run(arguments: Sequence[str]) -> int:
-    config, own = _parser().parse_run(arguments)
-    with contextlib.redirect_stdout(sys.stderr if own.json else sys.stdout):
-        plan, plan_inputs = _plan(config, own)
+    config, args = parser().parse_run(arguments)
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        plan, plan_inputs = _plan(config, args)
     candidates = best_of_each_layout(with_layout_open(plan_inputs))
     longest = plan_inputs.data.longest
-    if own.json:
+    if args.json:
         print(json.dumps(_as_json(plan, candidates) | {"planned_length": longest}, indent=2))
     else:
         say(_as_text(plan, candidates, longest))
@@ -43,13 +43,13 @@ def run(arguments: Sequence[str]) -> int:
             "the full length."
         )
     if error := refusal(plan, plan_inputs):
-        if own.gpu or config.memory_limit:
+        if args.gpu or config.memory_limit:
             raise error
         notice(f"on a machine like this one, {error}\nName another with --gpu or --memory_limit.")
     return 0
 
 
-def _parser() -> Parser:
+def parser() -> Parser:
     parser = Parser("plan", __doc__)
     count: dict[str, Any] = {"type": count_up_to(limits.WORLD_SIZE), "metavar": "N"}
     parser.add_argument("--world_size", default=1, help="Ranks in all. Default: 1.", **count)
@@ -67,8 +67,11 @@ def _parser() -> Parser:
     return parser
 
 
-def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, PlanInputs]:
-    machine = _machine(own)
+_parser = parser
+
+
+def _plan(config: RunConfig, args: argparse.Namespace) -> tuple[Plan, PlanInputs]:
+    machine = _machine(args)
 
     from dstrain.checkpoint.runs.resume import Start
     from dstrain.workflows.finetune import demo
@@ -81,42 +84,41 @@ def _plan(config: RunConfig, own: argparse.Namespace) -> tuple[Plan, PlanInputs]
         settings = demo.fill_in(settings, demo.is_model_at_hand())
     plan_inputs = open_inputs(settings, machine).plan_inputs(Start())
     plan = plan_for(plan_inputs)
-    is_for_here = not own.gpu and machine.nodes == 1
+    is_for_here = not args.gpu and machine.nodes == 1
     if is_for_here and (warning := disk_warning(plan, Path(str(plan.options.output_dir)))):
         notice(warning)
     return plan, plan_inputs
 
 
-def _machine(own: argparse.Namespace) -> Machine:
-    """Where the run will go, which need not be a machine like this one."""
-    nodes = own.nodes or math.ceil(own.world_size / _RANKS_PER_NODE)
-    if nodes > own.world_size:
+def _machine(args: argparse.Namespace) -> Machine:
+    """Describe the machine that the flags name, taking what they leave out from this one."""
+    nodes = args.nodes or math.ceil(args.world_size / _RANKS_PER_NODE)
+    if nodes > args.world_size:
         raise UserError(
-            f"--nodes {nodes} is more than the {own.world_size} rank(s)\n"
+            f"--nodes {nodes} is more than the {args.world_size} rank(s)\n"
             "Give --world_size, which counts the ranks of all nodes."
         )
-    local_size = math.ceil(own.world_size / nodes)
+    local_size = math.ceil(args.world_size / nodes)
     try:
-        host = RunConfig(memory_limit=own.host_memory).memory_limit
+        host = RunConfig(memory_limit=args.host_memory).memory_limit
     except UserError:
         raise UserError(
-            f"--host_memory is {own.host_memory}\nGive a size such as 512GiB."
+            f"--host_memory is {args.host_memory}\nGive a size such as 512GiB."
         ) from None
 
     from dstrain.workflows.preflight import this_machine
 
-    machine = replace(this_machine(own.world_size, local_size), has_deepspeed=True, nodes=nodes)
-    machine = with_gpu(machine, own.gpu) if own.gpu else machine
+    machine = replace(this_machine(args.world_size, local_size), has_deepspeed=True, nodes=nodes)
+    machine = with_gpu(machine, args.gpu) if args.gpu else machine
     if host and machine.device == "cpu":
         return replace(machine, memory_per_rank=host // local_size)
     return replace(machine, host_memory_per_rank=host // local_size) if host else machine
 
 
 def _origins(plan: Plan) -> dict[str, str]:
-    ds = plan.ds
-    if ds is None:
+    if plan.ds is None:
         return {}
-    return {path: ds.name for path, _ in leaves(ds.tree)} | ds.origins
+    return {path: plan.ds.name for path, _ in leaves(plan.ds.tree)} | plan.ds.origins
 
 
 def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
@@ -174,7 +176,7 @@ def _as_text(plan: Plan, candidates: Sequence[Candidate], longest: int) -> str:
         _table(_phase_rows("Device" if memory.host else "A rank", memory.device)),
         memory.host and _table(_phase_rows("Host", memory.host)),
         _table(_layout_rows(candidates)),
-        keys and _table(iter([("Key", "Value", "From"), *keys])),
+        keys and _table([("Key", "Value", "From"), *keys]),
     ]
     return "\n\n".join(map(str, filter(None, blocks)))
 
@@ -191,7 +193,7 @@ def _phase_rows(title: str, pool: Pool) -> Iterator[Sequence[str]]:
 def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
     best = best_of(candidates)
     host = ["Host"] if best.memory.host else []
-    yield "Layout", "Micro-batch", "Recomputed layers", "Peak", *host, "Fits", "Time"
+    yield "Layout", "Micro-batch", "Checkpointed layers", "Peak", *host, "Fits", "Time"
     for one in candidates:
         plan, memory = one.plan, one.memory
         time = f"{one.seconds / best.seconds:.2f}x{' (fastest)' * (one is best)}"
@@ -205,7 +207,7 @@ def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
         )
 
 
-def _table(rows: Iterator[Sequence[str]]) -> str:
+def _table(rows: Iterable[Sequence[str]]) -> str:
     table = list(rows)
     widths = [min(64, max(map(len, column))) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

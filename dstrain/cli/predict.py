@@ -5,22 +5,21 @@ others.
 """
 
 import argparse
-from collections.abc import Sequence
 
 import dstrain
-from dstrain.cli.launching import run_on_ranks
+from dstrain.cli.launching import add_launch_options
 from dstrain.config.flags import Parser
 from dstrain.config.options import RunConfig
 from dstrain.core.logs.messages import say
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("predict", __doc__, takes_folder=True)
     parser.add_argument("--output", required=True, metavar="FILE", help="The file to write.")
-    return run_on_ranks(parser, arguments, _predict)
+    return add_launch_options(parser)
 
 
-def _predict(_: RunConfig, own: argparse.Namespace) -> int:
-    file = dstrain.predict(own.run_file, output=own.output, **own.flags)
+def run(_: RunConfig, args: argparse.Namespace) -> int:
+    file = dstrain.predict(args.run_file, output=args.output, **args.flags)
     say(f"The predictions are in {file}.")
     return 0

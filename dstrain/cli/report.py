@@ -13,29 +13,29 @@ from dstrain.workflows.report.run_data import read_runs
 _NAME = "report.html"
 
 
-def run(arguments: Sequence[str]) -> int:
+def parser() -> Parser:
     parser = Parser("report", __doc__)
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN", help="An output folder, or a folder of them."
     )
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help=f"Default: {_NAME} in the folder given, or in this one if there are several.",
-    )
-    parsed = parser.parse_intermixed_args(arguments)
-    runs = read_runs(parsed.runs)
-    output: Path = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path())
+    default = f"Default: {_NAME} in the folder given, or in this one if there are several."
+    parser.add_argument("--output", type=Path, metavar="FILE", help=default)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    args = parser().parse_intermixed_args(arguments)
+    runs = read_runs(args.runs)
+    output: Path = args.output or (args.runs[0] if len(args.runs) == 1 else Path())
     if output.is_dir():
         output /= _NAME
-    elif not parsed.output:  # a file of the run was named
+    elif not args.output:  # RUN names a file inside the run's folder.
         output = output.with_name(_NAME)
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{output} exists, and is not an HTML page\nGive another --output.")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        # A path need not be Unicode, and nor need a name that came from one.
+        # Run names come from paths, which need not be valid Unicode.
         write_atomically(output, render(runs).encode(errors="replace").decode())
     except OSError as error:
         raise UserError(

@@ -1,1 +1,1 @@
-"""What every layer uses: protocols, errors, files, seeding, tensors, ranks and logs."""
+"""This package holds what every layer uses: protocols, errors, files, ranks and logs."""

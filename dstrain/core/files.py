@@ -1,6 +1,7 @@
-"""Reading text as editors save it, and writing files that a crash cannot tear."""
+"""Reads config files, writes files atomically, and computes checksums."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ _CHECKSUM = "checksum"
 
 
 def read_config_text(path: Path) -> str:
-    """The text of a small hand-edited file, whatever its encoding and line ends."""
+    """Return the text of a small config file, whatever its Unicode encoding and line endings."""
     try:
         with path.open("rb") as file:
             content = file.read(limits.CONFIG_BYTES + 1)
@@ -35,7 +36,7 @@ def read_config_text(path: Path) -> str:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
-    draft.unlink(missing_ok=True)  # a link of that name would lead elsewhere
+    draft.unlink(missing_ok=True)  # A symlink of that name would redirect the write.
     draft.write_text(text, encoding="utf-8")
     flush_to_disk(draft)
     draft.replace(path)
@@ -52,7 +53,7 @@ def sealed(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_intact(content: dict[str, Any]) -> bool:
-    """Return whether a JSON object is as `sealed` made it."""
+    """Return whether a JSON object matches the checksum that `sealed` added."""
     return bool(content.get(_CHECKSUM) == sealed(content)[_CHECKSUM])
 
 
@@ -73,7 +74,7 @@ def damage_to(path: Path, described: dict[str, Any]) -> str | None:
 
 
 def leading_outside(names: Iterable[str]) -> str | None:
-    """Return the first of these file names that would not stay inside the folder that it is in."""
+    """Return the first of these relative paths that could point outside its folder."""
     for name in names:
         if not name.isprintable() or {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
             return name or "an empty name"
@@ -81,7 +82,7 @@ def leading_outside(names: Iterable[str]) -> str | None:
 
 
 def remove(path: Path) -> None:
-    """Remove a folder or a file as far as possible. Of a link, remove only the link."""
+    """Remove a folder, a file or a symlink (never its target), ignoring errors."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -90,13 +91,13 @@ def remove(path: Path) -> None:
 
 
 def append_if_possible(path: Path, line: Any) -> None:
-    """To a JSON Lines file that a run can do without. The metrics file reports a full disk."""
+    """Append a JSON line, ignoring errors: writing the metrics file reports a full disk."""
     with contextlib.suppress(OSError), path.open("a") as file:
         file.write(json.dumps(line) + "\n")
 
 
 def flush_to_disk(path: Path) -> None:
-    """Make a file's content, or a folder's list of names, survive a power cut."""
+    """Call fsync on a file or a folder, so that it survives a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -105,15 +106,12 @@ def flush_to_disk(path: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def sampled_checksum(path: Path, samples: int) -> str:
-    """Tells one large file from another by its size and evenly spaced blocks of 64 KB."""
+    """Hash a large file cheaply, by its size and evenly spaced blocks of 64 KB."""
     size = path.stat().st_size
     digest = xxhash.xxh3_64(str(size).encode())
     with path.open("rb") as file:
@@ -124,18 +122,18 @@ def sampled_checksum(path: Path, samples: int) -> str:
 
 
 def fingerprint(content: Any) -> str:
-    """A short hash of JSON content, whatever the order of its keys."""
+    """Return a short hash of JSON content, whatever the order of its keys."""
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def cache_folder() -> Path:
-    """Where tokenised data and compiled kernels are kept. It is safe to delete between runs."""
+    """Return the folder of tokenised data and compiled kernels. It may be deleted between runs."""
     if folder := os.environ.get("DSTRAIN_CACHE"):
         return Path(folder).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dstrain"
 
 
 def share_like_other_files(path: Path) -> None:
-    """safetensors makes files that only their owner can read; open them as far as their folder."""
-    with contextlib.suppress(OSError):  # some network file systems have no modes
+    """Give a file its folder's permissions, since safetensors lets only the owner read it."""
+    with contextlib.suppress(OSError):  # Some network file systems have no modes.
         path.chmod(path.parent.stat().st_mode & 0o666)

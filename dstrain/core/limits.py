@@ -1,9 +1,9 @@
-"""The most that an input may be. docs/limits.md lists these for users."""
+"""These are the upper limits on inputs. docs/limits.md lists them for users."""
 
 CONFIG_BYTES = 1_000_000  # of a run file, a DeepSpeed config or a chat template
 NESTING = 50  # levels, in a config or a row
 LINE_CHARACTERS = 2**24  # of a data file
-JSON_DOCUMENT_CHARACTERS = 2**31  # of a data file that has to be read whole
+JSON_DOCUMENT_CHARACTERS = 2**31  # of a data file that has to be parsed in one piece
 MESSAGES = 2_000  # in a conversation, which is rendered again for each of its turns
 TEMPLATE_SECONDS = 10  # to render one conversation once
 WORLD_SIZE = 2**16

@@ -1,4 +1,4 @@
-"""Process-wide settings, which dstrain changes for the length of a call and then restores."""
+"""Changes process-wide settings for the length of a call to dstrain, and then restores them."""
 
 import contextlib
 import csv
@@ -13,7 +13,7 @@ import transformers
 from dstrain.core.distributed import hardware, malloc
 from dstrain.core.distributed.environment import find_launcher
 from dstrain.core.distributed.ranks import Ranks, join_as_asked
-from dstrain.core.seeding import keeping_generators
+from dstrain.core.seeding import preserving_rng_state
 
 if TYPE_CHECKING:
     from dstrain.config.options import RunConfig
@@ -31,7 +31,7 @@ def library_call(options: "RunConfig") -> Iterator[Ranks]:
     """
     find_launcher()
     ranks = join_as_asked(options)
-    with keeping_generators(), ExitStack() as undo:
+    with preserving_rng_state(), ExitStack() as undo:
         if _undo is None:  # A callback's call into its own Trainer finds the process tuned.
             override(globals(), undo, _undo=undo)
             _tune(options, ranks, undo)

@@ -1,4 +1,4 @@
-"""The five parts that the loop drives, and the values that pass between them."""
+"""Defines the five parts that the loop drives, and the values that pass between them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,22 +11,22 @@ from dstrain.core.errors import UserError, suggest
 
 T = TypeVar("T")
 Metrics = dict[str, float]
-MODEL = "model"  # the name of a run's model, unless it has several
-# From the updates so far to "lr" and the like. Under GROUPS it may list values for each parameter
-# group, by the number that the group has under GROUP.
+MODEL = "model"  # This names a run's model, unless it has several.
+# A schedule maps the number of updates so far to hyperparameters such as "lr". Under the key GROUPS
+# it may list values for each parameter group, indexed by the number in the group's GROUP key.
 Schedule = Callable[[int], Mapping[str, Any]]
 GROUP, GROUPS = "dstrain_group", "groups"
 
-# A place in a tree of state, and what is stored there: a Slice, a tensor, JSON, or a nest of them.
+# An entry is a path in a state tree and its value: a Slice, a tensor, JSON, or a nest of them.
 Entry = tuple[tuple[str, ...], Any]
 
 
 class LazyBatches(Sequence[Any]):
-    """Micro-batches that are made when they are run, so that a step never holds them all."""
+    """Builds each micro-batch when it is needed, so that a step never holds them all."""
 
     def __init__(self, make: Callable[[Any], Any], parts: Sequence[Any]) -> None:
         self._make, self._parts = make, parts
-        self._ready = {0: make(parts[0])} if parts else {}  # while the step before is still running
+        self._ready = {0: make(parts[0])} if parts else {}  # Prefetch the first one.
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -40,7 +40,7 @@ class LazyBatches(Sequence[Any]):
 
 @dataclass(frozen=True)
 class Step:
-    """One update's examples, as this rank sees them."""
+    """Holds this rank's data for one optimizer step."""
 
     number: int  # from 1
     epoch: float  # passes over the data once this step is done
@@ -53,14 +53,14 @@ class Step:
 
 
 class Sums(NamedTuple):
-    """What one micro-batch adds to its step.
+    """Holds what one micro-batch adds to its step's losses and metrics.
 
-    A tuple, because DeepSpeed readies the backward pass by hooks on the tensors that it can find.
+    It is a tuple so that DeepSpeed finds its tensors, on which it registers backward hooks.
     """
 
     losses: Mapping[str, Tensor]  # each is divided by the step's total of the same name
     metrics: Mapping[str, Tensor] = {}  # for `Task.compute_metrics`
-    flops: float = 0.0  # where only running the model tells
+    flops: float = 0.0  # if known only from running the model
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Slice:
-    """The part of a tensor that one rank owns: a range of its flattened elements."""
+    """Holds one rank's shard of a tensor: a range of its flattened elements."""
 
     shape: tuple[int, ...]
     start: int
@@ -80,29 +80,46 @@ class Slice:
 
 @dataclass
 class Progress:
-    """Where the run stands, and what callbacks have asked of it. Any one rank may ask."""
+    """Tells a callback where the run stands, and takes its requests to save or stop.
+
+    dstrain passes it to every hook. A request that is made on any one rank applies to all.
+    `total_steps` is the length of the run, and `epoch` counts the passes over the data so far.
+
+    Example:
+        >>> class StopEarly(dstrain.Callback):
+        ...     def on_log(self, progress, metrics):
+        ...         progress.stop_requested |= metrics["loss"] < 0.1
+    """
 
     total_steps: int
     step: int = 0
-    """The steps that are complete."""
+    """The number of steps that are complete."""
     epoch: float = 0.0
     save_requested: bool = False
-    """Set it to save at the end of this step."""
+    """Set it to save a checkpoint at the end of this step."""
     stop_requested: bool = False
     """Set it to finish training at the end of this step."""
     interruption: str | None = None
-    """Set it to a reason, to save and leave with the run unfinished."""
+    """Set it to a reason, to save and exit so that the run can be resumed."""
     phase: str = MODEL
-    """The model that is being updated."""
+    """The name of the model that is being updated."""
     engines: Mapping[str, "Engine"] = field(default_factory=dict, repr=False)
 
     def parameter(self, name: str) -> Tensor:
-        """A copy of a whole weight, in fp32 on the CPU, on any layout. Call it on every rank."""
+        """Return a full, unsharded copy of a parameter, in fp32 on the CPU. Call it on every rank.
+
+        Args:
+            name: As in `named_parameters()`. With several models, prefix it with the model's name
+                and a dot.
+        """
         engine, own_name = self._engine_of(name)
         return engine.parameter(own_name)
 
     def gradient(self, name: str) -> Tensor:
-        """The same of its gradient over the whole step, before clipping. Only in `on_backward`."""
+        """Return the full, unsharded gradient of the parameter `name` for this step, unclipped.
+
+        Call it on every rank, and only in `on_backward`.
+        """
         engine, own_name = self._engine_of(name)
         return engine.gradient(own_name)
 
@@ -119,7 +136,7 @@ class Progress:
 
 @runtime_checkable
 class Stateful(Protocol):
-    """Something whose state, of JSON values and tensors, is carried across a resume."""
+    """Has state, made of JSON values and tensors, that is checkpointed and restored on resume."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -133,34 +150,34 @@ class BatchLoader(Protocol):
 
 
 class Task(Protocol):
-    """What is learnt from examples. It knows nothing of ranks or accumulation."""
+    """Computes losses and metrics from a batch. It knows nothing of ranks or accumulation."""
 
     def sums(self, model: nn.Module, batch: Any) -> Sums: ...
 
     def compute_metrics(self, metrics: Mapping[str, Sequence[float]]) -> Metrics:
-        """What is logged of the metrics' totals. By default each is a sum and its count."""
+        """Return the metrics to log. By default each is a sum divided by its count."""
         return {name: total / count for name, (total, count) in metrics.items() if count}
 
 
 class CollatingTask(Task, Protocol):
-    """One that also makes its own micro-batches, of examples that every rank has."""
+    """This task also collates its micro-batches, from examples that every rank has."""
 
     def denominators(self, examples: Sequence[Any]) -> Mapping[str, float]:
-        """What each loss sum is to be divided by, known without running the model."""
+        """Return the denominator of each loss for these examples, without running the model."""
 
     def collate(self, examples: Sequence[Any]) -> Any:
-        """A micro-batch. Given no examples, a filler whose losses are zero."""
+        """Return a micro-batch, or for no examples a dummy batch whose losses are zero."""
 
 
 class Inference(Protocol):
-    """A model spread over the ranks. Under ZeRO-3 all must run it equally often."""
+    """Runs a distributed model. Under ZeRO-3 every rank must run it equally often."""
 
     def infer(self, compute: Callable[[nn.Module], T]) -> T:
         """Run `compute(model)` in evaluation mode, without gradients."""
 
 
 class Engine(Inference, Protocol):
-    """A model and its optimizer, spread over the ranks. Every method is a collective."""
+    """Drives a distributed model and its optimizer. Every method is a collective."""
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
         """Run `compute(model)` for training; `last` marks a step's final micro-batch."""
@@ -174,25 +191,25 @@ class Engine(Inference, Protocol):
         again: Callable[[], object],
         inspect: Callable[[], object],
     ) -> Update:
-        """Apply the gradient, calling `inspect` first, once it is whole.
+        """Call `inspect` once the gradient is reduced, and then take the optimizer step.
 
-        `again` computes it anew, as an fp16 overflow or L-BFGS needs.
+        `again` repeats the forward and backward passes, after an fp16 overflow or for L-BFGS.
         """
 
     def parameter(self, name: str) -> Tensor:
-        """A whole weight, in fp32 on the CPU."""
+        """Return a full, unsharded parameter, in fp32 on the CPU."""
 
     def gradient(self, name: str) -> Tensor:
-        """The same of its gradient, while that is being inspected."""
+        """Return the full, unsharded gradient of a parameter. Call it only from `inspect`."""
 
     def averaged(self) -> AbstractContextManager[None]:
-        """While inside, the model has the moving average of its weights, if one is kept."""
+        """Swap in the moving average (EMA) of the weights for the block, if one is kept."""
 
     def state(self) -> Iterator[Entry]:
-        """This rank's share of the state. A value is valid only until the next is asked for."""
+        """Yield this rank's shard of the state. Each value is valid only until the next."""
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """Take this rank's share from a stored tree; with no "optimizer" in it, weights alone."""
+        """Load this rank's shard of a state tree, or only weights if it has no "optimizer"."""
 
 
 _E = TypeVar("_E", bound=Engine, covariant=True)
@@ -200,7 +217,7 @@ _E = TypeVar("_E", bound=Engine, covariant=True)
 
 @dataclass(frozen=True)
 class TrainModule(Generic[_E]):
-    """One model that a run updates, with its task and schedule. A GAN has two."""
+    """Holds one model that a run updates, with its task and schedule. A GAN has two."""
 
     task: Task
     engine: _E
@@ -221,74 +238,87 @@ class Checkpointer(Protocol):
 
 @runtime_checkable
 class Callback(Protocol):
-    """Observes the run on every rank, and steers it through `Progress`. Override some hooks.
+    """Observes a run on every rank, and steers it through `Progress`. Override any of the hooks.
 
-    With `state_dict` and `load_state_dict`, rank 0's state is checkpointed: JSON and tensors.
+    Pass instances as `callbacks` to `train` or `Trainer`. If one defines `state_dict` and
+    `load_state_dict`, rank 0's state is checkpointed. It may hold JSON values and tensors.
+
+    To add a metric, put a number into the `metrics` dict in `on_log`, or in `on_evaluate` under a
+    name that starts with `eval_`. It is then logged wherever the built-in metrics are, and
+    `metric_for_best_model` can name one that `on_evaluate` adds.
+
+    The `batch` of the evaluation hooks has `batch.data`, your own batch, only under a `Trainer`.
+
+    Example:
+        >>> class BitsPerToken(dstrain.Callback):
+        ...     def on_evaluate(self, progress, metrics):
+        ...         metrics["eval_bits"] = metrics["eval_loss"] / math.log(2)
+        >>> dstrain.train("run.yaml", callbacks=[BitsPerToken()])
     """
 
     def on_start(self, progress: Progress) -> None:
-        """Training starts or resumes."""
+        """Runs when training starts or resumes."""
         return
 
     def on_epoch_start(self, progress: Progress) -> None:
-        """Before an epoch's first step."""
+        """Runs before an epoch's first step."""
         return
 
     def on_step_start(self, progress: Progress) -> None:
-        """A step's data is loaded."""
+        """Runs at the start of a step, once its data is loaded."""
         return
 
     def on_backward_start(self, progress: Progress) -> None:
-        """Before the first of a step's forward and backward passes, for each model."""
+        """Runs before a step's first forward pass, once for each model."""
         return
 
     def on_backward(self, progress: Progress) -> None:
-        """After the last: the gradient is whole, and not yet applied."""
+        """Runs after a step's last backward pass, when the gradient is reduced but not applied."""
         return
 
     def on_log(self, progress: Progress, metrics: Metrics) -> None:
-        """A line of training figures, over all ranks."""
+        """Runs at a log step with the training metrics of all ranks. It may add to `metrics`."""
         return
 
     def on_evaluate_start(self, progress: Progress) -> None:
-        """Before an evaluation of all splits."""
+        """Runs before an evaluation of all splits."""
         return
 
     def on_evaluate_batch_start(self, progress: Progress, batch: Any) -> None:
-        """Before each of this rank's batches; the user's own is in `batch.data`."""
+        """Runs before each evaluation batch of this rank. Only a `Trainer` gives `batch.data`."""
         return
 
     def on_evaluate_batch(self, progress: Progress, batch: Any) -> None:
-        """After it."""
+        """Runs after each evaluation batch of this rank. Only a `Trainer` gives `batch.data`."""
         return
 
     def on_evaluate(self, progress: Progress, metrics: Metrics) -> None:
-        """An evaluation's `eval_*` figures, over all ranks."""
+        """Runs after an evaluation with the `eval_*` metrics of all ranks. It may add more."""
         return
 
     def on_step(self, progress: Progress) -> None:
-        """A step is applied, logged and evaluated, and not yet saved."""
+        """Runs once a step is applied, logged and evaluated, and before it is saved."""
         return
 
     def on_epoch_end(self, progress: Progress) -> None:
-        """After `on_step` of an epoch's last step."""
+        """Runs after `on_step` of an epoch's last step."""
         return
 
     def on_save_start(self, progress: Progress) -> None:
-        """Before a checkpoint's state is taken."""
+        """Runs before the state is copied for a checkpoint."""
         return
 
     def on_save(self, progress: Progress) -> None:
-        """After it is taken. The files may still be on their way to the disk."""
+        """Runs after the state is copied for a checkpoint, whose files may not be written yet."""
         return
 
     def on_end(self, progress: Progress) -> None:
-        """However training ends, an exception included."""
+        """Runs when training ends, even with an exception."""
         return
 
 
 def callback_problems(callbacks: Iterable[Any]) -> Iterator[str]:
-    """Yield a line for each of these that is no callback, and for each hook that is misspelt."""
+    """Yield a message for each object that is not a callback, and for each misspelt hook."""
     hooks = [name for name in vars(Callback) if name.startswith("on_")]
     for callback in callbacks:
         if isinstance(callback, type) or not isinstance(callback, Callback):

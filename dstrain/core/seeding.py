@@ -1,4 +1,4 @@
-"""The global random generators of torch, NumPy and Python, on the CPU."""
+"""Seeds and restores the global random generators of torch, NumPy and Python, on the CPU."""
 
 import contextlib
 import random
@@ -10,7 +10,7 @@ import torch
 
 
 def seed_everything(*context: object) -> int:
-    """Seed them by plain values, such as the run's seed and a step. Return the seed used."""
+    """Seed torch, NumPy and Python from values such as a seed and a step. Return the seed used."""
     seed = zlib.crc32(repr(context).encode())
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
@@ -19,13 +19,13 @@ def seed_everything(*context: object) -> int:
 
 
 @contextlib.contextmanager
-def keeping_generators() -> Iterator[None]:
-    """So that the seeding inside does not decide what the user's script draws next."""
-    numpys, pythons = np.random.get_state(), random.getstate()
+def preserving_rng_state() -> Iterator[None]:
+    """Restore the random state on exit, so that seeding inside leaves the caller's draws alone."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus):
             yield
     finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

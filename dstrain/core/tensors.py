@@ -1,4 +1,4 @@
-"""Helpers for tensors and parameters that work the same on every layout."""
+"""These helpers for tensors and parameters work the same on every layout."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-LEAF_MODULE = "is_zero3_leaf"  # A module with this attribute set is gathered as one by ZeRO-3.
+LEAF_MODULE = "is_zero3_leaf"  # ZeRO-3 gathers a module with this attribute as one unit.
 
 
 def full_shape(parameter: Tensor) -> torch.Size:

@@ -89,5 +89,5 @@ def test_no_control_character_reaches_the_terminal(model, tmp_path, capsys, comm
 
 def test_the_manual_states_every_limit():
     page = (ROOT / "docs/limits.md").read_text()
-    figures = [value for name, value in vars(limits).items() if name.isupper()]
-    assert [figure for figure in figures if f"{figure:,}" not in page] == []
+    values = [value for name, value in vars(limits).items() if name.isupper()]
+    assert [value for value in values if f"{value:,}" not in page] == []

@@ -1,1 +1,1 @@
-"""Processes: starting them, joining them, and the machine they run on."""
+"""This package starts ranks, joins them in a process group, and describes their hardware."""

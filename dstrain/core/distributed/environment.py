@@ -1,4 +1,4 @@
-"""What the launcher told this process. Importing this does not import torch."""
+"""Finds the launcher and reads its environment variables. It imports no torch."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from dstrain.core.errors import UserError
 
 _RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 SUPERVISED = "DSTRAIN_SUPERVISED"
-_GRACE_OF_LAUNCHERS = 30  # seconds: fixed in deepspeed, and torchrun's default
+_LAUNCHER_GRACE = 30  # seconds: fixed in deepspeed, and torchrun's default
 EXIT_RANK_LOST = 69  # EX_UNAVAILABLE
 
 
@@ -22,7 +22,7 @@ class RankLost(UserError):
 
 
 def is_launched() -> bool:
-    """Whether a launcher started this process as one of its ranks."""
+    """Return whether a launcher started this process as one of its ranks."""
     present = [name for name in _RENDEZVOUS if os.environ.get(name)]
     if len(present) == len(_RENDEZVOUS):
         return True
@@ -38,7 +38,7 @@ def is_launched() -> bool:
 
 @dataclass(frozen=True)
 class LocalRankInfo:
-    """This process's place among the ranks of its own machine."""
+    """Gives this process's position among the ranks of its own machine."""
 
     local_rank: int
     local_size: int
@@ -52,10 +52,10 @@ class LocalRankInfo:
 
 @dataclass(frozen=True)
 class Launcher:
-    """The processes that started this rank, if it is known that they wait for it."""
+    """Holds the processes that started this rank, if they are known to wait for it."""
 
     processes: tuple[psutil.Process, ...] = ()
-    seconds_until_killed: float | None = None  # after it has passed a signal on
+    seconds_until_killed: float | None = None  # from when the launcher forwards a signal
 
     def has_died(self) -> bool:
         try:
@@ -69,7 +69,7 @@ class Launcher:
 
 @functools.cache
 def find_launcher() -> Launcher:
-    """Call this early: once a launcher has died, nothing shows that there was one."""
+    """Return this rank's launcher. Call it early: a launcher that has died leaves no trace."""
     try:
         parents = psutil.Process().parents()[:2]
         commands = [" ".join(parent.cmdline()) for parent in parents]
@@ -78,9 +78,9 @@ def find_launcher() -> Launcher:
     if commands and "deepspeed.launcher.launch" in commands[0]:
         # The `deepspeed` command starts that launcher, and passes it no signal when it is killed.
         has_outer = len(commands) == 2 and bool(re.search(r"/(deepspeed|ds) ", commands[1]))
-        return Launcher(tuple(parents[: 1 + has_outer]), _GRACE_OF_LAUNCHERS)
+        return Launcher(tuple(parents[: 1 + has_outer]), _LAUNCHER_GRACE)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        return Launcher(tuple(parents[:1]), _GRACE_OF_LAUNCHERS)
+        return Launcher(tuple(parents[:1]), _LAUNCHER_GRACE)
     return Launcher(tuple(parents[:1]) if SUPERVISED in os.environ else ())
 
 
@@ -93,8 +93,8 @@ def preemption_check(world_size: int) -> Callable[[], bool]:
     if train is None or not hasattr(train, "get_preemption_info"):
         return lambda: False
     try:
-        if train.get_context().get_world_size() != world_size:  # the workers are not these ranks
+        if train.get_context().get_world_size() != world_size:  # The workers are not these ranks.
             return lambda: False
-    except (RuntimeError, DeprecationWarning):  # as Ray raises outside a worker, and in Ray Tune
+    except (RuntimeError, DeprecationWarning):  # Ray raises these outside a worker, and in Tune.
         return lambda: False
     return lambda: train.get_preemption_info() is not None

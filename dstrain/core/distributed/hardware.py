@@ -1,4 +1,4 @@
-"""The devices and cores of this machine."""
+"""Describes the devices, cores and memory of this machine."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from dstrain.core.errors import UserError
 
 
 def claim_device(local: LocalRankInfo) -> torch.device:
-    """Take this rank's GPU if there are GPUs."""
+    """Make this rank's GPU the current device and return it, or return the CPU if it has none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if local.local_size > (count := torch.cuda.device_count()):
@@ -29,7 +29,7 @@ def claim_device(local: LocalRankInfo) -> torch.device:
 
 
 def core_count() -> int:
-    """The physical cores that this process may use."""
+    """Return the number of physical cores that this process may use."""
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         return min(physical, len(os.sched_getaffinity(0)))
@@ -65,14 +65,14 @@ def memory_per_rank(local_size: int) -> int:
 
 
 def host_memory() -> int:
-    """All of it, or as much as a container or a job is limited to."""
-    return min([int(psutil.virtual_memory().total), *(limit for _, limit in _limited_groups())])
+    """Return the bytes of host memory, or the cgroup limit if that is lower."""
+    return min([int(psutil.virtual_memory().total), *(limit for _, limit in _cgroup_limits())])
 
 
 def free_host_memory() -> int:
-    """Bytes that can still be allocated, inside a container's or a job's limit too."""
+    """Return the bytes of host memory that can still be allocated, within any cgroup limit."""
     free = int(psutil.virtual_memory().available)
-    for folder, limit in _limited_groups():
+    for folder, limit in _cgroup_limits():
         statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
         used = int((folder / "memory.current").read_text())
         free = min(free, limit - used + int(statistics.get("inactive_file", 0)))
@@ -80,7 +80,7 @@ def free_host_memory() -> int:
 
 
 def peak_memory() -> tuple[int, int]:
-    """The most that this process has held on its device, and on the host."""
+    """Return this process's peak memory in bytes, on its device and on the host."""
     # On Linux, getrusage would count the peak of the process that started this one.
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
@@ -89,8 +89,8 @@ def peak_memory() -> tuple[int, int]:
     if not torch.cuda.is_available():
         return host, host
     free, total = torch.cuda.mem_get_info()
-    beside_torchs = total - free - torch.cuda.memory_reserved()  # the context, NCCL, other programs
-    return torch.cuda.max_memory_reserved() + beside_torchs, host
+    non_torch = total - free - torch.cuda.memory_reserved()  # CUDA context, NCCL, other programs
+    return torch.cuda.max_memory_reserved() + non_torch, host
 
 
 def reset_peak_memory() -> None:
@@ -101,8 +101,8 @@ def reset_peak_memory() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def _limited_groups() -> Iterator[tuple[Path, int]]:
-    """The control groups around this process that limit its memory, and to how much."""
+def _cgroup_limits() -> Iterator[tuple[Path, int]]:
+    """Yield the folder and the limit of each cgroup that limits this process's memory."""
     membership = Path("/proc/self/cgroup")
     if not membership.exists():
         return

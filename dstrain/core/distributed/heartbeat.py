@@ -1,4 +1,4 @@
-"""A connection from every rank to rank 0 that never blocks, and shows when its other end is gone.
+"""Connects every rank to rank 0 by a non-blocking heartbeat socket, which shows if a peer exits.
 
 A collective cannot say which rank it waits for, and torch's store blocks when a link is cut.
 """
@@ -16,7 +16,7 @@ _HELLO_BYTES = 64
 
 
 class HeartbeatSocket:
-    """Carries states, of which only the newest matters."""
+    """Carries a rank's state as JSON lines, of which only the newest matters."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -33,7 +33,7 @@ class HeartbeatSocket:
             self._connection.shutdown(socket.SHUT_WR)
 
     def receive(self) -> dict[str, Any] | None:
-        """The newest state that has come since the last call."""
+        """Return the newest state that has arrived since the last call, if any."""
         received = self._unfinished
         try:
             while chunk := self._connection.recv(2**16):
@@ -43,26 +43,26 @@ class HeartbeatSocket:
             pass
         except OSError:
             self.is_closed = True
-        *whole, self._unfinished = received.split(b"\n")
-        with suppress(IndexError, ValueError):  # none, or one that a full buffer has torn
-            return dict(json.loads(whole[-1]))
+        *lines, self._unfinished = received.split(b"\n")
+        with suppress(IndexError, ValueError):  # None came, or a full buffer truncated it.
+            return dict(json.loads(lines[-1]))
         return None
 
 
 def connect(
     rank: int, addresses: Sequence[str], gather: Callable[[Any], list[Any]]
 ) -> dict[int, HeartbeatSocket]:
-    """Rank 0's lines to all others, or another's to rank 0; none on any rank if one fails.
+    """Return the sockets by peer: rank 0 has one to every other rank, and they have one to it.
 
-    `addresses` are those that rank 0 may be reached by, the likeliest first.
+    `addresses` are rank 0's, the likeliest first. If any rank cannot connect, all get no sockets.
     """
     connections: dict[int, socket.socket] = {}
     with ExitStack() as stack:
-        invitation = None
+        endpoint = None
         if rank == 0:
             listener = stack.enter_context(_listen(addresses[0]))
-            invitation = (addresses, listener.getsockname()[1], secrets.token_hex(16))
-        (addresses, port, password), *others = gather(invitation)
+            endpoint = (addresses, listener.getsockname()[1], secrets.token_hex(16))
+        (addresses, port, password), *others = gather(endpoint)
         with suppress(OSError):
             if rank == 0:
                 connections = _accept(listener, len(others), password)
@@ -89,7 +89,7 @@ def _accept(listener: socket.socket, count: int, password: str) -> dict[int, soc
     while len(connections) < count:
         connection, _ = listener.accept()
         connection.settimeout(_SECONDS_TO_CONNECT)
-        with suppress(OSError, ValueError):  # a stranger, such as a port scanner
+        with suppress(OSError, ValueError):  # Ignore strangers, such as a port scanner.
             word, rank = connection.recv(_HELLO_BYTES).split()
             if word == password.encode():
                 connections[int(rank)] = connection

@@ -1,4 +1,4 @@
-"""Tuning glibc's malloc for training on a CPU. With another C library, nothing here has effect."""
+"""Tunes glibc's malloc for training on a CPU. With another C library, it has no effect."""
 
 import ctypes
 import gc
@@ -55,7 +55,7 @@ def release_cached_memory() -> None:
 def trimming_heap(ceiling: int, slack: int) -> Iterator[None]:
     """Bound heap fragmentation: return free pages whenever the resident size passes `ceiling`.
 
-    If trimming leaves less than `slack` bytes of room, the memory is in use and the ceiling rises.
+    If trimming leaves less than `slack` bytes below it, the memory is in use and the ceiling rises.
     """
     is_over = threading.Event()
 
@@ -78,7 +78,7 @@ def trimming_heap(ceiling: int, slack: int) -> Iterator[None]:
 def _trim_heap() -> None:
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
-    if not (_is_keeping and _is_address_space_free()):
+    if not (_is_keeping and _can_overcommit()):
         return
     # Matrix products are faster on transparent huge pages. madvise holds only for addresses that
     # exist, so the heap is first stretched by a block that is never touched.
@@ -88,7 +88,7 @@ def _trim_heap() -> None:
         libc.free(ctypes.c_void_p(start))
 
 
-def _is_address_space_free() -> bool:
+def _can_overcommit() -> bool:
     limits = (psutil.Process().rlimit(one)[0] for one in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA))
     policy = Path("/proc/sys/vm/overcommit_memory")
     is_counted = not policy.exists() or policy.read_text().strip() == _STRICT_OVERCOMMIT

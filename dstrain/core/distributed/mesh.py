@@ -1,4 +1,4 @@
-"""The device mesh: where a rank stands on each axis of parallelism. It imports no torch."""
+"""The device mesh gives a rank's position on each axis of parallelism. It imports no torch."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that share one kind of work, and this rank's place among them."""
+    """Describes one dimension of the mesh: its size, this rank's index and its process group."""
 
     size: int = 1
     rank: int = 0
@@ -15,7 +15,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Batching, seeding, loss scaling and the memory estimate use `data`, never the world.
+    """Holds the axes. Batching, seeding, loss scaling and memory use `data`, never the world.
 
     Only the data axis has more than one rank so far. A plan's mesh has sizes and no groups.
     """

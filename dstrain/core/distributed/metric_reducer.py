@@ -1,4 +1,4 @@
-"""Adding up named sums over the ranks."""
+"""Sums named metrics over the data-parallel ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _NUMBERS = "numbers"
 
 @dataclass
 class MetricReducer:
-    """Takes one collective, once the names are known. A rank need not have them all."""
+    """Sums tensors by name in one all-reduce, once the names are known. A rank may lack some."""
 
     ranks: Ranks
     _sizes: dict[str, int] = field(default_factory=dict)
@@ -22,28 +22,26 @@ class MetricReducer:
     def __call__(self, sums: Mapping[str, Tensor]) -> dict[str, list[float]]:
         if self.ranks.mesh.data.size == 1:
             return {name: sums[name].flatten().double().tolist() for name in sorted(sums)}
-        news = {name: sums[name].numel() for name in sums.keys() - self._sizes.keys()}
-        flat = torch.zeros(
-            1 + sum(self._sizes.values()), dtype=torch.float64, device=self.ranks.device
-        )
-        sizes = [1, *self._sizes.values()]
-        any_news, *parts = flat.split(sizes)
-        any_news.fill_(bool(news))
+        new_sizes = {name: sums[name].numel() for name in sums.keys() - self._sizes.keys()}
+        sizes = [1, *self._sizes.values()]  # The first element counts the ranks with new names.
+        flat = torch.zeros(sum(sizes), dtype=torch.float64, device=self.ranks.device)
+        any_new, *parts = flat.split(sizes)
+        any_new.fill_(bool(new_sizes))
         for name, part in zip(self._sizes, parts, strict=True):
             if name in sums:
                 part.copy_(sums[name].detach().flatten())
         dist.all_reduce(flat, group=self.ranks.mesh.data.group)
-        any_news, *parts = flat.cpu().split(sizes)
-        if not any_news:
+        any_new, *parts = flat.cpu().split(sizes)
+        if not any_new:
             return {name: part.tolist() for name, part in zip(self._sizes, parts, strict=True)}
-        for theirs in self.ranks.gather(news):
+        for theirs in self.ranks.gather(new_sizes):
             self._sizes = dict(sorted((self._sizes | theirs).items()))
         return self(sums)
 
     def of_groups(
         self, groups: Mapping[str, Mapping[str, Tensor]], numbers: Sequence[float]
     ) -> tuple[dict[str, dict[str, list[float]]], list[float]]:
-        """Several sets of sums, and some plain numbers, in that same one collective."""
+        """Sum several groups of named tensors, and some plain numbers, in one all-reduce."""
         sums = {
             f"{index}/{name}": value
             for index, group in enumerate(groups.values())
@@ -58,7 +56,7 @@ class MetricReducer:
 
 
 def add_into(totals: dict[str, Tensor], sums: Mapping[str, Tensor]) -> None:
-    """In fp64 and on the device, so that nothing waits for it."""
+    """Add `sums` to `totals` in fp64 and on the device, which avoids a host synchronisation."""
     for name, value in sums.items():
         exact = value.detach().double()
         totals[name] = totals[name] + exact if name in totals else exact

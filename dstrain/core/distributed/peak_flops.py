@@ -1,4 +1,4 @@
-"""How fast a device can multiply matrices: what utilisation is a share of."""
+"""Finds a device's peak FLOP/s, the denominator of MFU."""
 
 import functools
 import re
@@ -24,37 +24,37 @@ _GPUS = {
     "RTX 4090": (165, 82.6, 82.6),
     "MI300X": (1307, 653, 163),
 }
-_SECONDS_A_PRODUCT = 0.01  # a shorter one would not show the full rate
-_PRODUCTS = 9
+_MIN_MATMUL_SECONDS = 0.01  # A shorter matmul would not reach the peak rate.
 
 
 @functools.cache
 def peak_flops(device: torch.device, precision: str, tf32: bool) -> float:
-    """From the table for a known GPU, else measured. Ranks that share cores measure at once."""
+    """Return a known GPU's FLOP/s, or else measure it. Ranks that share cores call it together."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return listed_flops(name, precision, tf32) or max(measured_flops(device, precision))
+    return listed_flops(name, precision, tf32) or _measured_flops(device, precision)
 
 
 def listed_flops(name: str, precision: str, tf32: bool) -> float | None:
+    """Return the data sheet's FLOP/s for a GPU of this name, or None if it is not listed."""
     rates = next((rates for part, rates in _GPUS.items() if re.search(rf"{part}(?!0)", name)), None)
     if rates is None or "MIG" in name or "Laptop" in name:
         return None
     return 1e12 * rates[0 if precision != "fp32" else 1 if tf32 else 2]
 
 
-def measured_flops(device: torch.device, precision: str, products: int = _PRODUCTS) -> list[float]:
-    """The rate of each of some products. On a busy machine only the best is the device's own."""
+def _measured_flops(device: torch.device, precision: str) -> float:
+    """Return the best rate of several matmuls, since a busy machine slows the others."""
     size = 96
-    while min(_time_products(size, device, precision, count=2)) < _SECONDS_A_PRODUCT:
+    while _best_seconds(size, device, precision, count=2) < _MIN_MATMUL_SECONDS:
         size = size * 3 // 2 // 48 * 48
-    return [2 * size**3 / seconds for seconds in _time_products(size, device, precision, products)]
+    return 2 * size**3 / _best_seconds(size, device, precision, count=9)
 
 
-def _time_products(size: int, device: torch.device, precision: str, count: int) -> list[float]:
+def _best_seconds(size: int, device: torch.device, precision: str, count: int) -> float:
     left, right, product = torch.full((3, size, size), 0.3, dtype=DTYPES[precision], device=device)
     seconds = []
     for _ in range(count):
         began = time.perf_counter()
-        torch.mm(left, right.T, out=product)[0, 0].item()  # which waits for a GPU
+        torch.mm(left, right.T, out=product)[0, 0].item()  # `item` waits for the GPU.
         seconds.append(time.perf_counter() - began)
-    return seconds
+    return min(seconds)

@@ -1,4 +1,4 @@
-"""The group of ranks, and ways for it to fail as one."""
+"""Starts or joins the process group, and offers the collectives that coordinate its ranks."""
 
 import atexit
 import functools
@@ -36,17 +36,19 @@ T = TypeVar("T")
 _SHORTEST_TIMEOUT = 10
 _SECONDS_TO_SETTLE = 0.2
 _on_shutdown, _generations = ExitStack(), itertools.count()
-_init_method: str | None = None  # that the process group was started with, if by this module
+_init_method: str | None = None  # It is set only if this module started the process group.
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Represents the job as one rank sees it. Every rank must call each method."""
+
     rank: int
     size: int
     local: LocalRankInfo
     device: torch.device
     mesh: Mesh
-    on_shutdown: ExitStack  # What `shutdown` has to undo.
+    on_shutdown: ExitStack  # `shutdown` closes it.
     watchdog: Watchdog
     _control_group: Any
     _is_background: bool = False
@@ -61,12 +63,12 @@ class Ranks:
 
     @functools.cached_property
     def for_background(self) -> "Ranks":
-        """The same ranks on a channel of their own, for a thread that runs beside the loop."""
+        """Return these ranks with a control group of their own, for a background thread."""
         group = groups.new_control_group(self.on_shutdown)
         return replace(self, _control_group=group, _is_background=True)
 
     def all_reduce(self, values: Sequence[Any], axis: Axis | None = None) -> list[float]:
-        """Total each number, or one-element tensor, over a mesh axis or else all ranks."""
+        """Sum each number, or one-element tensor, over a mesh axis or else all ranks."""
         if (axis or self).size == 1:
             return list(map(float, values))
         scalars = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
@@ -75,11 +77,11 @@ class Ranks:
         return totals.tolist()
 
     def barrier(self) -> None:
-        """A barrier under --ddp_timeout, after work that only a stuck rank is late from."""
+        """Wait for every rank, up to --ddp_timeout. After slow work, use `gather` instead."""
         self.all_reduce([0])
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, on every rank. Waits as long as the slowest one takes."""
+        """All-gather a JSON value, waiting as long as the slowest rank takes."""
         if self.size == 1:
             return [json.loads(json.dumps(value))]
         encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
@@ -88,9 +90,9 @@ class Ranks:
         return [json.loads(text.numpy().tobytes()) for text in self._all_gather(padded)]
 
     def gather_objects(self, value: T) -> list[T]:
-        """The same for what only pickle can carry."""
+        """All-gather a picklable object, waiting as long as the slowest rank takes."""
         gathered: list[Any] = [None] * self.size
-        with self._patiently(), self.watchdog.naming_the_lost():
+        with self._untimed(), self.watchdog.naming_lost_ranks():
             dist.all_gather_object(gathered, value, group=self._control_group)
         return gathered
 
@@ -102,7 +104,7 @@ class Ranks:
         """
         failure = None
         try:
-            with self._patiently():
+            with self._untimed():
                 yield
         except UserError as error:
             failure = str(error)
@@ -127,7 +129,7 @@ class Ranks:
         return result
 
     def in_turn(self, work: Callable[[], T]) -> T:
-        """Run the user's `work` on rank 0, then on the others. Another job's waits its turn."""
+        """Run `work` on rank 0, then on the others, under a file lock that other jobs share."""
         place = f"{Path.cwd()} {getattr(work, '__qualname__', type(work).__name__)}"
         lock = cache_folder() / "locks" / fingerprint(place)
         if not self.is_main:
@@ -140,25 +142,25 @@ class Ranks:
         return result
 
     def all_arrive(self, within: timedelta) -> bool:
-        """A barrier that gives up."""
+        """Wait at a barrier, and return whether every rank reached it in time."""
         try:
             dist.monitored_barrier(self._control_group, timeout=within)
         except RuntimeError:
             return False
         return True
 
-    def _patiently(self) -> AbstractContextManager[None]:
-        return self.watchdog.armed() if self._is_background else self.watchdog.patiently()
+    def _untimed(self) -> AbstractContextManager[None]:
+        return self.watchdog.armed() if self._is_background else self.watchdog.untimed()
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        with self._patiently(), self.watchdog.naming_the_lost():
+        with self._untimed(), self.watchdog.naming_lost_ranks():
             dist.all_gather(gathered, tensor, group=self._control_group)
         return gathered
 
 
 def join() -> Ranks:
-    """The ranks of this job: an existing process group, the launcher's, or this process alone."""
+    """Return this job's ranks: an existing process group, the launcher's, or only this process."""
     if not dist.is_initialized():
         _start_process_group(None, None, DEFAULT_TIMEOUT)
     return _ranks_of(dist.group.WORLD)
@@ -179,6 +181,7 @@ def shutdown() -> None:
 
 
 def join_as_asked(options: "RunConfig") -> Ranks:
+    """Join the process group with the backend, init method and time-out of these options."""
     backend, method = options.ddp_backend, options.ddp_init_method
     if backend == "nccl" and not torch.cuda.is_available():
         raise UserError("nccl needs a GPU, and there is none\nLeave --ddp_backend out.")
@@ -201,14 +204,14 @@ def join_as_asked(options: "RunConfig") -> Ranks:
 
 def _start_process_group(backend: str | None, method: str | None, seconds: float) -> None:
     global _init_method
-    has_peers = bool(method) or is_launched()
-    place = os.environ if has_peers else {}
+    is_multi_rank = bool(method) or is_launched()
+    place = os.environ if is_multi_rank else {}
     if method and not method.startswith(("env://", "tcp://", "file://")):
         raise UserError(f"--ddp_init_method is {method}\nStart it with env://, tcp:// or file://.")
     rank, size = int(place.get("RANK", 0)), int(place.get("WORLD_SIZE", 1))
     timeout = timedelta(seconds=seconds)
     try:
-        store = dist.HashStore() if not has_peers else _store(method, rank, size, timeout)
+        store = dist.HashStore() if not is_multi_rank else _store(method, rank, size, timeout)
         dist.init_process_group(
             backend or ("nccl" if torch.cuda.is_available() else "gloo"),
             store=dist.PrefixStore(f"dstrain/{next(_generations)}", store),
@@ -216,7 +219,7 @@ def _start_process_group(backend: str | None, method: str | None, seconds: float
             world_size=size,
             timeout=timeout,
         )
-        if dist.get_backend() != "gloo":  # nccl connects late, and so would not miss a rank yet
+        if dist.get_backend() != "gloo":  # NCCL connects lazily; gloo detects a missing rank now.
             dist.destroy_process_group(dist.new_group(backend="gloo", timeout=timeout))
     except RuntimeError as error:
         if dist.is_initialized():

@@ -1,4 +1,4 @@
-"""`dstrain.spawn`: a function on several ranks of this machine.
+"""`dstrain.spawn` runs a function on several ranks of this machine.
 
 The ranks are new interpreters that get the function by value. So the caller's script is not run
 again, and a function from a notebook works.
@@ -31,10 +31,21 @@ def spawn(
     port: int | None = None,
     devices: Sequence[int] | None = None,
 ) -> list[T]:
-    """Call `function(*args)` on `nproc` ranks, and return their results in the order of the ranks.
+    """Call `function(*args)` on several ranks of this machine, and return the results by rank.
 
-    Each has joined the process group by then. If one raises, all are ended and its exception is
-    raised here. `port` defaults to a free one. `devices` lists a GPU for each rank; [] is the CPU.
+    If it raises on one rank, all ranks are ended and that exception is raised here.
+
+    Args:
+        function: What each rank calls once it has joined the process group. It is sent with
+            cloudpickle, as are its arguments and its result.
+        nproc: The number of ranks. By default there is one for each of `devices`.
+        args: The function's positional arguments.
+        port: The rendezvous port. By default a free one is chosen.
+        devices: A GPU index for each rank, or `[]` to run on the CPU.
+
+    Example:
+        >>> dstrain.spawn(lambda: dstrain.World().rank, nproc=2)
+        [0, 1]
     """
     if is_launched():
         raise UserError("spawn starts ranks, but a launcher already has\nCall the function itself.")
@@ -54,7 +65,7 @@ def spawn(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "call").write_bytes(call)
-        status = run_ranks([sys.executable, "-c", _START, name], count, port, variables)
+        status = run_ranks([sys.executable, "-c", _START, name], count, port, **variables)
         if failures := sorted(folder.glob("failed-*")):
             raise pickle.loads(failures[0].read_bytes())
         results = [folder / f"result-{rank}" for rank in range(count)]
@@ -64,17 +75,17 @@ def spawn(
 
 
 def _visible(devices: Sequence[int]) -> str:
-    """The numbers count the GPUs that this process sees, which may be a part of the machine's."""
+    """Return CUDA_VISIBLE_DEVICES for these indices into the GPUs that this process sees."""
     import torch
 
     count, seen = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if absent := [device for device in devices if not 0 <= device < count]:
-        raise UserError(f"there is no GPU {absent[0]}, since {count} are visible\nMend `devices`.")
+        raise UserError(f"there is no GPU {absent[0]}, since {count} are visible\nFix `devices`.")
     return ",".join(seen.split(",")[device] if seen else str(device) for device in devices)
 
 
 def _serve() -> None:
-    from dstrain.core.distributed.failure import portable, propagate_errors
+    from dstrain.core.distributed.failure import pickle_error, propagate_errors
     from dstrain.core.distributed.hardware import share_cores
     from dstrain.core.distributed.ranks import join
 
@@ -84,8 +95,8 @@ def _serve() -> None:
             share_cores(join().local.local_size)
             function, args = pickle.loads((folder / "call").read_bytes())
             (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(function(*args)))
-            join().gather(None)  # rank 0 hosts the store, so it must not leave first
+            join().gather(None)  # Rank 0 hosts the store, so it must not exit first.
     except Exception as error:
-        (folder / f"draft.{rank}").write_bytes(portable(error, rank))
+        (folder / f"draft.{rank}").write_bytes(pickle_error(error, rank))
         (folder / f"draft.{rank}").rename(folder / f"failed-{time.time_ns()}")
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""The ranks of a job, as a user's script sees them."""
+"""`dstrain.World` gives a user's script its rank and a few collectives."""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -20,9 +20,14 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class World:
-    """This process and its peers: the launcher's, an existing process group's, or none.
+    """Gives this process's rank and device, and collectives over all ranks.
 
-    Call each method on every rank.
+    It takes no arguments, and joins an existing process group or the launcher's. Without either,
+    this process is the only rank. Call each method on every rank.
+
+    Example:
+        >>> world = dstrain.World()
+        >>> mean_score = world.reduce(score, "mean")
     """
 
     def __init__(self) -> None:
@@ -30,17 +35,17 @@ class World:
 
     @property
     def rank(self) -> int:
-        """This process's number, from 0."""
+        """Return this process's rank, from 0."""
         return self._ranks.rank
 
     @property
     def size(self) -> int:
-        """The number of ranks."""
+        """Return the number of ranks."""
         return self._ranks.size
 
     @property
     def device(self) -> torch.device:
-        """This rank's GPU, or the CPU."""
+        """Return this rank's GPU, or the CPU."""
         return self._ranks.device
 
     def barrier(self) -> None:
@@ -48,11 +53,16 @@ class World:
         self._ranks.gather(None)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks."""
+        """Return every rank's `value`, which must be picklable, in the order of the ranks."""
         return self._ranks.gather_objects(value)
 
     def reduce(self, value: Any, how: Literal["sum", "mean", "min", "max"] = "sum") -> Any:
-        """A number or a tensor, combined over the ranks element by element."""
+        """Combine `value` over the ranks element by element, and return the result on each.
+
+        Args:
+            value: A number or a tensor, of the same shape on every rank.
+            how: The reduction. The mean of integers is a float.
+        """
         if how not in _REDUCTIONS:
             raise UserError(f"{how} is not a reduction; {suggest(how, _REDUCTIONS)}")
         is_tensor = isinstance(value, torch.Tensor)
@@ -71,8 +81,8 @@ class World:
             return self.gather(function())
 
     def one_first(self, function: Callable[[], T]) -> T:
-        """Call `function` on one rank at a time, so that the first can make what the rest find.
+        """Call `function` on one rank at a time, rank 0 first, and return this rank's result.
 
-        A lock keeps other jobs on this machine out meanwhile.
+        Use it to fill a cache once. A file lock also makes other jobs on this machine wait.
         """
         return self._ranks.in_turn(function)

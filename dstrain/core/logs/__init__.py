@@ -1,1 +1,1 @@
-"""Where a rank's text goes: its log file, and the console with its bar."""
+"""This package sends a rank's output to its log file and to the console, with secrets masked."""

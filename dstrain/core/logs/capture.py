@@ -1,4 +1,4 @@
-"""Sending what libraries print, log and warn of to the log file instead of the console.
+"""Sends what libraries print, log and warn of to the log file instead of the console.
 
 Their errors stay on the console, and so does all that the user's own code causes. What native code
 writes to the file descriptors is left alone, since that is how NCCL and a crash report. Nothing is
@@ -18,12 +18,12 @@ from dstrain.core.logs.redaction import printable, redact
 
 _LOGGERS = ("DeepSpeed", "torch", "transformers", "peft", "datasets", "huggingface_hub")
 _LIBRARIES = {*map(str.lower, _LOGGERS), "wandb", "tensorboard", "triton", "tqdm", "click"}
-_STANDS_FOR_THE_USER = (
+_USER_FACING_MODULES = (
     "dstrain.workflows.trainer.custom",
     "dstrain.core.logs.messages",
     "deepspeed.profiling",
 )
-_ONLY_RELAYS = ("dstrain.core.logs", "wandb.sdk.lib.console_capture")
+_RELAY_MODULES = ("dstrain.core.logs", "wandb.sdk.lib.console_capture")
 
 warnings_logged = 0
 _is_redirecting = False
@@ -31,7 +31,7 @@ _is_redirecting = False
 
 @contextlib.contextmanager
 def redirected() -> Iterator[None]:
-    """It may be nested, to take in the loggers of libraries that were imported meanwhile."""
+    """Capture libraries' output. Nest it to capture libraries that were imported meanwhile."""
     with contextlib.ExitStack() as stack:
         if not _is_redirecting:
             stack.enter_context(_streams_and_warnings_redirected())
@@ -41,7 +41,7 @@ def redirected() -> Iterator[None]:
 
 
 class _StreamFilter:
-    """Stands in for stdout or stderr."""
+    """Replaces stdout or stderr, and keeps libraries' own output off the console."""
 
     def __init__(self, stream: TextIO) -> None:
         self.unfiltered, self._unfinished = stream, ""
@@ -50,9 +50,9 @@ class _StreamFilter:
         caller = _cause() if _is_redirecting else "dstrain.core.logs.messages"
         if caller is not None or not log_file.is_kept():
             terminal.write_above(text, self.unfiltered)
-        if caller != "dstrain.core.logs.messages":  # which writes to the log itself
+        if caller != "dstrain.core.logs.messages":  # That module writes to the log itself.
             lines, _, rest = (self._unfinished + text).rpartition("\n")
-            self._unfinished = rest.rpartition("\r")[2]  # of a bar, only its last state
+            self._unfinished = rest.rpartition("\r")[2]  # Keep a progress bar's last state only.
             if lines:
                 log_file.write(lines)
         return len(text)
@@ -81,14 +81,14 @@ class _ToLog(logging.Handler):
 
 
 def _cause() -> str | None:
-    """The module on whose behalf text is being written; None if it is a library's own doing."""
+    """Return the module that caused this output, or None if a library wrote it unprompted."""
     is_from_library = False
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
-        if module.startswith(_STANDS_FOR_THE_USER):
+        if module.startswith(_USER_FACING_MODULES):
             return module
-        if package in sys.stdlib_module_names or module.startswith(_ONLY_RELAYS):
+        if package in sys.stdlib_module_names or module.startswith(_RELAY_MODULES):
             continue
         if package in _LIBRARIES:
             is_from_library = True
@@ -126,7 +126,7 @@ def _streams_and_warnings_redirected() -> Iterator[None]:
 
 
 def _library_loggers() -> list[logging.Logger]:
-    """Each library's own, and those below it that keep their records from it, as torch's do."""
+    """Return each library's logger, and its descendants that do not propagate, such as torch's."""
     below = [
         logger
         for name, logger in list(logging.root.manager.loggerDict.items())
@@ -143,7 +143,7 @@ def _logger_redirected(logger: logging.Logger) -> Iterator[None]:
     was_silenced = log_file.is_kept() and logger.level == logging.ERROR
     logger.handlers = [*(one for one in logger.handlers if one not in to_console), to_log]
     logger.propagate = False
-    if was_silenced:  # for the console's sake
+    if was_silenced:  # It was silenced only to keep the console clean.
         logger.setLevel(logging.WARNING)
     try:
         yield

@@ -1,4 +1,4 @@
-"""This rank's log file. Like the streams that it copies, it belongs to the whole process."""
+"""Writes this rank's log file. Like stdout and stderr, it is global to the process."""
 
 import contextlib
 import re
@@ -33,7 +33,7 @@ def write(text: str) -> None:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Remember what is written until the run has a folder, and so a file."""
+    """Buffer log lines in memory until the run has a folder for the log file."""
     global _held
     outer, _held = _held, deque(maxlen=_MOST_HELD_LINES) if _held is None else _held
     try:
@@ -44,10 +44,11 @@ def held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def kept_in(path: Path) -> Iterator[None]:
+    """Append the log to `path` for the block, starting with any buffered lines."""
     global _file
     with contextlib.ExitStack() as stack:
         outer = _file
-        with contextlib.suppress(OSError):  # a full disk is reported by the run's other files
+        with contextlib.suppress(OSError):  # Writing the run's other files reports a full disk.
             path.parent.mkdir(exist_ok=True)
             if path.is_symlink() and not _is_log(path):
                 path.unlink()
@@ -62,19 +63,19 @@ def kept_in(path: Path) -> Iterator[None]:
 
 
 def _is_log(link: Path) -> bool:
-    """Whether a link leads to a place for this log, and not to another run's or to other text."""
+    """Return whether a symlink may be followed: its target is no other run's log or other text."""
     target = link.resolve()
     if not target.is_file():
         return True
     with target.open("rb") as file:
         head = file.read(32)
-    is_anothers = (target.parent.parent / "run.json").exists()
-    return not is_anothers and bool(re.match(rb"$|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  ", head))
+    is_other_runs = (target.parent.parent / "run.json").exists()
+    return not is_other_runs and bool(re.match(rb"$|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  ", head))
 
 
 def _append(entry: bytes) -> None:
     if _file:
-        with contextlib.suppress(OSError, ValueError):  # a thread may write as the file closes
+        with contextlib.suppress(OSError, ValueError):  # A thread may write as the file closes.
             _file.write(entry)
     elif _held is not None:
         _held.append(entry)

@@ -1,4 +1,4 @@
-"""What a run tells its user: once, however many ranks there are."""
+"""Prints a run's messages to the user once, however many ranks there are."""
 
 import contextlib
 import sys
@@ -20,7 +20,7 @@ def set_speaking(is_speaking: bool) -> None:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For work that will be done again, aloud."""
+    """Drop all messages, for work that will be repeated and will print them then."""
     global _is_muted
     was_muted, _is_muted = _is_muted, True
     try:
@@ -34,6 +34,7 @@ def is_speaking() -> bool:
 
 
 def say(text: str) -> None:
+    """Print to rank 0's stdout, and write to this rank's log."""
     _write(text, sys.stdout)
 
 
@@ -54,7 +55,7 @@ def warn(text: str) -> None:
 
 
 def one_line(text: str) -> str:
-    """Users' text, without anything that a terminal would act on."""
+    """Return the text on one line, without control characters."""
     return " ".join("".join(filter(str.isprintable, word)) for word in text.split())
 
 

@@ -1,4 +1,4 @@
-"""Keeping secrets out of all that a run writes or sends, and control characters off the screen."""
+"""Masks secrets in all that a run writes or sends, and escapes control characters."""
 
 import os
 import re
@@ -25,17 +25,17 @@ _PATTERNS = [
     re.compile(r"()(?<![A-Za-z0-9])(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"),
     re.compile(r"()(?<![A-Za-z0-9])(?:wandb_v1|github_pat)_\w{30,}"),
 ]
-# All but the tab and the line break, and with those that turn the direction of text around.
+# This leaves out the tab and the newline, and includes Unicode's bidirectional overrides.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on, as in `\\x1b`."""
+    """Escape the characters that a terminal would act on, as in `\\x1b`."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def redact(text: str) -> str:
-    """Masks what is known by its place in a URL, its name, its form, or from the environment."""
+    """Mask secrets, recognised by their place in a URL, name or form, or from the environment."""
     for secret in sorted(_secrets_in_environment(), key=len, reverse=True):
         text = text.replace(secret, MASK)
     for pattern in _PATTERNS:
@@ -44,7 +44,7 @@ def redact(text: str) -> str:
 
 
 def redacted(content: Any) -> Any:
-    """The same for JSON content, at any depth."""
+    """Return a copy of JSON content with secrets masked at any depth."""
     if isinstance(content, Mapping):
         return {
             redacted(key): MASK if _is_named_secret(key, value) else redacted(value)
@@ -56,7 +56,7 @@ def redacted(content: Any) -> Any:
 
 
 def may_be_same(one: Any, other: Any) -> bool:
-    """Whether two values differ only where one is masked, as under another environment."""
+    """Return whether two values are equal, apart from places where one of them is masked."""
 
     def covers(masked: Any, plain: Any) -> bool:
         pattern = ".+".join(map(re.escape, str(masked).split(MASK)))
@@ -72,7 +72,7 @@ def _is_named_secret(name: Any, value: Any) -> bool:
 def _secrets_in_environment() -> Iterator[str]:
     for name in filter(_SECRET_VARIABLE.search, os.environ):
         value = os.environ.get(name, "").strip()
-        # A bare KEY is as often a column's, a cache's or a file's, and a word is in other text too.
+        # A *_KEY often names a column, cache or file, and a plain word occurs in other text too.
         is_likely = _SECRET_NAME.search(name) or re.fullmatch(r"[^/.]{20,}", value)
         is_word = re.fullmatch(r"[a-z]{,15}", value)
         if is_likely and not is_word and len(value) >= _SHORTEST_SECRET:

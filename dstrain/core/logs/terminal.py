@@ -1,4 +1,4 @@
-"""A terminal's last lines, which are redrawn in place while other text scrolls above them.
+"""Pins the progress bar to the terminal's last lines, while other text scrolls above it.
 
 rich's Live would do, but it folds stderr into stdout and breaks long lines, commands among them.
 """
@@ -10,10 +10,10 @@ from typing import TextIO
 
 _ERASE, _UP = "\r\x1b[K", "\x1b[A"
 
-_screen: TextIO | None = None  # while a line is pinned
+_screen: TextIO | None = None  # It is set while a line is pinned.
 _line = ""
 _breaks_drawn = 0
-_is_mid_line = False  # other text has begun a line, and the pinned one waits for its end
+_is_mid_line = False  # Other text has begun a line, so the pinned one waits for its end.
 
 
 def is_terminal() -> bool:
@@ -21,6 +21,7 @@ def is_terminal() -> bool:
 
 
 def refer_to_hub(line: str) -> None:
+    """Pin `line` to the bottom of the terminal, in place of any earlier one."""
     global _screen, _line
     _screen, _line = getattr(sys.stdout, "unfiltered", sys.stdout), line
     _draw(_line)
@@ -46,7 +47,7 @@ def write_above(text: str, stream: TextIO) -> None:
 
 def _draw(line: str) -> None:
     global _breaks_drawn
-    with contextlib.suppress(OSError):  # the terminal may be gone, and the run must still save
+    with contextlib.suppress(OSError):  # The terminal may be gone, and the run must still save.
         if (screen := _screen) and not _is_mid_line:
             screen.write(_ERASE + (_UP + _ERASE) * _breaks_drawn + line)
             _breaks_drawn = line.count("\n")

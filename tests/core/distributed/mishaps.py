@@ -28,13 +28,13 @@ def main(mishap, victim, wait):
     group = dist.new_group()  # as DeepSpeed makes one, with torch's default time-out
     happen = MISHAPS[mishap] if ranks.rank == int(victim) else lambda: None
     with propagate_errors(ranks):
-        ranks.barrier()  # a rank that is not in this block yet is not the watch's to end
-        if wait == "patient":
+        ranks.barrier()  # The watchdog ends only ranks that have entered this block.
+        if wait == "untimed":
             with ranks.sync_errors():
                 happen()
         else:
             happen()
-        if wait == "deaf":  # as in a collective of nccl, which no hanging up ends
+        if wait == "deaf":  # as in a collective of nccl, which closing connections does not end
             time.sleep(3600)
         dist.barrier(group)
 

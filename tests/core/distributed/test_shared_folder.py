@@ -9,7 +9,7 @@ from dstrain import UserError
 from tests.rig.runs import DDP2
 
 
-def meet():
+def barrier():
     dstrain.World().barrier()
 
 
@@ -20,7 +20,7 @@ def in_a_folder_of_its_own(root):
 
 
 def test_an_output_folder_that_is_not_shared_is_refused_at_the_start(pools, train, job, tmp_path):
-    pools[2].call(meet)  # before the short time-out applies
+    pools[2].call(barrier)  # before the short time-out applies
     apart = [functools.partial(in_a_folder_of_its_own, tmp_path)]
     with pytest.raises(UserError, match="out is not shared: rank 1 on .* cannot see what rank 0"):
         train(DDP2, job, apart, output_dir="out", ddp_timeout=10)

@@ -22,8 +22,8 @@ from tests.rig.runs import DDP1
 HOST = socket.gethostname()
 # By what happens, to whom and in which kind of wait: what the job says.
 LOSSES = {
-    "killed 0 patient": f"rank 0 on {HOST} died",
-    "frozen 1 patient": f"rank 1 on {HOST} sent no sign of life for 8 s",
+    "killed 0 untimed": f"rank 0 on {HOST} died",
+    "frozen 1 untimed": f"rank 1 on {HOST} sent no sign of life for 8 s",
     "frozen 0 timed": f"rank 0 on {HOST} sent no sign of life for 8 s",
     "stuck 1 timed": f"rank 1 on {HOST} kept the others waiting for 8 s",
     "raises 1 deaf": f"rank 1 on {HOST} failed",
@@ -34,7 +34,7 @@ LOSSES = {
 def jobs():
     """All at once, since they mostly wait, and with no launcher to end a rank for them."""
     script, started = Path(__file__).with_name("mishaps.py"), {}
-    for case in (*LOSSES, "slow 0 patient", "exits 1 timed"):
+    for case in (*LOSSES, "slow 0 untimed", "exits 1 timed"):
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
         started[case] = [
             subprocess.Popen(
@@ -76,7 +76,7 @@ def test_a_rank_that_exits_early_is_named(jobs):
 
 
 def test_slow_preparation_trips_no_time_out(jobs):
-    endings = list(map(ending_of, jobs["slow 0 patient"]))
+    endings = list(map(ending_of, jobs["slow 0 untimed"]))
     assert [status for status, _ in endings] == [0, 0], endings
 
 
@@ -86,8 +86,8 @@ def test_slow_preparation_trips_no_time_out(jobs):
         ([Peer(5, True), Peer(5, True), Peer(5, True)], 99, None),
         ([Peer(6, True), Peer(5, True), Peer(6, True)], 59, None),
         ([Peer(6, True), Peer(5, True), Peer(5)], 60, "rank 1 on b and rank 2 on c kept"),
-        ([Peer(7, True, is_patient=True), Peer(6, True), Peer(6, True)], 99, None),
-        ([Peer(7, True), *[Peer(6, True, is_patient=True)] * 2], 99, None),
+        ([Peer(7, True, is_untimed=True), Peer(6, True), Peer(6, True)], 99, None),
+        ([Peer(7, True), *[Peer(6, True, is_untimed=True)] * 2], 99, None),
         ([Peer(5, True, has_failed=True), Peer(5, has_failed=True, is_gone=True)], 0, None),
         ([Peer(6), Peer(5), Peer(5)], 99, None),
         ([Peer(5, True), Peer(5, is_gone=True, silent_for=99), Peer(5)], 99, None),
