@@ -30,7 +30,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 def _is_hub_reachable():
     from dstrain.workflows.finetune import demo
 
-    return demo.is_model_at_hand()
+    return demo.is_model_available()
 
 
 _NEEDS = {

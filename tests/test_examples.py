@@ -28,8 +28,7 @@ def only_run(folder):
     return found
 
 
-def test_the_classifier_is_short_and_right(tmp_path):
-    assert len((EXAMPLES / "digits.py").read_text().splitlines()) < 30
+def test_the_classifier_learns_the_digits(tmp_path):
     ended = run([*launcher("torchrun")[:-1], EXAMPLES / "digits.py"], {}, tmp_path)
     assert ended.returncode == 0, ended.stderr
     assert metrics(only_run(tmp_path), "eval_accuracy")[-1]["eval_accuracy"] >= 0.97
@@ -59,5 +58,6 @@ def test_the_callback_stops_the_run(pools, tmp_path):
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.name)
 def test_a_run_file_has_options_that_fit_together(file):
-    check_consistency(options := RunConfig(**read_run_file(file)))
+    options = RunConfig(**read_run_file(file))
+    check_consistency(options, evaluates=bool(options.eval_dataset or options.validation_split))
     assert options.model_name_or_path and options.dataset

@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from dstrain.checkpoint.stored import StoredSlice, StoredTensor
 from dstrain.core.errors import UserError, first_line
-from dstrain.core.files import leading_outside
+from dstrain.core.files import first_unsafe_path
 
 
 def refer_to_hub(
@@ -42,7 +42,7 @@ def tensors_on_hub(on_hub: dict[str, Any] | None) -> dict[str, StoredTensor]:
 def _fetch(on_hub: dict[str, Any], file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    if leading_outside([file]):
+    if first_unsafe_path([file]):
         raise UserError(
             f"the checkpoint names {file} as a file of the hub\nName another checkpoint."
         )

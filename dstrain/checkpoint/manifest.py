@@ -10,7 +10,7 @@ import torch
 
 from dstrain.checkpoint.stored import StoredSlice, StoredTensor
 from dstrain.core.errors import UserError
-from dstrain.core.files import is_intact, leading_outside, sealed, write_atomically
+from dstrain.core.files import first_unsafe_path, is_intact, sealed, write_atomically
 from dstrain.core.protocols import MODEL
 from dstrain.core.run_files import is_file_description, is_identity
 
@@ -50,12 +50,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{MANIFEST} is not valid JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise Damaged(f"{MANIFEST} is not dstrain's")
-    is_later = isinstance(version := manifest.get("version"), int) and version > VERSION
-    # If the checksum fits the current version, then the version number itself is damaged.
-    if is_later and not is_intact(manifest | {"version": VERSION}):
+    if isinstance(version := manifest.get("version"), int) and version > VERSION:
+        fix = "Upgrade dstrain."
+        if is_intact(manifest | {"version": VERSION}):  # Only that number is not as it was written.
+            fix += f" If no later dstrain wrote it, {MANIFEST} is damaged: remove that checkpoint."
         raise UserError(
-            f"{folder} has format version {version}, and this dstrain reads up to {VERSION}\n"
-            "Upgrade dstrain."
+            f"{folder} has format version {version}, and this dstrain reads up to {VERSION}\n{fix}"
         )
     if not is_intact(manifest):
         raise Damaged(f"{MANIFEST} does not match its checksum")
@@ -71,7 +71,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         and all(map(is_file_description, manifest["files"].values()))
     ):
         raise Damaged(f"{MANIFEST} is not laid out as dstrain's are")
-    if name := leading_outside(manifest["files"]):
+    if name := first_unsafe_path(manifest["files"]):
         raise Damaged(f"{MANIFEST} names {name}, which leads out of its folder")
     return manifest
 

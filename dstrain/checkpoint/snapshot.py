@@ -21,7 +21,7 @@ from dstrain.core.protocols import Entry, Slice
 _TREE = "tree"
 
 
-def assembled(part: Slice, ranks: Ranks) -> Tensor:
+def gather_full(part: Slice, ranks: Ranks) -> Tensor:
     """Return the full tensor on the CPU from every rank's slice. Every rank must call this."""
     full = part.values.new_zeros(part.shape, device=ranks.device)
     full.view(-1)[part.start : part.start + part.values.numel()] = part.values
@@ -35,7 +35,7 @@ def gather_tree(entries: Iterable[Entry], ranks: Ranks) -> dict[str, Any]:
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
-        node[key] = assembled(value, ranks) if isinstance(value, Slice) else _copied(value)
+        node[key] = gather_full(value, ranks) if isinstance(value, Slice) else _copied(value)
     return tree
 
 

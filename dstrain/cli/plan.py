@@ -67,9 +67,6 @@ def parser() -> Parser:
     return parser
 
 
-_parser = parser
-
-
 def _plan(config: RunConfig, args: argparse.Namespace) -> tuple[Plan, PlanInputs]:
     machine = _machine(args)
 
@@ -81,7 +78,7 @@ def _plan(config: RunConfig, args: argparse.Namespace) -> tuple[Plan, PlanInputs
 
     settings = settle_options(config, machine)
     if config.model_name_or_path is None:
-        settings = demo.fill_in(settings, demo.is_model_at_hand())
+        settings = demo.fill_in(settings, demo.is_model_available())
     plan_inputs = open_inputs(settings, machine).plan_inputs(Start())
     plan = plan_for(plan_inputs)
     is_for_here = not args.gpu and machine.nodes == 1
@@ -202,7 +199,7 @@ def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
             str(plan.batch.micro_size),
             str(plan.tradeoffs.checkpointed_layers),
             *(size(pool.peak) for pool in (memory.device, memory.host) if pool),
-            "yes" if one.has_room else "barely" if memory.fits() else "no",
+            "yes" if one.fits_with_margin else "barely" if memory.fits() else "no",
             time if memory.fits() else "-",
         )
 

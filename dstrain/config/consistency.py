@@ -188,10 +188,10 @@ def options_for_dry_run(command: str, options: RunConfig) -> RunConfig:
     dropped = set(options_with(Trait.NO_DRY_RUN))
     # These stay, so that they are refused wherever `train` would refuse them.
     unused = {*options_in("Output", "Checkpoints"), "per_device_eval_batch_size"} - {"output_dir"}
-    tell_of_unread(command, options, dropped | unused)
+    warn_of_unread(command, options, dropped | unused)
     return RunConfig(**given_options(options, options.model_fields_set - dropped))
 
 
-def tell_of_unread(command: str, options: RunConfig, names: set[str]) -> None:
+def warn_of_unread(command: str, options: RunConfig, names: set[str]) -> None:
     if unread := sorted(filter(options.is_changed, names)):
         notice(f"{command} has no use for {', '.join(f'--{name}' for name in unread)}")

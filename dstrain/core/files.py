@@ -73,7 +73,7 @@ def damage_to(path: Path, described: dict[str, Any]) -> str | None:
         raise UserError(f"cannot read {path}: {error.strerror}\nCheck its permissions.") from None
 
 
-def leading_outside(names: Iterable[str]) -> str | None:
+def first_unsafe_path(names: Iterable[str]) -> str | None:
     """Return the first of these relative paths that could point outside its folder."""
     for name in names:
         if not name.isprintable() or {"", ".", ".."} & set(name.replace("\\", "/").split("/")):

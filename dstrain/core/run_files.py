@@ -104,7 +104,7 @@ def damaged_files(folder: Path, record: Mapping[str, Any], names: Iterable[str])
     return {name: found for name in names if (found := damage(name))}
 
 
-def tell_of_altered_logs(folder: Path, record: Mapping[str, Any]) -> None:
+def warn_of_altered_logs(folder: Path, record: Mapping[str, Any]) -> None:
     for name, damage in damaged_files(folder, record, LOGS).items():
         notice(f"{folder / name} {damage}, so its numbers may be missing or wrong")
 
@@ -133,7 +133,7 @@ def _is_valid(record: dict[str, Any]) -> bool:
         is_identity(record["identity"])
         and all(isinstance(name, str) for name in names)
         and all(map(is_file_description, described.values()))
-        and not files.leading_outside([*names, *described])
+        and not files.first_unsafe_path([*names, *described])
     )
 
 

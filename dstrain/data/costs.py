@@ -25,7 +25,7 @@ class Link(NamedTuple):
     other: int
     example: int
     time: int
-    room: int  # in tokens of the budget
+    size: int  # in tokens of the budget
 
 
 class Costs(NamedTuple):

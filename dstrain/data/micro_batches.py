@@ -23,7 +23,7 @@ class MicroBatchScheduler:
     longest: int
     cost_model: CostModel
     packed: bool
-    longest_in_company: float = math.inf  # a longer example would change its neighbours' results
+    longest_batchable: float = math.inf  # a longer example would change its neighbours' results
     limits_padding: bool = False  # If set, more micro-batches keep padding below a tenth.
 
     @property
@@ -33,7 +33,7 @@ class MicroBatchScheduler:
 
     def assign(self, examples: Sequence[Item]) -> Assignment:
         lengths = list(map(len, examples))
-        if max(lengths, default=0) > self.longest_in_company:
+        if max(lengths, default=0) > self.longest_batchable:
             return replace(self, micro_size=1)._assign_padded(lengths)
         if self.packed:
             costs = self.cost_model.costs(examples, self.longest)

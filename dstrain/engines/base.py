@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.checkpoint.snapshot import assembled
+from dstrain.checkpoint.snapshot import gather_full
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, suggest
@@ -217,7 +217,9 @@ class BaseEngine(Engine, ABC):
             )
 
     def _assembled(self, own: Slice) -> Tensor:
-        return own.values.to("cpu", copy=True) if self.is_replicated else assembled(own, self.ranks)
+        return (
+            own.values.to("cpu", copy=True) if self.is_replicated else gather_full(own, self.ranks)
+        )
 
     def _check_name(self, name: str, known: Collection[str]) -> None:
         if name not in known:

@@ -44,7 +44,7 @@ class ModelSpec:
                 raise UserError(f"--{name} is for LoRA\nPass --use_peft, or leave it out.")
         self.task.check_model(self, is_trained=False)
         if options.eval_samples:
-            source.room_to_generate(options)
+            source.generation_limits(options)
 
     @functools.cached_property
     def auto_class(self) -> Any:

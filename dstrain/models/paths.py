@@ -44,7 +44,7 @@ class TokenBatch:
 class Losses(NamedTuple):
     cross_entropy: Tensor  # [targets], or a scalar if summed
     hits: Tensor  # The number of targets that have the highest logit.
-    balance: Tensor | None  # [examples], the router auxiliary loss of a mixture of experts
+    router_loss: Tensor | None  # [examples], the router auxiliary loss of a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,9 @@ class ForwardPath:
         )
 
     def losses(
-        self, model: Any, batch: TokenBatch, *, summed: bool = False, balance: bool = False
+        self, model: Any, batch: TokenBatch, *, summed: bool = False, router_loss: bool = False
     ) -> Losses:
-        inputs = batch.inputs | ({"output_router_logits": True} if balance else {})
+        inputs = batch.inputs | ({"output_router_logits": True} if router_loss else {})
         if self.chunked_head:
             output = body_of(model)(**inputs)
             hidden = output[0].flatten(0, 1)[batch.predictors]  # [targets, hidden]
@@ -129,7 +129,7 @@ class ForwardPath:
             logits = output.logits.flatten(0, 1)[batch.predictors].float()  # [targets, vocabulary]
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
             hits = (logits.argmax(1) == batch.targets).sum()
-        router = router_losses(model, output.router_logits, batch.places) if balance else None
+        router = router_losses(model, output.router_logits, batch.places) if router_loss else None
         return Losses(losses, hits, router)
 
 

@@ -22,7 +22,7 @@ def scheduler_for(
         longest,
         CostModel.of(config, spec.shape(), chunk_of_mixers(model)),
         packed=bool(path and path.packed),
-        longest_in_company=longrope_threshold(config),
+        longest_batchable=longrope_threshold(config),
         limits_padding=bool(path and not path.packed and spec.options.packing),
     )
 

@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 
 from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError
-from dstrain.core.files import fingerprint, leading_outside, sampled_checksum
+from dstrain.core.files import fingerprint, first_unsafe_path, sampled_checksum
 from dstrain.data.classes import Classes
 from dstrain.models.adapters import Adapter
 from dstrain.models.hub import check_absent, explained
@@ -128,7 +128,7 @@ class ModelSource:
             )
         return asked or min(limit, DEFAULT_MAX_LENGTH)
 
-    def room_to_generate(self, options: RunConfig) -> tuple[int, int]:
+    def generation_limits(self, options: RunConfig) -> tuple[int, int]:
         """Return the token budgets of a prompt and of a reply."""
         prompt, limit = self.max_length(options.max_length), self.positions
         reply = options.max_new_tokens or min(_DEFAULT_NEW_TOKENS, (limit or 2**31) // 2)
@@ -195,7 +195,7 @@ class ModelSource:
                 return [Path(single)]
             if index := find(f"{name}.index.json"):
                 shards = set(json.loads(Path(index).read_text())["weight_map"].values())
-                if shard := leading_outside(shards):
+                if shard := first_unsafe_path(shards):
                     problem = f"{index} names {shard}, which leads out of its folder"
                     raise UserError(f"{problem}\nFix it.")
                 return [Path(fetch(shard)) for shard in sorted(shards)]

@@ -17,7 +17,7 @@ from dstrain.checkpoint.hub_weights import refer_to_hub
 from dstrain.checkpoint.naming import SourceNames
 from dstrain.core import run_files
 from dstrain.core.errors import first_line
-from dstrain.core.files import leading_outside
+from dstrain.core.files import first_unsafe_path
 from dstrain.core.logs.messages import notice
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
@@ -84,7 +84,7 @@ def _download(name: str, revision: str | None, wanted: Callable[[str, int], bool
     """Return the model's folder in the hub's cache, which loading alone leaves incomplete."""
     try:
         for file in hub.list_repo_tree(name, revision=revision, recursive=True):
-            is_file = isinstance(file, RepoFile) and not leading_outside([file.path])
+            is_file = isinstance(file, RepoFile) and not first_unsafe_path([file.path])
             if is_file and wanted(file.path, getattr(file, "size", 0)):
                 hub.hf_hub_download(name, file.path, revision=revision)
     except Exception as error:  # The hub's errors have no common base class.

@@ -76,15 +76,15 @@ def build_best(job: Job) -> Best | None:
     if not (tracks_best(options) or subject.always_keeps_best):
         return None
     patience, fingerprint = options.early_stopping_patience, subject.evaluation_fingerprint
-    best = Best(*watched_metric(job), patience, fingerprint, is_asked_for=tracks_best(options))
+    best = Best(*monitored_metric(job), patience, fingerprint, is_asked_for=tracks_best(options))
     restore({"best": best}, job.start.checkpoint)
     return best
 
 
-def watched_metric(job: Job) -> tuple[str, bool]:
+def monitored_metric(job: Job) -> tuple[str, bool]:
     """Return the metric that picks the best checkpoint, and whether more of it is better."""
     options, metrics = job.plan.options, job.subject.metrics
-    asked = options.metric_for_best_model or job.subject.watched_by_default
+    asked = options.metric_for_best_model or job.subject.monitored_by_default
     metric = f"eval_{asked.removeprefix('eval_')}"
     if metrics and metric not in metrics:
         raise UserError(

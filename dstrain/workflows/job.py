@@ -27,7 +27,7 @@ class Subject:
     fingerprints: dict[str, Any]  # A resume compares them with its checkpoint's.
     evaluation_fingerprint: str
     data_summary: str
-    watched_by_default: str  # The metric that picks the best checkpoint.
+    monitored_by_default: str  # The metric that picks the best checkpoint.
     metrics: Sequence[str] = ()  # All that an evaluation gives, if that is known beforehand.
     max_length: int | None = None
     always_keeps_best: bool = False
@@ -77,7 +77,7 @@ class Job:
         if checkpoint:
             for text in check_resumable(checkpoint.run, self.identity, options, checkpoint.folder):
                 notice(text)
-        self.ranks.on_main(lambda: self.folder.check_not_anothers(self.identity, self.start))
+        self.ranks.on_main(lambda: self.folder.check_same_run(self.identity, self.start))
 
 
 @dataclass(frozen=True)

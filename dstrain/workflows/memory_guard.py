@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from dstrain.config.consistency import tracks_best
-from dstrain.config.planning.advice import after_running_out, describe_tradeoffs
+from dstrain.config.planning.advice import advice_after_oom, describe_tradeoffs
 from dstrain.config.planning.breakdown import size
 from dstrain.config.planning.estimate import saves_on_the_way
 from dstrain.config.planning.run_plan import Plan
@@ -47,7 +47,7 @@ def explaining_oom(job: Job, keeps_type: bool = False) -> Iterator[None]:
         says_oom = isinstance(error, RuntimeError) and _OOM_MESSAGE.search(str(error))
         if not (says_oom or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
-        advice = after_running_out(job.plan, job.plan_inputs)
+        advice = advice_after_oom(job.plan, job.plan_inputs)
         if keeps_type:
             error.add_note(advice)
             raise
@@ -102,7 +102,7 @@ def record_peak(job: Job) -> None:
     record = plan.memory.as_json() | {_MEASURED: device}
     if record["host"]:
         record["host"][_MEASURED] = host
-    ranks.on_main(lambda: folder.note_memory(record))
+    ranks.on_main(lambda: folder.record_memory(record))
     if (limit := plan.options.memory_limit) and device > limit:
         notice(
             f"a rank's process has held {size(device)}, more than --memory_limit; the estimate was "

@@ -20,7 +20,7 @@ from dstrain.core.files import remove
 from dstrain.core.logs import capture, log_file
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.protocols import Progress
-from dstrain.core.run_files import EPOCHS, METRICS, read_log, tell_of_altered_logs
+from dstrain.core.run_files import EPOCHS, METRICS, read_log, warn_of_altered_logs
 from dstrain.loop.callbacks.divergence import Divergence
 from dstrain.loop.callbacks.epochs import read_epochs
 from dstrain.workflows import memory_guard
@@ -120,7 +120,7 @@ class Run:
         job, progress, best = self.job, self.progress, self._best
         folder, ranks, options = job.folder, job.ranks, job.plan.options
         if self._is_done:
-            ranks.on_main(lambda: tell_of_altered_logs(folder.path, folder.record()))
+            ranks.on_main(lambda: warn_of_altered_logs(folder.path, folder.record()))
             say(
                 f"This run finished at step {progress.step}; there is nothing to do unless "
                 f"max_steps or num_train_epochs is raised. Its model is in {folder.shown}."
@@ -133,7 +133,7 @@ class Run:
             announce_models(job, work)
             loop = build_loop(job, work, progress, build_cadences(job, work), best, divergence)
         ranks.on_main(lambda: folder.set_aside_model(self._damage))
-        ranks.on_main(lambda: folder.clear_the_way(job.start, best.step if best else None))
+        ranks.on_main(lambda: folder.prepare_to_start(job.start, best.step if best else None))
         ranks.on_main(lambda: folder.describe(job.plan, job.identity, job.subject.max_length))
         began = time.monotonic()
         if work:

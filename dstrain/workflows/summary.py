@@ -19,7 +19,7 @@ from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.divergence import Divergence
 from dstrain.models.description import describe_weights, layout_dependence
 from dstrain.models.tasks.task_spec import task_named
-from dstrain.workflows.build import watched_metric
+from dstrain.workflows.build import monitored_metric
 from dstrain.workflows.job import Job, Workload
 
 
@@ -96,7 +96,7 @@ def sum_up(
 
 def _best_evaluation(job: Job, progress: Progress, best: Best | None) -> Iterator[str]:
     """Name the best evaluation if it is not the last, and say how to get that model."""
-    metric, greater_is_better = watched_metric(job)
+    metric, greater_is_better = monitored_metric(job)
     lines = read_log(job.folder.path / METRICS)
     values = {line["step"]: line[metric] for line in lines if metric in line}
     if best and best.step:

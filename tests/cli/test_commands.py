@@ -35,7 +35,7 @@ def test_plan_shows_the_arithmetic_and_each_origin(job, capsys):
     options = job | {"ds_config": "zero2", "per_device_train_batch_size": 2, "world_size": 2}
     assert main(["--local_rank=0", "plan", *flags(options)]) == 0
     shown = capsys.readouterr().out
-    assert "10 examples a step, dealt unevenly into 2 rank(s) x 3 micro-batch(es) x 2" in shown
+    assert "10 examples a step, split unevenly into 2 rank(s) x 3 micro-batch(es) x 2" in shown
     assert re.search(r"optimizer.params.lr +0.001 +--learning_rate", shown)
     assert re.search(r"zero_optimization.stage +2 +zero2.json", shown)
 

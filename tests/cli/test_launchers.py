@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from dstrain.workflows.preflight import is_installed
 from tests.rig import oracle
 from tests.rig.launch import TIMEOUT_SECONDS, launcher, ranks_of, run, start, wait_until
 from tests.rig.runs import DDP1, ROOT, assert_same, metrics, outcome_of
@@ -25,8 +26,12 @@ def test_the_same_arguments_train_under_every_launcher(job, tmp_path, name):
     )
     assert ended.returncode == 0, ended.stderr
     (folder,) = (tmp_path / "runs").iterdir()
-    assert json.loads((folder / "run.json").read_text())["world_size"] == (
-        1 if name == "python" else 2
+    ranks, has_deepspeed = 1 if name == "python" else 2, is_installed("deepspeed")
+    assert json.loads((folder / "run.json").read_text())["world_size"] == ranks
+    (start,) = oracle.read_rows(folder / "starts.jsonl")
+    assert (
+        start["layout"]
+        == f"{'DeepSpeed ZeRO-3' if has_deepspeed else 'DDP'}, {ranks} rank(s), fp32"
     )
     assert ended.stdout.count("step 5/5  loss") == 1
     assert_same(outcome_of(folder), oracle.train(**job))

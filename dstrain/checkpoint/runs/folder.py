@@ -80,7 +80,7 @@ class RunFolder:
             return f"{self.shown / RECORD} is damaged"
         return f"{self.shown / RECORD} is missing" if (self.path / STARTS).exists() else None
 
-    def check_not_anothers(self, identity: Mapping[str, Any], start: Start) -> None:
+    def check_same_run(self, identity: Mapping[str, Any], start: Start) -> None:
         """Refuse a folder that holds another run's results, or a run that cannot be resumed."""
         before, checkpoint = self.identity(), start.checkpoint
         has_metrics = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size
@@ -105,7 +105,7 @@ class RunFolder:
         notice(f"the run in {self.shown} ended before its first save, so it starts at step 0")
 
     @writing()
-    def clear_the_way(self, start: Start, best_step: int | None) -> None:
+    def prepare_to_start(self, start: Start, best_step: int | None) -> None:
         store = self.store
         store.sweep()
         for step, why in start.displaced.items():
@@ -168,7 +168,7 @@ class RunFolder:
         end = {"status": "finished", "final_step": step, "model_files": model_files, "files": files}
         self._add_to_record(end)
 
-    def note_memory(self, memory: Mapping[str, Any]) -> None:
+    def record_memory(self, memory: Mapping[str, Any]) -> None:
         self._add_to_record({"memory": memory})
 
     def _add_to_record(self, more: dict[str, Any]) -> None:

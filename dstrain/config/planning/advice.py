@@ -61,7 +61,7 @@ def refusal(plan: Plan, plan_inputs: PlanInputs) -> UserError | None:
     return None
 
 
-def after_running_out(plan: Plan, plan_inputs: PlanInputs) -> str:
+def advice_after_oom(plan: Plan, plan_inputs: PlanInputs) -> str:
     """Return the advice after an OOM: the estimate, and a layout that needs clearly less."""
     assert plan.memory is not None
     smaller = round(min(plan.memory.device.peak, plan_inputs.limit) * _SHRINK_AFTER_OOM)
@@ -84,7 +84,7 @@ def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) ->
         best, ranks = best_of(best_of_each_layout(changed)), changed.machine.world_size
         if ranks == plan.mesh.world_size:
             least = min(least, best.memory.device.peak)
-        if best.has_room:
+        if best.fits_with_margin:
             has_more_ranks = ranks != plan.mesh.world_size
             changes = [f"{ranks} ranks that each have as much memory"] if has_more_ranks else []
             changes += _layout_changes(best.plan, plan_inputs) if is_any_layout else []

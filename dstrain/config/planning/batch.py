@@ -30,7 +30,7 @@ class Batch:
         split += f" x {self.micro_size}"
         if self.capacity == self.global_size:
             return f"{self.global_size} examples a step = {split}"
-        return f"{self.global_size} examples a step, dealt unevenly into {split}"
+        return f"{self.global_size} examples a step, split unevenly into {split}"
 
 
 def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> tuple[int, str]:

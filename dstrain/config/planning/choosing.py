@@ -27,7 +27,7 @@ class Candidate:
     plan: Plan
     memory: Memory
     seconds: float  # the estimated step time, only for ranking
-    has_room: bool  # it fits, with the margin to spare
+    fits_with_margin: bool  # it fits, with the margin to spare
 
 
 def choose(plan_inputs: PlanInputs) -> Plan:
@@ -45,7 +45,7 @@ def best_of_each_layout(plan_inputs: PlanInputs) -> list[Candidate]:
 
 
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
-    pool = [one for one in candidates if one.has_room]
+    pool = [one for one in candidates if one.fits_with_margin]
     if not pool:
         # If only host memory is short, prefer plans that keep the device's margin.
         pool = list(candidates)
@@ -64,7 +64,7 @@ def _candidates(plan_inputs: PlanInputs) -> Iterator[Candidate]:
         for reuses_memory in (True, False) if machine.device == "cpu" else (True,):
             base = Tradeoffs(reuses_memory=reuses_memory, saves_in_background=False)
             fitting = _fewest_checkpointed(plan_inputs, micro_size, base, counts)
-            if not fitting.has_room:
+            if not fitting.fits_with_margin:
                 yield fitting
                 continue
             faster, has_all = _with_speedups(plan_inputs, fitting)
@@ -99,14 +99,16 @@ def _fewest_checkpointed(
         return _candidate(plan_inputs, micro_size, tradeoffs)
 
     fewest = with_layers(counts[0])
-    if fewest.has_room or len(counts) == 1:
+    if fewest.fits_with_margin or len(counts) == 1:
         return fewest
     most = with_layers(counts[-1])
-    if not most.has_room:
+    if not most.fits_with_margin:
         is_device_short = not fewest.memory.device.fits(MARGIN[plan_inputs.machine.device])
         is_leaner = most.memory.device.peak < fewest.memory.device.peak
         return most if is_device_short and is_leaner else fewest
-    return with_layers(counts[bisect.bisect(counts, False, key=lambda n: with_layers(n).has_room)])
+    return with_layers(
+        counts[bisect.bisect(counts, False, key=lambda n: with_layers(n).fits_with_margin)]
+    )
 
 
 def _with_speedups(plan_inputs: PlanInputs, candidate: Candidate) -> tuple[Candidate, bool]:
@@ -118,7 +120,7 @@ def _with_speedups(plan_inputs: PlanInputs, candidate: Candidate) -> tuple[Candi
             tried = _candidate(
                 plan_inputs, plan.batch.micro_size, replace(plan.tradeoffs, **change)
             )
-            if tried.has_room:
+            if tried.fits_with_margin:
                 candidate = tried
                 break
             has_all = False
@@ -153,10 +155,12 @@ def _why(best: Candidate, candidates: Sequence[Candidate]) -> str | None:
     others = [one for one in candidates if one is not best]
     if not others:
         return None
-    if not best.has_room:
+    if not best.fits_with_margin:
         return f"it needs the least memory of {len(candidates)} layouts"
-    reason = f"it should be the fastest of {sum(one.has_room for one in candidates)} that fit"
-    if too_large := [one for one in others if not one.has_room]:
+    reason = (
+        f"it should be the fastest of {sum(one.fits_with_margin for one in candidates)} that fit"
+    )
+    if too_large := [one for one in others if not one.fits_with_margin]:
         first = too_large[0]
         reason += f"; {first.plan.sharding} needs {size(first.memory.device.peak)} and a margin"
     return reason

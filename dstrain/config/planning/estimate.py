@@ -145,7 +145,7 @@ def _activation_bytes(
     working = activations.working
     if checkpointed:
         untiled = 1 - 1 / plan.tradeoffs.feed_forward_tiles
-        saved = untiled * activations.feed_forward / (activations.one_layer or 1)
+        saved = untiled * activations.mlp / (activations.one_layer or 1)
         # The other layers have freed their activations by the time that a checkpointed one reruns.
         freed = (1 - checkpointed) * activations.layers
         rerun = (working + activations.one_layer) * (1 - saved) - freed

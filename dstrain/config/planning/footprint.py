@@ -33,7 +33,7 @@ class Activations:
     layers: float  # saved by all layers for the backward pass
     layer_inputs: float  # saved instead, if all layers use activation checkpointing
     one_layer: float
-    feed_forward: float  # the MLP's part of one_layer, which a tiled MLP divides
+    mlp: float  # the MLP's part of one_layer, which a tiled MLP divides
     outside: float  # saved before and after the layers
     working: float  # temporary, on top of what is saved
     logits: float = 0  # for each target
@@ -52,7 +52,7 @@ class Activations:
             layers=model.num_layers * _VECTORS_PER_LAYER * vector,
             layer_inputs=model.num_layers * vector,
             one_layer=_VECTORS_PER_LAYER * vector,
-            feed_forward=_VECTORS_IN_MLP * vector,
+            mlp=_VECTORS_IN_MLP * vector,
             outside=_VECTORS_OUTSIDE_LAYERS * vector,
             working=_VECTORS_PER_LAYER * vector / 2,
             untraced_because=why,

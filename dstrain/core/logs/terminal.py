@@ -20,7 +20,7 @@ def is_terminal() -> bool:
     return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def refer_to_hub(line: str) -> None:
+def pin(line: str) -> None:
     """Pin `line` to the bottom of the terminal, in place of any earlier one."""
     global _screen, _line
     _screen, _line = getattr(sys.stdout, "unfiltered", sys.stdout), line

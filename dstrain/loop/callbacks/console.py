@@ -112,7 +112,7 @@ class Console(Callback):
             line.align("left", len(count) + bar_width + 2)
         with canvas.capture() as drawn:
             canvas.print(line.append(status), end="", no_wrap=True, overflow="crop")
-        terminal.refer_to_hub(f"{self._format_metrics(progress)[:width]}\n{drawn.get()}")
+        terminal.pin(f"{self._format_metrics(progress)[:width]}\n{drawn.get()}")
 
 
 class ExampleCounter:

@@ -73,7 +73,7 @@ def _cost(examples: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     if not scheduler.packed:
         return len(examples) * max(map(len, examples))
     costs = scheduler.cost_model.costs(examples, scheduler.longest)
-    return costs.shared_size + sum(costs.sizes) - sum(link.room for link in costs.links)
+    return costs.shared_size + sum(costs.sizes) - sum(link.size for link in costs.links)
 
 
 def _tokens(examples: Sequence[Any], scheduler: MicroBatchScheduler) -> int:

@@ -77,7 +77,7 @@ class Tracer:
             layers=_per_token(full) / tokens,
             layer_inputs=full["input"] / tokens,
             one_layer=_per_token(heaviest) / tokens,
-            feed_forward=heaviest["wide"] / tokens,
+            mlp=heaviest["wide"] / tokens,
             outside=max(0, _per_token(kept) - _per_token(traced)) / tokens,
             working=(memory.most_per_token - _per_token(kept)) / tokens,
             logits=memory.most["logits"] / max(1, targets),

@@ -45,7 +45,7 @@ class CausalLM(CollatingTask):
 
     def sums(self, model: torch.nn.Module, batch: TokenBatch) -> Sums:
         has_aux = bool(self.router_loss_weight) and model.training
-        total, hits, aux_losses = self.path.losses(model, batch, summed=True, balance=has_aux)
+        total, hits, aux_losses = self.path.losses(model, batch, summed=True, router_loss=has_aux)
         metrics = {}
         if model.training:
             metrics[TOKEN_ACCURACY] = torch.stack([hits, batch.counts.sum()])

@@ -51,7 +51,7 @@ class DPO(CollatingTask):
 
     def sums(self, model: torch.nn.Module, batch: PairBatch) -> Sums:
         count, has_aux = len(batch.references), bool(self.router_loss_weight) and model.training
-        each, _, aux_losses = self.path.losses(model, batch.tokens, balance=has_aux)
+        each, _, aux_losses = self.path.losses(model, batch.tokens, router_loss=has_aux)
         # A dummy batch has one answer and no pair, so the slice keeps only the autograd graph.
         log_probs = _by_answer(-each, batch.tokens)[: 2 * count].view(count, 2)
         ratios = log_probs - batch.references  # [pairs, 2]

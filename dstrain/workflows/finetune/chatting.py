@@ -105,7 +105,7 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
         raise UserError("chat runs in one process\nStart it without a launcher.")
     with library_call(asked.options) as ranks, selected("chat", asked, ranks) as selection:
         spec = _open_chat_model(selection.options, selection.model)
-        longest_prompt, _ = spec.source.room_to_generate(spec.options)
+        longest_prompt, _ = spec.source.generation_limits(spec.options)
         history = History(spec.source.tokenizer, longest_prompt, system)
         # Try the template before the weights load: it may refuse or drop a system prompt.
         first_prompt = history.render([{"role": "user", "content": "?"}])

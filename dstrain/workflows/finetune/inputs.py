@@ -105,7 +105,7 @@ def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[ModelSpec, E
     source, encoder = spec.source, replace(encoder, is_predicting=is_predicting)
     if not spec.task.generates:
         return replace(spec, classes=source.classes), replace(encoder, classes=source.classes)
-    limit = source.room_to_generate(options)[0] if is_predicting else encoder.max_length
+    limit = source.generation_limits(options)[0] if is_predicting else encoder.max_length
     return spec, replace(encoder, max_length=limit)
 
 

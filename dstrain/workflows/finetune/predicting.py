@@ -58,7 +58,7 @@ def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Gen
     samples = asks_to_sample(options)
     if samples is None and follows_model:
         samples = model.generation_config.do_sample
-    longest_prompt, new_tokens = source.room_to_generate(options)
+    longest_prompt, new_tokens = source.generation_limits(options)
     return Generator(
         source.tokenizer,
         new_tokens,

@@ -36,7 +36,7 @@ from dstrain.models.loading import ModelLoader
 from dstrain.models.serving import ready_to_serve
 from dstrain.models.source_files import describe_source, source_files
 from dstrain.workflows import memory_guard
-from dstrain.workflows.build import build_backend, build_engine, start_weights, watched_metric
+from dstrain.workflows.build import build_backend, build_engine, monitored_metric, start_weights
 from dstrain.workflows.finetune import demo
 from dstrain.workflows.finetune.inputs import Inputs, open_inputs, settle_options
 from dstrain.workflows.finetune.predicting import Predictor, build_samples
@@ -95,8 +95,8 @@ def open_run(asked: RunConfig, ranks: Ranks) -> Inputs:
         settings = settle_options(asked, machine)
     settings = with_seed(settings, ranks)
     if settings.options.model_name_or_path is None:
-        is_model_at_hand = all(ranks.gather(ranks.one_first(demo.is_model_at_hand)))
-        settings = ranks.one_first(partial(demo.fill_in, settings, is_model_at_hand))
+        is_model_available = all(ranks.gather(ranks.one_first(demo.is_model_available)))
+        settings = ranks.one_first(partial(demo.fill_in, settings, is_model_available))
     return ranks.one_first(partial(open_inputs, settings, machine))
 
 
@@ -163,7 +163,7 @@ def build_workload(
     with ranks.sync_errors():  # Only rank 0 stores what the export needs of the source model.
         assets, source = _for_the_export(inputs, conversion) if ranks.is_main else ({}, {})
     frozen = partial(_frozen_state, engine, conversion, source)
-    module = TrainModule(task, engine, make_schedule(plan, *watched_metric(job)), frozen)
+    module = TrainModule(task, engine, make_schedule(plan, *monitored_metric(job)), frozen)
     return Workload({MODEL: module}, loader, evaluation, assets, extras, callbacks)
 
 
@@ -205,7 +205,7 @@ def _describe(inputs: Inputs, ranks: Ranks, has_callbacks: bool) -> Subject:
         fingerprints | {key: value for key, value in optional.items() if value},
         corpus.evaluation_fingerprint,
         corpus.describe(),
-        watched_by_default=next(iter(metrics), "eval_loss"),
+        monitored_by_default=next(iter(metrics), "eval_loss"),
         metrics=() if has_callbacks else metrics,  # A callback may add its own.
         max_length=corpus.encoder.max_length,
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dstrain.checkpoint.runs.trained import RecordedRun, check_weights, is_checkpoint, loadable
-from dstrain.config.consistency import check_sampling, tell_of_unread
+from dstrain.config.consistency import check_sampling, warn_of_unread
 from dstrain.config.options import RunConfig, given_options, options_in, options_with
 from dstrain.config.run_file import Described, overlay, read_run_file
 from dstrain.config.spellings import usual_spelling
@@ -268,7 +268,7 @@ def _tell_of_unused(command: str, asked: Asked, run: RecordedRun | None, used: l
         stated = asked.described.keys() if asked.form == "options" else set()
         unused &= {*asked.named, *stated} - {"output_dir"}
         unused = {name for name in unused if written[name] != run.options.get(name)}
-    tell_of_unread(command, asked.options, unused)
+    warn_of_unread(command, asked.options, unused)
 
 
 def _read_by(command: str) -> list[str]:

@@ -19,7 +19,7 @@ from dstrain.core.run_files import (
     SAMPLES,
     STARTS,
     read_record,
-    tell_of_altered_logs,
+    warn_of_altered_logs,
 )
 
 
@@ -85,7 +85,7 @@ def _read_run(folder: Path) -> Run:
         for metric, value in line.items():
             if value is None or isinstance(value, float) or is_number(value):
                 series[metric][step] = float(value) if is_number(value) else math.nan
-    tell_of_altered_logs(folder, record := read_record(folder))
+    warn_of_altered_logs(folder, record := read_record(folder))
     if (folder / RECORD).exists() and not record:
         notice(f"{folder / RECORD} is damaged or not dstrain's, so its options may be wrong")
     samples = list(_read_lines(folder / SAMPLES))

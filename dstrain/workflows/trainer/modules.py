@@ -25,7 +25,7 @@ from dstrain.loop.callbacks.epochs import Epochs
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.converters import freeze
 from dstrain.models.layers import checkpoint_activations
-from dstrain.workflows.build import Backend, build_backend, build_engine, watched_metric
+from dstrain.workflows.build import Backend, build_backend, build_engine, monitored_metric
 from dstrain.workflows.job import Job, Workload
 from dstrain.workflows.trainer.custom import optimizing
 from dstrain.workflows.trainer.custom.batch_loaders import EvaluationLoader, Loading, TrainingLoader
@@ -187,7 +187,7 @@ class PreparedModules:
 
     def _schedule(self, name: str, job: Job) -> Schedule:
         dummy = copy.deepcopy(self._dummy_optimizers[name])
-        metric, greater_is_better = watched_metric(job)
+        metric, greater_is_better = monitored_metric(job)
         if factory := self._recipe.factory("scheduler", name):
             interval = self._recipe.scheduler_interval
             schedule = optimizing.UsersSchedule.of(factory, dummy, interval, metric)

@@ -253,7 +253,7 @@ class ModuleRun:
             {"model_fingerprint": model, "data_fingerprint": data},
             self._tests_fingerprint,
             describe_sizes(_size(self._planner.splits), 0, _size(self._tests)),
-            watched_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
+            monitored_by_default=f"{metric_prefix(self._tests[0]) if self._tests else 'eval'}_loss",
             always_keeps_best=bool(self._tests_fingerprint),  # It is for `cpu_model(best=True)`.
         )
 

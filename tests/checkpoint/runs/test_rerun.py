@@ -256,7 +256,7 @@ def test_two_live_runs_cannot_share_a_folder(train, job, tmp_path):
 
 def without_locks():
     refusing = mock.Mock(side_effect=OSError(errno.ENOSYS, "not implemented"))
-    return mock.patch("dstrain.checkpoint.runs.folder.fcntl", flock=refusing, LOCK_EX=0, LOCK_NB=0)
+    return mock.patch("dstrain.checkpoint.runs.claim.fcntl", flock=refusing, LOCK_EX=0, LOCK_NB=0)
 
 
 def test_a_file_system_without_locks_gets_a_notice(train, job):

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from dstrain import RunConfig, UserError
-from dstrain.cli.plan import _parser
+from dstrain.cli.plan import parser
 from dstrain.config.ds.reading import read_ds_config
-from dstrain.config.planning.advice import after_running_out, refusal
+from dstrain.config.planning.advice import advice_after_oom, refusal
 from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape, with_gpu
 from dstrain.config.planning.footprint import RoughFootprint, Weights
@@ -156,7 +156,7 @@ def test_a_refusal_names_a_change_that_fits(options, advice):
     message = str(refusal(choose(asked), asked))
     assert "does not fit in memory" in message and advice in message
     flags = message.rpartition("Run it with ")[2].partition(":")[0].replace(" and ", " ").split()
-    changed, _ = _parser().parse_run(flags)
+    changed, _ = parser().parse_run(flags)
     mended = plan_inputs(
         **options | {name: getattr(changed, name) for name in changed.model_fields_set}
     )
@@ -253,7 +253,7 @@ def test_a_guess_at_activations_refuses_nothing():
 def test_after_an_oom_the_next_layout_needs_less():
     asked = plan_inputs(ds_config="auto")
     failed = choose(asked)
-    limit = after_running_out(failed, asked).partition("--memory_limit ")[2].partition(":")[0]
+    limit = advice_after_oom(failed, asked).partition("--memory_limit ")[2].partition(":")[0]
     following = plan(ds_config="auto", memory_limit=limit)
     assert following.memory.fits()
     assert following.memory.device.peak < 0.8 * failed.memory.device.peak

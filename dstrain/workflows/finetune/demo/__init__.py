@@ -18,7 +18,7 @@ QUESTION = "What is dstrain?"
 _REPLY_TOKENS = 48
 
 
-def is_model_at_hand() -> bool:
+def is_model_available() -> bool:
     try:
         ModelSource.open(RunConfig(model_name_or_path=MODEL)).fetch_weights()
     except UserError:
@@ -26,11 +26,11 @@ def is_model_at_hand() -> bool:
     return True
 
 
-def fill_in(settings: Settings, is_model_at_hand: bool) -> Settings:
+def fill_in(settings: Settings, is_model_available: bool) -> Settings:
     """Add the demo's model and data, and its choice of whatever else the user left open."""
     say("No model and no data were given, so this is the demo: it teaches a model what dstrain is.")
     defaults: dict[str, object]
-    if is_model_at_hand:
+    if is_model_available:
         defaults = {"model_name_or_path": MODEL, "learning_rate": 4e-4, "num_train_epochs": 5}
     else:
         notice(
