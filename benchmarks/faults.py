@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 from safetensors.torch import load_file
 
 from dstrain import cli
@@ -30,7 +31,7 @@ from dstrain.workflows.finetune.demo.stand_in import make_stand_in
 
 TOLERANCE = 1e-5
 ENDLESS = 10**6
-AIMS = ("steps", "tokenising", "steps", "export", "steps", "start", "steps")
+AIMS = ("steps", "tokenising", "steps", "export", "steps", "start", "save")
 LAYOUTS = [
     *((ranks, "zero0") for ranks in (1, 2, 3)),
     *((2, name) for name in ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")),
@@ -39,9 +40,7 @@ LAYOUTS = [
 
 # Ranks are forked from a process that has done the imports, which would take most of each life.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["dstrain.workflows.finetune.run", "deepspeed", "transformers.models.llama.modeling_llama"]
-)
+_context.set_forkserver_preload(["benchmarks.warm_start"])
 
 
 class Life:
@@ -75,6 +74,17 @@ class Life:
                 self.kill()
                 sys.exit(f"the run ended by itself:\n{self._log.read_text()}")
             time.sleep(0.001)
+
+    def freeze_if(self, condition: Callable[[], bool]) -> bool:
+        """Stop every rank, and leave them stopped if the condition then holds."""
+        ranks = [psutil.Process(rank.pid) for rank in self._ranks]
+        for rank in ranks:
+            rank.suspend()
+        self.wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+        if not (holds := condition()):
+            for rank in ranks:
+                rank.resume()
+        return holds
 
     def kill(self) -> None:
         for rank in self._ranks:
@@ -130,6 +140,10 @@ def kill_at_random(
         life.wait_until(lambda: is_busy("in tokenising"))
     elif aim == "export":
         life.wait_until(lambda: is_busy("in an export") or "Finished" in life.output())
+    elif aim == "save":  # The ranks are frozen first, so that the save cannot finish meanwhile.
+        life.wait_until(
+            lambda: is_busy("in a save") and life.freeze_if(lambda: is_busy("in a save"))
+        )
     elif aim == "start":
         life.wait_until(lambda: "Optimizer" in life.output())
     else:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 MASK = "***"
@@ -34,9 +34,9 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def redact(text: str) -> str:
+def redact(text: str, secrets: Sequence[str] | None = None) -> str:
     """Mask secrets, recognised by their place in a URL, name or form, or from the environment."""
-    for secret in sorted(_secrets_in_environment(), key=len, reverse=True):
+    for secret in _known_secrets() if secrets is None else secrets:
         text = text.replace(secret, MASK)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
@@ -45,14 +45,18 @@ def redact(text: str) -> str:
 
 def redacted(content: Any) -> Any:
     """Return a copy of JSON content with secrets masked at any depth."""
-    if isinstance(content, Mapping):
-        return {
-            redacted(key): MASK if _is_named_secret(key, value) else redacted(value)
-            for key, value in content.items()
-        }
-    if isinstance(content, list | tuple):
-        return list(map(redacted, content))
-    return redact(content) if isinstance(content, str) else content
+    secrets = _known_secrets()
+
+    def masked(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return {
+                masked(k): MASK if _is_named_secret(k, v) else masked(v) for k, v in node.items()
+            }
+        if isinstance(node, list | tuple):
+            return list(map(masked, node))
+        return redact(node, secrets) if isinstance(node, str) else node
+
+    return masked(content)
 
 
 def may_be_same(one: Any, other: Any) -> bool:
@@ -67,6 +71,10 @@ def may_be_same(one: Any, other: Any) -> bool:
 
 def _is_named_secret(name: Any, value: Any) -> bool:
     return bool(isinstance(value, str) and value and _SECRET_NAME.search(str(name)))
+
+
+def _known_secrets() -> list[str]:
+    return sorted(_secrets_in_environment(), key=len, reverse=True)
 
 
 def _secrets_in_environment() -> Iterator[str]:
