@@ -177,6 +177,6 @@ def test_the_schema_has_the_keys_of_deepspeeds_own_models():
     }
     ours = {path for path, _ in leaves({name: SCHEMA[name] for name in models})}
     theirs = {path for name, model in models.items() for path in paths(model, name)}
-    old = {*legacy._RENAMED, *legacy._REPLACED, *legacy._MEANINGLESS, *legacy._REMOVED}
+    old = {*legacy._RENAMED, *legacy._REPLACED, *legacy._NO_EFFECT, *legacy._REMOVED}
     assert ours == theirs - old
     assert set(config._REMOVED_TOP_LEVEL_CONFIG_KEYS) <= old | {"amp"}

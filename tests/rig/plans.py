@@ -31,9 +31,9 @@ def parse_with_deepspeed(config):
     """Runs on each rank of a pool, since DeepSpeed takes the world size from the group."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    from dstrain.core.distributed.ranks import join
-    from dstrain.engines.zero.internals import join_process_group
+    from dstrain.core.process import library_call, patch_during_calls
+    from dstrain.engines.zero.backend import _using_deepspeed
 
-    join()
-    join_process_group()
-    return DeepSpeedConfig(config).train_batch_size
+    with library_call(RunConfig()) as ranks:
+        patch_during_calls(_using_deepspeed, ranks)
+        return DeepSpeedConfig(config).train_batch_size

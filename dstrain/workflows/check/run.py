@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
-from functools import partial
 from typing import Any
 
 from dstrain.checkpoint.runs.resume import find_start
@@ -113,8 +112,9 @@ def _compare_with_reference(
         no_export = Finding("export", "n/a", "there is no checkpoint")
         return [*findings, no_export, _failed_resume(error)], None
     saved, dtype = job.folder.store.path(SPLIT_STEP), DTYPES[job.plan.precision]
-    judge = partial(judge_export, saved, spec, parity.reference, steps[0][0], dtype)
-    findings += _on_main(job.ranks, lambda: [judge()])
+    findings += _on_main(  # Only rank 0 has a reference.
+        job.ranks, lambda: [judge_export(saved, spec, parity.reference, steps[0][0], dtype)]
+    )
     return findings, original
 
 

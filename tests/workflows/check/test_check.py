@@ -88,7 +88,9 @@ def test_a_classifier_passes_and_unmasked_padding_does_not(labels, use_peft, che
 def test_an_encoder_decoder_passes_with_one_layer(check, tmp_path):
     auto = transformers.AutoModelForSeq2SeqLM
     model = tiny.save_model(tmp_path / "model", tiny.t5_config(), auto=auto)
-    assert not_applying(check(DDP1, model_name_or_path=model, layers=1, optim="lion")) == {"update"}
+    assert not_applying(
+        check(DDP1, model_name_or_path=model, layers=1, optim="lion", adam_epsilon=None)
+    ) == {"update"}
 
 
 def test_plain_text_has_no_template_and_no_replies(check):

@@ -249,10 +249,12 @@ def test_a_random_seed_is_shared_and_kept(script, tmp_path):
 @on(DDP2, ZERO3)
 def test_diagnostics_change_nothing(script, layout, tmp_path):
     def train(options):
-        try:
-            return outcome(trainer(options)), torch.are_deterministic_algorithms_enabled()
-        finally:
-            torch.use_deterministic_algorithms(False)
+        class Looking(dstrain.Callback):
+            def on_backward(self, progress):
+                seen.append(torch.are_deterministic_algorithms_enabled())
+
+        seen = []
+        return outcome(trainer(options, callbacks=[Looking()])), set(seen) == {True}
 
     options = {
         "model_summary": True,
