@@ -12,7 +12,7 @@ import transformers
 import dstrain
 from dstrain.core.files import cache_folder
 from dstrain.workflows.preflight import is_installed
-from tests.rig import oracle, tiny
+from tests.rig import oracle, pairwise, tiny
 from tests.rig.pool import Pool
 from tests.rig.runs import SGD, SHARED, train_with
 
@@ -45,6 +45,12 @@ _NEEDS = {
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="How many each damage test and each fuzzer tries.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in pairwise.redundant(items):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -35,6 +35,7 @@ def test_the_classifier_learns_the_digits(tmp_path):
 
 
 @pytest.mark.deepspeed
+@pytest.mark.slow
 def test_the_gpt_learns_on_zero3(tmp_path):
     command = [*launcher("deepspeed")[:-1], EXAMPLES / "gpt.py", ROOT / "docs/options.md"]
     ended = run(command, {"max_steps": 20}, tmp_path)

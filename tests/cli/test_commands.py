@@ -71,6 +71,7 @@ def test_an_unknown_command(capsys):
     assert "did you mean train" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_the_hub_the_demo_trains_from_scratch(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     ended = run([*DSTRAIN, "train"], {}, tmp_path, offline)

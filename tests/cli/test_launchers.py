@@ -16,7 +16,12 @@ DEEPSPEED = pytest.param("deepspeed", marks=pytest.mark.deepspeed)
 UNFINISHED = 75
 
 
-@pytest.mark.parametrize("name", [DEEPSPEED, "torchrun", "nproc", "python"])
+def slow(*values, marks=()):
+    """A launch starts new interpreters, so `make test` takes one of each kind."""
+    return pytest.param(*values, marks=[pytest.mark.slow, *marks])
+
+
+@pytest.mark.parametrize("name", [DEEPSPEED, *map(slow, ("torchrun", "nproc", "python"))])
 def test_the_same_arguments_train_under_every_launcher(job, tmp_path, name):
     (tmp_path / "run.yaml").write_text(
         "".join(f"{option}: {value}\n" for option, value in job.items())
@@ -40,11 +45,11 @@ def test_the_same_arguments_train_under_every_launcher(job, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "mistake", "message"),
     [
-        pytest.param(
+        slow(
             "deepspeed",
             {"learning_rat": 1},
             "did you mean --learning_rate",
-            marks=pytest.mark.deepspeed,
+            marks=[pytest.mark.deepspeed],
         ),
         ("nproc", {"dataset": "missing.jsonl"}, "missing.jsonl does not exist"),
     ],
@@ -86,16 +91,14 @@ def has_ended(process):
 @pytest.mark.parametrize(
     ("name", "whom", "number", "status"),
     [
-        pytest.param(
-            "deepspeed", "rank 1", signal.SIGTERM, UNFINISHED, marks=pytest.mark.deepspeed
-        ),
+        slow("deepspeed", "rank 1", signal.SIGTERM, UNFINISHED, marks=[pytest.mark.deepspeed]),
         pytest.param(
             "deepspeed", "launcher", signal.SIGTERM, -signal.SIGTERM, marks=pytest.mark.deepspeed
         ),
-        ("torchrun", "rank 1", signal.SIGUSR1, 1),
-        ("torchrun", "launcher", signal.SIGKILL, -signal.SIGKILL),
+        slow("torchrun", "rank 1", signal.SIGUSR1, 1),
+        slow("torchrun", "launcher", signal.SIGKILL, -signal.SIGKILL),
         ("nproc", "launcher", signal.SIGINT, UNFINISHED),
-        ("nproc", "launcher", signal.SIGKILL, -signal.SIGKILL),
+        slow("nproc", "launcher", signal.SIGKILL, -signal.SIGKILL),
     ],
 )
 def test_a_signal_makes_all_ranks_save_and_exit(endless, tmp_path, name, whom, number, status):

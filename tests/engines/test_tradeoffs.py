@@ -127,8 +127,8 @@ def test_weights_that_stay_are_gathered_once_a_step(traffic, layout):
 
 @on(DDP2)
 def test_a_step_takes_one_small_collective(traffic, layout):
-    """The loss, the operations and three requests, behind a flag for new names. DDP's is in C++."""
-    assert traffic(layout, 1) == {"all_reduce": 2 * 6}
+    """A flag for new names, the loss, token accuracy's two counts, the FLOPs and three flags."""
+    assert traffic(layout, 1) == {"all_reduce": 2 * 8}  # DDP's own all-reduce is in C++.
 
 
 def saved_bytes(tradeoffs, tokens=120, skips_rows=False):

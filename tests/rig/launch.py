@@ -51,7 +51,12 @@ def launcher(name):
 
 def flags(options):
     spelt = {name: json.dumps(v) if isinstance(v, dict) else str(v) for name, v in options.items()}
-    return [word for name, value in spelt.items() for word in (f"--{name}", value)]
+    return [
+        word
+        for name, value in spelt.items()
+        if options[name] is not None
+        for word in (f"--{name}", value)
+    ]
 
 
 def run(command, options, folder, variables=None):

@@ -40,6 +40,10 @@ class Layout:
     def options(self):
         return {"ds_config": shipped(self.config, **self.zero)} if self.config else {}
 
+    @property
+    def stage(self):
+        return int(self.config[4]) if self.config else 0
+
     def __str__(self):
         return "-".join([f"{self.config or 'ddp'}x{self.ranks}", *self.zero])
 

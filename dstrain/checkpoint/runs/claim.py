@@ -89,10 +89,10 @@ def _check_shared(mark: Path, ranks: Ranks) -> None:
     deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, ranks.watchdog.timeout / 4)
     while not os.access(mark, os.F_OK) and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = ranks.gather(os.access(mark, os.F_OK))
+    seen, folders = zip(*ranks.gather([os.access(mark, os.F_OK), str(mark.parent)]), strict=True)
     if cut_off := [rank for rank, has_seen in enumerate(seen) if not has_seen]:
         raise UserError(
-            f"{mark.parent} is not shared: {name_ranks(cut_off, ranks.watchdog.hosts)} cannot see "
+            f"{folders[0]} is not shared: {name_ranks(cut_off, ranks.watchdog.hosts)} cannot see "
             f"what rank 0 on {ranks.watchdog.hosts[0]} writes there\n"
             "Give an --output_dir that is on a shared file system, by the same path everywhere."
         )

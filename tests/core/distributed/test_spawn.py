@@ -63,6 +63,7 @@ def test_one_ranks_exception_reaches_every_rank_and_the_caller(tmp_path):
     assert (tmp_path / "out/latest").read_text() == "checkpoint-2\n"
 
 
+@pytest.mark.slow
 def test_the_process_group_starts_as_asked(tmp_path):
     def work():
         torch.distributed.destroy_process_group()

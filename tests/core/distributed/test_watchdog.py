@@ -135,6 +135,7 @@ def test_a_time_out_too_short_to_keep_is_refused(train, job):
         train(DDP1, job, ddp_timeout="2s")
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_meet_say_where(job, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

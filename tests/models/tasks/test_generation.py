@@ -111,7 +111,10 @@ def test_eval_takes_a_run_file_and_prints_json_once(job, tmp_path):
     ended = run([*DSTRAIN, "eval", "run.json", "--json"], options, tmp_path)
     loss = oracle.eval_loss(job["model_name_or_path"], job["dataset"])
     assert json.loads(ended.stdout) == {"eval_loss": pytest.approx(loss, abs=1e-5)}
-    assert ended.stderr.count("eval has no use for --dataset, --global_batch_size") == 1
+    assert (
+        ended.stderr.count("eval has no use for --adam_epsilon, --dataset, --global_batch_size")
+        == 1
+    )
     assert ended.stderr.count(f"it would start from, {job['model_name_or_path']}") == 1
 
 

@@ -12,6 +12,7 @@ import torch
 import dstrain
 from dstrain import RunConfig, UserError
 from dstrain.cli import main
+from dstrain.core.files import cache_folder
 from tests.rig import oracle, tiny
 from tests.rig.launch import flags
 from tests.rig.runs import DDP1, DDP2, ZERO3, metrics, on, stop_after, train_with
@@ -175,7 +176,7 @@ def test_an_unfinished_adapter_is_scored_from_its_checkpoint(call, start, tests,
     scored = call(dstrain.evaluate, "run.yaml", ranks=layout.ranks, **layout.options)
     assert scored == {"eval_loss": pytest.approx(logged[1], abs=1e-5)}
     assert "out/checkpoint-2, the run's newest checkpoint, at step 2 of 4" in call.output
-    assert not list((dstrain.files.cache_folder() / "exports").iterdir())
+    assert not list((cache_folder() / "exports").iterdir())
 
 
 def test_dpo_has_the_reference_that_training_had(call, start, train, sgd_job, tmp_path):
