@@ -15,6 +15,7 @@ _MIB = 2**20
 _Phases = dict[str, dict[str, float]]
 # Python, the libraries and a tokenizer, as measured; a CUDA context and NCCL, assumed.
 _RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
+_EXAMPLE_BYTES, _TOKEN_BYTES = 600, 8  # an example's Python objects; a token's id and label
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
 # Heap fragmentation, as a share of what a step allocates and frees. A CPU rank is capped at it.
 _FRAGMENTATION = {"cpu": 0.15, "cuda": 0.1}
@@ -42,6 +43,9 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
             freed = sum(usage.values()) - sum(_between_steps(on_device).values())
             usage["allocator"] = _FRAGMENTATION[machine.device] * max(0, freed)
     runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.sharding.stage)
+    if not plan_inputs.is_users_module:  # Every rank holds this step's examples and the next's.
+        tokens = load.step_tokens * plan.mesh.data.size
+        runtime += 2 * (_EXAMPLE_BYTES * plan.batch.global_size + _TOKEN_BYTES * tokens)
     if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
         device_pool, host_pool = _pool(merged, runtime, plan_inputs.limit), None
