@@ -41,15 +41,17 @@ def test_auto_may_change_its_layout_on_a_resume_and_learns_the_same(train, job, 
     assert_same(outcome_of(second.output_dir), outcome_of(train(DDP1, job).output_dir))
 
 
-def test_the_estimate_is_within_a_tenth_of_the_measured_peak(job, tmp_path):
-    """In a new process, and with 34M parameters, whose training is about half of the peak."""
+def test_the_estimate_holds_to_the_measured_peak(job, tmp_path):
+    """In a new process, and with 37M parameters, whose training is about half of the peak."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 10}
     config = tiny.llama_config(**sizes, num_attention_heads=8, head_dim=64)
     options = {"model_name_or_path": tiny.save_model(tmp_path / "model", config), "max_steps": 2}
     ended = launch(launcher("python"), job | options | {"output_dir": "out"}, tmp_path)
     assert ended.returncode == 0, ended.stderr
     memory = json.loads((tmp_path / "out/run.json").read_text())["memory"]
-    assert memory["peak_bytes"] == pytest.approx(memory["measured_peak_bytes"], rel=0.1)
+    # A run may or may not use its allowance for fragmentation, but must not pass the margin.
+    needed = max(sum(parts.values()) - parts["allocator"] for parts in memory["phases"].values())
+    assert 0.9 * needed < memory["measured_peak_bytes"] < 1.08 * memory["peak_bytes"]
 
 
 def test_what_cannot_fit_is_refused_before_the_weights_are_read(train, job, tmp_path):
