@@ -35,7 +35,7 @@ def run_rank(folder: Path) -> None:
         timed("dstrain", lambda: save(saver, progress))
         saver.wait()
         if not progress.stop_requested:
-            engine = saver.contents.engine._engine
+            engine = saver.contents.engines["model"]._engine
             timed("DeepSpeed", lambda: engine.save_checkpoint(folder / "deepspeed"))
 
     with mock.patch.object(Saver, "__call__", save_both_ways):
