@@ -189,11 +189,13 @@ def main() -> None:
         (cache / "kernels").symlink_to(cache_folder() / "kernels")
         os.environ["DSTRAIN_CACHE"] = str(cache)
         # At a constant rate the run's length changes no update, so it can end and export often.
+        # With a smaller epsilon, Adam magnifies rounding until two unbroken runs on different
+        # layouts are further apart than the tolerance. A lost step still shows tenfold.
         arguments = [
             *("--model_name_or_path", str(model), "--dataset", str(rows), "--precision", "fp32"),
             *("--global_batch_size", "7", "--learning_rate", "1e-4", "--weight_decay", "0.1"),
             *("--lr_scheduler_type", "constant", "--allow_changed", "max_steps"),
-            *("--adam_epsilon", "1e-4", "--save_steps", "1", "--dataset_num_proc", "1"),
+            *("--adam_epsilon", "1e-2", "--save_steps", "1", "--dataset_num_proc", "1"),
         ]
 
         def start(steps: int) -> Life:

@@ -143,7 +143,7 @@ class Counting(dstrain.Callback):
 
     def on_log(self, progress, metrics):
         self.seen += 1
-        metrics["seen"] = self.seen
+        metrics["seen"] = torch.tensor(self.seen)
         if self.seen == 2:
             progress.interruption = "the callback"
 

@@ -46,7 +46,7 @@ class MetricsFile(Callback):
 
     def _append(self, progress: Progress, metrics: Metrics) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        text = json.dumps({"step": progress.step, **finite}) + "\n"
+        text = json.dumps({"step": progress.step, **finite}, default=float) + "\n"
         try:
             with self.path.open("a") as file:
                 file.write(text)
