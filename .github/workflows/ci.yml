@@ -29,7 +29,6 @@ jobs:
           cache-dependency-path: |
             pyproject.toml
             constraints.txt
-      - run: sudo apt-get update && sudo apt-get install -y libaio-dev
       - run: .ci/run
 
   install:

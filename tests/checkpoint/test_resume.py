@@ -72,6 +72,7 @@ def test_any_layout_resumes_any_other(train, job, expected, half_done, tmp_path,
 
 @pytest.mark.deepspeed
 @pytest.mark.libaio
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

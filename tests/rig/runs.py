@@ -56,7 +56,8 @@ ZERO3_ON_3, ZERO3_NVME = Layout(3, "zero3"), Layout(2, "zero3_nvme")
 
 def on(*layouts, name="layout"):
     """Run a test on each layout, marking those that need DeepSpeed."""
-    needs = {None: [], "zero3_nvme": [pytest.mark.deepspeed, pytest.mark.libaio]}
+    # NVMe offload's kernel takes minutes to compile.
+    needs = {None: [], "zero3_nvme": [pytest.mark.deepspeed, pytest.mark.libaio, pytest.mark.slow]}
     cases = [
         pytest.param(one, id=str(one), marks=needs.get(one.config, [pytest.mark.deepspeed]))
         for one in layouts

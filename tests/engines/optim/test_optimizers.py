@@ -90,7 +90,15 @@ def test_rprop_against_torch(train, job, layout):
     )
 
 
-@on(DDP2, ZERO3, ZERO2_OFFLOAD)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        DDP2,
+        pytest.param(ZERO3, marks=pytest.mark.deepspeed),
+        pytest.param(ZERO2_OFFLOAD, marks=[pytest.mark.deepspeed, pytest.mark.slow]),  # a compile
+    ],
+    ids=str,
+)
 def test_lion_against_its_paper(train, job, layout):
     run = train(layout, job, optim="lion_32bit", adam_epsilon=None)
     assert ("CPULion" in train.output) == (layout is ZERO2_OFFLOAD)
