@@ -71,9 +71,8 @@ def _tune(options: "RunConfig", ranks: Ranks, undo: ExitStack) -> None:
     if ranks.device.type == "cpu":
         undo.callback(malloc.keep_freed_memory, None)
         malloc.keep_freed_memory(True)
-    elif options.tf32:
-        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("high")
+    else:
+        _tune_gpu(options, undo)
     if options.deterministic:
         workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         override(os.environ, undo, CUBLAS_WORKSPACE_CONFIG=workspace)
@@ -85,3 +84,12 @@ def _tune(options: "RunConfig", ranks: Ranks, undo: ExitStack) -> None:
         torch.use_deterministic_algorithms(True)
     for patch in _patches:
         undo.enter_context(patch(ranks))
+
+
+def _tune_gpu(options: "RunConfig", undo: ExitStack) -> None:
+    # On Hopper and later torch prefers cuDNN's attention, which builds a plan for each new shape.
+    undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if options.tf32:
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high")

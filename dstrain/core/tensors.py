@@ -21,3 +21,31 @@ def to_device(array: Any, device: torch.device, dtype: torch.dtype | None = None
         return tensor.to(device)
     with torch.cuda.device(device):  # A prefetch thread would otherwise pin through GPU 0.
         return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """Return the dtype that autocast multiplies in on the tensor's device, or None if it is off."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Return `tensor[rows]`, with the gradients of a repeated row summed in fp32.
+
+    `index_select` would round after each addition, which is off by 2% for 256 copies in bf16.
+    """
+    is_half = tensor.dtype in (torch.bfloat16, torch.float16)
+    return _TakeRows.apply(tensor, rows) if is_half else tensor.index_select(0, rows)
+
+
+class _TakeRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.shape = tensor.shape
+        return tensor.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        total = upstream.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], upstream.float()).to(upstream.dtype), None

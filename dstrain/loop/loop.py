@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dstrain.core.distributed.failure import propagate_errors
@@ -122,9 +121,8 @@ class Loop:
     def _accumulate(self, name: str, step: Step) -> tuple[dict[str, Tensor], float]:
         """Backpropagate this rank's micro-batches. Return its share of the sums and the FLOPs."""
         # Random state is derived and never stored, so a resume draws the same dropout masks.
-        seed = seed_everything(self.seed, step.number, self.ranks.mesh.data.rank, name)
-        if self.ranks.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        rank, device = self.ranks.mesh.data.rank, self.ranks.device
+        seed_everything(self.seed, step.number, rank, name, device=device)
         module, flops = self.modules[name], 0.0
         shares: dict[str, Tensor] = {}
         for position, batch in enumerate(step.micro_batches, start=1):

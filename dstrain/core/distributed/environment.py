@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -44,10 +44,13 @@ class LocalRankInfo:
     local_size: int
 
     @classmethod
-    def of(cls, rank: int, world_size: int) -> "LocalRankInfo":
+    def of(cls, rank: int, hosts: Sequence[str]) -> "LocalRankInfo":
+        """Take the launcher's word, or else count the ranks that have this one's host name."""
+        neighbours = [other for other, host in enumerate(hosts) if host == hosts[rank]]
         # torchrun sets LOCAL_WORLD_SIZE; the deepspeed launcher sets LOCAL_SIZE.
-        size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size)
-        return cls(int(os.environ.get("LOCAL_RANK") or rank % size), size)
+        said = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+        position = rank % int(said) if said else neighbours.index(rank)
+        return cls(int(os.environ.get("LOCAL_RANK") or position), int(said or len(neighbours)))
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,27 @@ from dstrain.core.distributed.environment import LocalRankInfo
 from dstrain.core.errors import UserError
 
 
-def claim_device(local: LocalRankInfo) -> torch.device:
-    """Make this rank's GPU the current device and return it, or return the CPU if it has none."""
+def only_gpu() -> str | None:
+    """Return the UUID of the GPU if this process sees exactly one."""
+    has_one = torch.cuda.is_available() and torch.cuda.device_count() == 1
+    return str(torch.cuda.get_device_properties(0).uuid) if has_one else None
+
+
+def claim_device(local: LocalRankInfo, has_own_gpu: bool) -> torch.device:
+    """Make this rank's GPU the current device and return it, or return the CPU if it has none.
+
+    With `has_own_gpu`, it sees one GPU that no other rank does, as under `srun --gpus-per-task 1`.
+    """
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if local.local_size > (count := torch.cuda.device_count()):
+    needed = max(local.local_size, local.local_rank + 1)
+    if needed > (count := torch.cuda.device_count()) and not has_own_gpu:
         raise UserError(
-            f"{local.local_size} ranks were started on a machine with {count} GPU(s)\n"
+            f"{needed} ranks were started on a machine with {count} GPU(s)\n"
             "Start one rank for each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    torch.cuda.set_device(local.local_rank)
-    return torch.device("cuda", local.local_rank)
+    torch.cuda.set_device(index := 0 if has_own_gpu else local.local_rank)
+    return torch.device("cuda", index)
 
 
 def core_count() -> int:

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -21,7 +22,7 @@ from filelock import FileLock
 
 from dstrain.core.distributed import groups, heartbeat
 from dstrain.core.distributed.environment import LocalRankInfo, RankLost, is_launched
-from dstrain.core.distributed.hardware import claim_device
+from dstrain.core.distributed.hardware import claim_device, only_gpu
 from dstrain.core.distributed.mesh import Axis, Mesh
 from dstrain.core.distributed.watchdog import DEFAULT_TIMEOUT, Watchdog
 from dstrain.core.errors import UserError, first_line
@@ -252,18 +253,31 @@ def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     # gloo's threads need the GIL to let go of the last collective's tensors. One that gets it only
     # once Python is shutting down aborts the process, after a run that went well.
     atexit.register(time.sleep, _SECONDS_TO_SETTLE)
-    local = LocalRankInfo.of(rank, size)
-    watchdog = Watchdog(rank, local.local_rank)
-    device, mesh = claim_device(local), Mesh(data=Axis(size, rank))
     control_group = groups.new_control_group(_on_shutdown)
+    places: list[Any] = [(socket.gethostname(), only_gpu())] * size
+    if size > 1:
+        dist.all_gather_object(places, places[rank], group=control_group)
+    hosts, gpus = map(list, zip(*places, strict=True))
+    local = LocalRankInfo.of(rank, hosts)
+    watchdog = Watchdog(rank, local.local_rank)
+    watchdog.hosts = hosts
+    device = claim_device(local, has_own_gpu=bool(gpus[rank]) and gpus.count(gpus[rank]) == 1)
+    mesh = Mesh(data=Axis(size, rank))
     ranks = Ranks(rank, size, local, device, mesh, _on_shutdown, watchdog, control_group)
     if size > 1:
         _start_watchdog(ranks)
+    if device.type == "cuda":  # NCCL can hang or warn at exit if its group is still there.
+        atexit.register(_shut_down_at_exit, watchdog)
     return ranks
 
 
+def _shut_down_at_exit(watchdog: Watchdog) -> None:
+    # After a failure, NCCL would wait for a collective that this rank never joined.
+    if not (hasattr(sys, "last_value") or watchdog.own.has_failed):
+        shutdown()
+
+
 def _start_watchdog(ranks: Ranks) -> None:
-    ranks.watchdog.hosts = ranks.gather(socket.gethostname())
     given = urlsplit(_init_method or "").hostname, os.environ.get("MASTER_ADDR")
     addresses = [*filter(None, given), ranks.watchdog.hosts[0]]
     if connected := heartbeat.connect(ranks.rank, addresses, ranks.gather):

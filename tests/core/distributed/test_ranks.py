@@ -3,6 +3,7 @@ import torch
 
 from dstrain import UserError
 from dstrain.core.distributed import hardware, ranks
+from dstrain.core.distributed.environment import LocalRankInfo
 
 
 def fail_on_rank_1(kind):
@@ -41,3 +42,31 @@ def test_ranks_share_the_cores(monkeypatch, variables, threads):
         monkeypatch.setenv(name, value)
     hardware.share_cores(4)
     assert asked == threads
+
+
+@pytest.mark.parametrize(
+    ("variables", "hosts", "expected"),
+    [
+        ({}, "abcd", (0, 1)),
+        ({"LOCAL_RANK": "0"}, "abcd", (0, 1)),
+        ({}, "abab", (1, 2)),
+        ({"LOCAL_WORLD_SIZE": "2"}, "aaaa", (1, 2)),
+    ],
+    ids=["pods", "pods with a local rank", "srun", "the launcher's word"],
+)
+def test_ranks_on_a_machine_are_counted_by_host_name(monkeypatch, variables, hosts, expected):
+    for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert LocalRankInfo.of(3, hosts) == LocalRankInfo(*expected)
+
+
+def test_a_rank_that_sees_only_its_own_gpu_takes_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
+    assert hardware.claim_device(LocalRankInfo(5, 8), has_own_gpu=True) == torch.device("cuda", 0)
+    assert chosen == [0]
+    with pytest.raises(UserError, match="8 ranks were started on a machine with 1 GPU"):
+        hardware.claim_device(LocalRankInfo(5, 8), has_own_gpu=False)
