@@ -31,6 +31,7 @@ from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.console import Console
 from dstrain.loop.callbacks.diagnostics import EmptyCache, Histograms, PeakMemory, PhaseTimers
 from dstrain.loop.callbacks.divergence import Divergence
+from dstrain.loop.callbacks.garbage import GarbageCollection
 from dstrain.loop.callbacks.log_files import MetricsFile, Starts
 from dstrain.loop.callbacks.preemption import STOP_FILE, FolderGuard, Preemption
 from dstrain.loop.loop import Loop, Span
@@ -231,6 +232,7 @@ def _observers(job: Job, work: Workload) -> dict[str, Callback]:
     observers: dict[str, Callback] = {
         "preemption": Preemption(stop_file, job.deadline, find_launcher(), ray, check_claim),
         "memory": PeakMemory(),
+        "garbage": GarbageCollection(),
     }
     if not ranks.is_main:  # Its lines go only to its log file.
         return observers | {"console": Console(work.unit, seconds_between_lines=30)}
