@@ -16,11 +16,13 @@ from dstrain.config.options import RunConfig
 from dstrain.config.planning.advice import describe_tradeoffs, refusal, with_layout_open
 from dstrain.config.planning.breakdown import PARTS, Pool, size
 from dstrain.config.planning.choosing import Candidate, best_of, best_of_each_layout
-from dstrain.config.planning.facts import GPUS, Machine, with_gpu
+from dstrain.config.planning.facts import Machine, with_gpu
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
+from dstrain.config.planning.step_time import ASSUMED_MFU, step_seconds
 from dstrain.core import limits
-from dstrain.core.errors import UserError
+from dstrain.core.errors import UserError, first_line
+from dstrain.core.gpus import GPUS
 from dstrain.core.logs.messages import notice, say
 
 _RANKS_PER_NODE = 8
@@ -33,9 +35,10 @@ def run(arguments: Sequence[str]) -> int:
     candidates = best_of_each_layout(with_layout_open(plan_inputs))
     longest = plan_inputs.data.longest
     if args.json:
-        print(json.dumps(_as_json(plan, candidates) | {"planned_length": longest}, indent=2))
+        more = {"planned_length": longest, "estimated_seconds": _seconds(plan, plan_inputs)}
+        print(json.dumps(_as_json(plan, candidates) | more, indent=2))
     else:
-        say(_as_text(plan, candidates, longest))
+        say(_as_text(plan, candidates, plan_inputs))
     if (asked := config.max_length) and longest < asked and not config.streaming:
         notice(
             f"--max_length is {asked:,}, but this plan is for the longest example in the data, "
@@ -43,9 +46,14 @@ def run(arguments: Sequence[str]) -> int:
             "the full length."
         )
     if error := refusal(plan, plan_inputs):
-        if args.gpu or config.memory_limit:
+        if config.ignore_memory_estimate:
+            notice(f"by the estimate, {first_line(error)}")
+        elif args.gpu or config.memory_limit:
             raise error
-        notice(f"on a machine like this one, {error}\nName another with --gpu or --memory_limit.")
+        else:
+            notice(
+                f"on a machine like this one, {error}\nName another with --gpu or --memory_limit."
+            )
     return 0
 
 
@@ -72,14 +80,18 @@ def _plan(config: RunConfig, args: argparse.Namespace) -> tuple[Plan, PlanInputs
 
     from dstrain.checkpoint.runs.resume import Start
     from dstrain.workflows.finetune import demo
-    from dstrain.workflows.finetune.inputs import open_inputs, settle_options
+    from dstrain.workflows.finetune.inputs import open_inputs, open_without_data, settle_options
     from dstrain.workflows.memory_guard import disk_warning
     from dstrain.workflows.preflight import plan_for
 
-    settings = settle_options(config, machine)
-    if config.model_name_or_path is None:
-        settings = demo.fill_in(settings, demo.is_model_available())
-    plan_inputs = open_inputs(settings, machine).plan_inputs(Start())
+    if config.model_name_or_path and config.dataset is None:
+        inputs = open_without_data(config, machine)
+    else:
+        settings = settle_options(config, machine)
+        if config.model_name_or_path is None:
+            settings = demo.fill_in(settings, demo.is_model_available())
+        inputs = open_inputs(settings, machine)
+    plan_inputs = inputs.plan_inputs(Start())
     plan = plan_for(plan_inputs)
     is_for_here = not args.gpu and machine.nodes == 1
     if is_for_here and (warning := disk_warning(plan, Path(str(plan.options.output_dir)))):
@@ -112,6 +124,33 @@ def _machine(args: argparse.Namespace) -> Machine:
     return replace(machine, host_memory_per_rank=host // local_size) if host else machine
 
 
+def _total_steps(plan: Plan) -> int | None:
+    """Return the run's steps, which are unknown with neither data nor --max_steps."""
+    return None if plan.options.dataset is None and not plan.options.max_steps else plan.total_steps
+
+
+def _seconds(plan: Plan, plan_inputs: PlanInputs) -> dict[str, float | None] | None:
+    """Return the rough time of a step and of the run, if the GPU's rates are known."""
+    if not plan_inputs.machine.gpu:
+        return None
+    step, steps = step_seconds(plan, plan_inputs), _total_steps(plan)
+    return {"step": step, "run": steps and steps * step}
+
+
+def _describe_time(plan: Plan, plan_inputs: PlanInputs) -> str | None:
+    if not (seconds := _seconds(plan, plan_inputs)):
+        return None
+    times = (f"{_duration(time)} a {name}" for name, time in seconds.items() if time)
+    basis = f"{ASSUMED_MFU:.0%} MFU on the {plan_inputs.machine.gpu}, without evaluating or saving"
+    return f"roughly {', '.join(times)} (an estimate, at {basis})"
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", 86_400), ("h", 3600), ("min", 60))
+    unit, length = next((one for one in units if seconds >= 2 * one[1]), ("s", 1))
+    return f"{float(f'{seconds / length:.2g}'):g} {unit}"
+
+
 def _origins(plan: Plan) -> dict[str, str]:
     if plan.ds is None:
         return {}
@@ -126,7 +165,7 @@ def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
         "world_size": plan.mesh.world_size,
         "precision": plan.precision,
         "batch": batch,
-        "total_steps": plan.total_steps,
+        "total_steps": _total_steps(plan),
         "warmup_steps": plan.warmup_steps,
         "output_dir": plan.options.output_dir,
         "ds_config": plan.ds_config,
@@ -150,17 +189,20 @@ def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
     }
 
 
-def _as_text(plan: Plan, candidates: Sequence[Candidate], longest: int) -> str:
-    options, memory = plan.options, plan.memory
+def _as_text(plan: Plan, candidates: Sequence[Candidate], plan_inputs: PlanInputs) -> str:
+    options, memory, longest = plan.options, plan.memory, plan_inputs.data.longest
     assert memory is not None
     source = "the most that a stream may give" if options.streaming else "the longest in the data"
+    source = "as --max_length allows" if options.dataset is None else source
+    length = f"{plan.total_steps} steps, {plan.warmup_steps} of them warm-up"
     summary = {
         "Layout": ", ".join([str(plan.sharding), plan.precision, *describe_tradeoffs(plan)]),
         "Why": plan.reason,
         "Memory": memory,
         "Examples": f"planned for up to {longest:,} tokens, {source}",
         "Batch": plan.batch,
-        "Length": f"{plan.total_steps} steps, {plan.warmup_steps} of them warm-up",
+        "Length": length if _total_steps(plan) else "unknown without --dataset or --max_steps",
+        "Time": _describe_time(plan, plan_inputs),
         "Optimizer": (
             f"{options.optim}, {options.lr_scheduler_type} schedule, lr {plan.describe_rate()}"
         ),
@@ -171,7 +213,7 @@ def _as_text(plan: Plan, candidates: Sequence[Candidate], longest: int) -> str:
     blocks = [
         "\n".join(f"{title:11}{text}" for title, text in summary.items() if text),
         _table(_phase_rows("Device" if memory.host else "A rank", memory.device)),
-        memory.host and _table(_phase_rows("Host", memory.host)),
+        memory.host and _table(_phase_rows("Host, a machine", memory.host.of_machine)),
         _table(_layout_rows(candidates)),
         keys and _table([("Key", "Value", "From"), *keys]),
     ]
@@ -189,7 +231,7 @@ def _phase_rows(title: str, pool: Pool) -> Iterator[Sequence[str]]:
 
 def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
     best = best_of(candidates)
-    host = ["Host"] if best.memory.host else []
+    host = ["Host, a machine"] if best.memory.host else []
     yield "Layout", "Micro-batch", "Checkpointed layers", "Peak", *host, "Fits", "Time"
     for one in candidates:
         plan, memory = one.plan, one.memory
@@ -198,7 +240,7 @@ def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
             str(plan.sharding),
             str(plan.batch.micro_size),
             str(plan.tradeoffs.checkpointed_layers),
-            *(size(pool.peak) for pool in (memory.device, memory.host) if pool),
+            *(size(pool.of_machine.peak) for pool in (memory.device, memory.host) if pool),
             "yes" if one.fits_with_margin else "barely" if memory.fits() else "no",
             time if memory.fits() else "-",
         )

@@ -283,6 +283,7 @@ class RunConfig(BaseModel):
     memory_limit: v.Bytes | None = _layout(
         None, "Memory per rank, such as 6GiB; lower it on OOM. Default: the device's."
     )
+    ignore_memory_estimate: bool = _layout(False, "Start even if the estimate predicts an OOM.")
     gradient_checkpointing: Annotated[bool | Literal["auto"], v.FoldCase] = _layout(
         False, "Activation checkpointing; auto uses it in the fewest layers that avoid an OOM."
     )
@@ -308,13 +309,15 @@ class RunConfig(BaseModel):
     )
 
     fused_kernels: bool = _speed(
-        True, "Fuse a decoder's norms, rotary embedding and activation.", T.EVAL | T.FINETUNE
+        True, "Fuse the norms, rotary embedding, activation and LoRA.", T.EVAL | T.FINETUNE
     )
-    torch_compile: bool = _speed(False, "Compile those kernels with torch.compile.", T.FINETUNE)
+    torch_compile: bool | None = _speed(
+        None, "Compile those kernels. Default: on a GPU that has Triton but not Liger.", T.FINETUNE
+    )
     tf32: bool = _speed(False, "Use TF32 for fp32 matmuls, on Ampere or later.", T.SCORING)
 
     dataloader_num_workers: Annotated[v.Natural, Field(le=limits.PROCESSES)] = _trainer(
-        0, "Processes on each rank that load examples."
+        0, "Processes on each rank that load examples. Unless it is given, a GPU gets one if safe."
     )
     sync_batchnorm: bool = _trainer(False, "Take batch statistics over all ranks.", T.RESULT)
     ddp_find_unused_parameters: bool = _trainer(

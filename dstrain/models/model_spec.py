@@ -92,7 +92,8 @@ class ModelSpec:
         return shape or ModelShape.from_parameters(p.shape for p in self.meta_model().parameters())
 
     def _pad_token_id(self, text_config: Any) -> int:
-        tokenizer = self.source.tokenizer
+        if (tokenizer := self.source.tokenizer) is None:  # The model is only planned, not run.
+            return 0
         candidates = [tokenizer.pad_token_id, tokenizer.eos_token_id]
         if self.source.is_encoder or self.source.classes:  # It was trained with its own.
             candidates.insert(0, getattr(text_config, "pad_token_id", None))

@@ -37,17 +37,21 @@ class ModelSource:
     config_file: Path
     config: Any
     published_config: Any  # It stays as the source has it when `config` is replaced.
-    tokenizer: Any
+    tokenizer: Any  # It is None for a plan that is made without data.
     adapter: Adapter | None
 
     @classmethod
-    def open(cls, options: RunConfig) -> "ModelSource":
+    def open(cls, options: RunConfig, only_config: bool = False) -> "ModelSource":
         """Read the config and the tokenizer, downloading them if need be."""
         name = base = str(options.model_name_or_path)
         revision, trusted = options.model_revision, options.trust_remote_code
-        _check_name(name, revision, options.from_scratch)
+        _check_name(name, revision, may_be_config=options.from_scratch or only_config)
         with explained(name):
-            adapter = None if options.from_scratch else Adapter.find(name, revision)
+            adapter = (
+                None
+                if options.from_scratch or Path(name).is_file()
+                else Adapter.find(name, revision)
+            )
         if adapter:
             base, revision = adapter.base, adapter.revision
         with explained(base):
@@ -67,7 +71,7 @@ class ModelSource:
             )
         origin = (name, base, commit, trusted, options.from_scratch)
         source = cls(*origin, Path(file), config, config, None, adapter)
-        return replace(source, tokenizer=source._open_tokenizer(options))
+        return source if only_config else replace(source, tokenizer=source._open_tokenizer(options))
 
     @property
     def location(self) -> str:
@@ -114,12 +118,15 @@ class ModelSource:
         rows = int(self.config.get_text_config().vocab_size)
         if self.adapter:
             rows = max(rows, self.adapter.vocabulary_size())
+        if self.tokenizer is None:
+            return rows + len(options.added_tokens)
         adds_tokens = options.added_tokens or options.chat_template_path or self.from_scratch
         return max(rows, len(self.tokenizer)) if adds_tokens else rows
 
     def max_length(self, asked: int | None) -> int:
         if not (limit := self.positions):
-            usual = self.tokenizer.model_max_length if self.config.is_encoder_decoder else None
+            has_usual = self.config.is_encoder_decoder and not asked
+            usual = self.tokenizer.model_max_length if has_usual else None
             return asked or min(usual or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
         if asked and asked > limit:
             raise UserError(
@@ -218,7 +225,7 @@ def _unusable_positions(config: Any) -> int:
     return 0 if padding is None else int(padding) + 1
 
 
-def _check_name(name: str, revision: str | None, from_scratch: bool) -> None:
+def _check_name(name: str, revision: str | None, may_be_config: bool) -> None:
     path = Path(name)
     if path.exists() and revision:
         raise UserError(f"--model_revision is for the hub, but {name} is on disk\nLeave it out.")
@@ -227,7 +234,7 @@ def _check_name(name: str, revision: str | None, from_scratch: bool) -> None:
             f"{name} is a checkpoint, not a model\n"
             "Pass it as --load_weights_from, or make a model of it with `dstrain export`."
         )
-    if path.is_file() and not from_scratch:
+    if path.is_file() and not may_be_config:
         raise UserError(
             f"{name} is a file, not a model's folder\n"
             "Name the folder, or pass --from_scratch to train from a config."

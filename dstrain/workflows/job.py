@@ -11,7 +11,7 @@ from dstrain.config.planning.advice import refusal
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.errors import UserError
+from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice
 from dstrain.core.protocols import BatchLoader, Callback, Stateful, TrainModule
 from dstrain.engines.base import BaseEngine
@@ -60,7 +60,9 @@ class Job:
             plan = plan_for(facts := plan_inputs(start))
             has_steps_left = start.position.step < plan.total_steps
             if must_fit and has_steps_left and (error := refusal(plan, facts)):
-                raise error
+                if not plan.options.ignore_memory_estimate:
+                    raise error
+                notice(f"by the estimate, {first_line(error)}")
         subject, max_time = describe(), plan.options.max_time
         identity, deadline = identify(plan) | subject.fingerprints, max_time and began + max_time
         return cls(subject, facts, plan, identity, folder, start, ranks, deadline)

@@ -19,6 +19,7 @@ from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings, settle
 from dstrain.core.distributed import hardware
 from dstrain.core.distributed.ranks import Ranks
+from dstrain.core.gpus import recognise
 from dstrain.core.logs.messages import notice, say
 from dstrain.engines.optim.optimizers import try_optimizer
 from dstrain.engines.optim.schedules import make_schedule
@@ -39,6 +40,7 @@ def this_machine(world_size: int, local_size: int) -> Machine:
         nodes=math.ceil(world_size / local_size),
         host_memory_per_rank=hardware.host_memory() // local_size if has_gpu else None,
         device="cuda" if has_gpu else "cpu",
+        gpu=recognise(torch.cuda.get_device_name()) if has_gpu else "",
         native_bf16=hardware.has_native_bf16(),
         memory_per_rank=hardware.memory_per_rank(local_size),
         has_deepspeed=is_installed("deepspeed"),

@@ -45,17 +45,19 @@ def refusal(plan: Plan, plan_inputs: PlanInputs) -> UserError | None:
     # Parts that are only guessed must not be the reason for refusing a run.
     guessed = ("activations", "logits", "allocator") if memory.rough_because else ()
     unknown = ("optimizer",) if plan_inputs.has_users_optimizer else ()
-    for pool, where, left_out in (
-        (memory.device, "its device", (*guessed, *unknown)),
-        (memory.host, "its share of the host", ("files", "runtime", *unknown)),
+    host = memory.host and memory.host.of_machine
+    on_device = "--memory_limit allows" if plan.options.memory_limit else "its device has"
+    for pool, who, where, left_out in (
+        (memory.device, "a rank", on_device, (*guessed, *unknown)),
+        (host, "each machine", "its host memory is", ("files", "runtime", *unknown)),
     ):
         if pool and pool.limit and pool.peak_without(left_out) > pool.limit:
-            is_asked = pool is memory.device and plan.options.memory_limit
             parts = Counter(pool.phases[pool.fullest_phase]).most_common(4)
+            problem = f"{who} needs about {size(pool.peak)}, and {where} {size(pool.limit)}"
             return UserError(
-                f"this run does not fit in memory: a rank needs about {size(pool.peak)}, and "
-                f"{'--memory_limit allows' if is_asked else f'{where} has'} {size(pool.limit)}\n"
+                f"this run does not fit in memory: {problem}\n"
                 f"  {_label(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
+                "  This is an estimate; --ignore_memory_estimate starts the run anyway.\n"
                 f"{_smallest_change(plan, plan_inputs, [])}"
             )
     return None

@@ -19,6 +19,16 @@ class Pool:
     phases: Mapping[str, Usage]
     limit: int | None
     mapped: int = 0  # bytes of memory-mapped files during loading, which the OS can evict
+    ranks: int = 1  # those of a machine, if the pool is a rank's share of the host
+
+    @property
+    def of_machine(self) -> "Pool":
+        """Return the pool of all the ranks that share this memory."""
+        phases = {
+            phase: {part: count * self.ranks for part, count in usage.items()}
+            for phase, usage in self.phases.items()
+        }
+        return Pool(phases, self.limit and self.limit * self.ranks, self.mapped * self.ranks)
 
     @property
     def fullest_phase(self) -> str:
@@ -76,13 +86,14 @@ class Memory:
         return self.device.as_json() | {
             "fits": self.fits(),
             "host": self.host and self.host.as_json(),
+            "host_per_machine": self.host and self.host.of_machine.as_json(),
             "model_state_bytes": self.model_states,
             "checkpoint_bytes": self.checkpoint_bytes,
             "caveats": self.caveats,
         }
 
     def __str__(self) -> str:
-        host = f", and {self.host} on the host" if self.host else ""
+        host = f", and {self.host.of_machine} of host memory a machine" if self.host else ""
         caveats = f" ({'; '.join(self.caveats)})" if self.caveats else ""
         return f"about {self.device} a rank{host}{caveats}"
 

@@ -1,5 +1,6 @@
 """This estimates a plan's memory by phase. benchmarks/memory.py compares it with real runs."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,7 +28,9 @@ _EXPORT_FILE_BYTES = 2 * 10**9
 
 def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
     machine, weights = plan_inputs.machine, plan_inputs.footprint.weights
-    activations = plan_inputs.footprint.activations(plan.precision, plan.casts_weights)
+    activations = plan_inputs.footprint.activations(
+        plan.precision, plan.casts_weights, plan.casts_frozen
+    )
     load = plan_inputs.load(plan)
     on_device, offloaded = states_of(plan, weights, machine.device)
     device = _training(plan, on_device, activations, load, weights)
@@ -55,8 +58,9 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
         context = _RUNTIME["cuda"] + _RUNTIME["nccl"] * (machine.world_size > 1)
         device_pool = _pool(device, context, plan_inputs.limit)
         host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
-        host_pool = replace(host_pool, mapped=host_pool.phases["loading"]["files"])
-    frozen_bytes = weights.stored_frozen * (2 if plan.casts_weights else 4)
+        mapped, ranks = host_pool.phases["loading"]["files"], machine.world_size / machine.nodes
+        host_pool = replace(host_pool, mapped=mapped, ranks=math.ceil(ranks))
+    frozen_bytes = weights.stored_frozen * (2 if plan.casts_frozen else 4)
     return Memory(
         device=device_pool,
         host=host_pool,
@@ -165,7 +169,7 @@ def _unreduced(plan: Plan, weights: Weights) -> int:
 
 def _file_io(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
     """Return the host memory that loading the model and writing checkpoints take."""
-    width = 2 if plan.casts_weights else 4
+    width = 2 if plan.casts_weights or (plan.casts_frozen and plan.options.use_peft) else 4
     is_staged = machine.device != "cpu" and not plan.sharding.shards_weights
     # A machine holds a mapped file once, though it counts in full in each rank's resident size.
     is_by_process = machine.device == "cpu" and plan.options.memory_limit

@@ -7,17 +7,10 @@ from typing import Any
 
 from dstrain.core.distributed.mesh import Axis, Mesh
 from dstrain.core.errors import UserError, suggest
+from dstrain.core.gpus import GPUS
 
 _WIDTH_KEYS = ("hidden_size", "hidden_sizes", "d_model", "n_embd", "n_embed", "dim", "embed_dim")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-# GiB that CUDA can use, rounded down from the nominal size.
-GPUS = {
-    **{"T4": 14.5, "V100-16GB": 15.5, "V100-32GB": 31.5},
-    **{"A10": 22, "A10G": 22, "L4": 22, "RTX3090": 23.5, "RTX4090": 23.5, "RTX5090": 31},
-    **{"A40": 44, "L40S": 44, "A6000": 47, "A100-40GB": 39, "A100-80GB": 79},
-    **{"H100": 79, "H200": 139, "B200": 178},
-}
-_WITHOUT_BF16 = ("T4", "V100")
 
 
 @dataclass(frozen=True)
@@ -29,6 +22,7 @@ class Machine:
     has_deepspeed: bool = True
     nodes: int = 1
     host_memory_per_rank: int | None = None  # beside a GPU, if it is known
+    gpu: str = ""  # its key in GPUS, if it has one
 
     @property
     def mesh(self) -> Mesh:
@@ -97,7 +91,8 @@ def with_gpu(machine: Machine, spelling: str) -> Machine:
     return replace(
         machine,
         device="cuda",
-        native_bf16=not name.startswith(_WITHOUT_BF16),
-        memory_per_rank=int(GPUS[name] * 2**30),
+        gpu=name,
+        native_bf16=GPUS[name].has_bf16,
+        memory_per_rank=int(GPUS[name].gib * 2**30),
         host_memory_per_rank=None,
     )

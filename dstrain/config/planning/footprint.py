@@ -24,6 +24,7 @@ class Weights:
     file_bytes: int = 0  # memory-mapped during loading
     stored_frozen: int = 0  # frozen weights that a checkpoint must hold, as the hub lacks them
     layers: int = 0  # those that support activation checkpointing
+    active_share: float = 1.0  # the share that a token uses, which is less in a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ class Footprint(Protocol):
     @property
     def weights(self) -> Weights: ...
 
-    def activations(self, precision: str, casts_weights: bool) -> Activations: ...
+    def activations(
+        self, precision: str, casts_weights: bool, casts_frozen: bool
+    ) -> Activations: ...
 
     def load(self, batch: Batch, total_steps: int) -> Load: ...
 
@@ -102,7 +105,7 @@ class RoughFootprint:
     data: DataShape
     why: str | None
 
-    def activations(self, precision: str, casts_weights: bool) -> Activations:
+    def activations(self, precision: str, casts_weights: bool, casts_frozen: bool) -> Activations:
         return Activations.by_rule_of_thumb(self.model, 4 if precision == "fp32" else 2, self.why)
 
     def load(self, batch: Batch, total_steps: int) -> Load:

@@ -43,6 +43,7 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
         ds=None,
         notices=settings.notices,
         tradeoffs=tradeoffs,
+        is_users_module=plan_inputs.is_users_module,
     )
     if settings.ds is None:
         return plan
@@ -172,6 +173,7 @@ def _set_engine_requirements(ds: DSConfig, plan: Plan) -> None:
     ds.rewrite("managed_gradient_accumulation", False, varying)
     ds.rewrite("zero_allow_untested_optimizer", True, "dstrain has checked the optimizer")
     ds.rewrite("zero_force_ds_cpu_optimizer", False, "dstrain picks the optimizer's kernel")
+    ds.rewrite("timers.throughput.enabled", False, "it would wait for the GPU at every pass")
     turn_off("prescale_gradients", "ZeRO scales gradients as it reduces them")
     for key in ("pipeline_read", "pipeline_write"):
         turn_off(f"{ZERO}.offload_optimizer.{key}", "saving swaps in a group at a time")

@@ -93,6 +93,7 @@ class Plan:
     notices: tuple[str, ...]
     sharding: Sharding = field(default_factory=Sharding)
     tradeoffs: Tradeoffs = Tradeoffs()
+    is_users_module: bool = False
     memory: Memory | None = None  # the estimate, once the plan has been sized
     reason: str | None = None  # why this layout, if it was left open
 
@@ -104,6 +105,14 @@ class Plan:
     def casts_weights(self) -> bool:
         """Return whether the model is held in half precision. If not, autocast does the casting."""
         return self.precision != "fp32" and not self.sharding.uses_autocast
+
+    @property
+    def casts_frozen(self) -> bool:
+        """Return whether frozen weights are held in half precision. DDP leaves a user's alone."""
+        is_cast_by_ddp = self.precision != "fp32" and not (
+            self.sharding.stage or self.is_users_module
+        )
+        return self.casts_weights or is_cast_by_ddp
 
     @property
     def evaluation_limit(self) -> int | None:

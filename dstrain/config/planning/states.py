@@ -59,7 +59,7 @@ def _replicated(plan: Plan, weights: Weights, device: str) -> States:
     else:  # torch's other optimizers work on all tensors at once
         update = 0 if options.optim in ("adam", "adamw") else trained
     return States(
-        weights=4 * weights.total,
+        weights=trained + (2 if plan.casts_frozen else 4) * (weights.total - weights.trained),
         optimizer=trained * (moments(options) + bool(options.ema_decay)),
         gradients=0 if has_buckets else trained,
         gradient_store=trained if has_buckets else 0,
@@ -85,9 +85,9 @@ def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, 
     )
     # In this case DeepSpeed uses its BF16_Optimizer.
     if plan.sharding.stage == 1 and summed > width and not is_offloaded:
-        on_device = replace(
-            on_device, gradients=width * trained, gradient_store=summed * trained, update=0
-        )
+        # For the all-reduce, it casts all of the fp32 gradient to bf16 at once.
+        full = width * trained
+        on_device = replace(on_device, gradients=full, gradient_store=summed * trained, update=full)
     if not is_offloaded:
         return on_device, States()
     staging = width * weights.largest_trained  # a transfer buffer on the device and the host

@@ -80,7 +80,9 @@ def _tokens(examples: Sequence[Any], scheduler: MicroBatchScheduler) -> int:
     """Count the tokens that the model gets: with padding, or with shared prefixes counted once."""
     if not scheduler.packed:
         return int(examples[0].padded_size(examples)[0])
-    if scheduler.cost_model.mixer_chunk:
+    if not scheduler.cost_model.shares_prefixes:
         return _cost(examples, scheduler)
-    _, row = lay_out([sequence for example in examples for sequence in example.sequences])
+    _, row = lay_out(
+        [sequence for example in examples for sequence in example.sequences or [example]]
+    )
     return sum(row.lengths) + round(scheduler.cost_model.prefix_share * sum(row.shared_prefixes))

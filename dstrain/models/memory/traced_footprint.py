@@ -16,10 +16,12 @@ from dstrain.core.logs import log_file
 from dstrain.core.tensors import DTYPES
 from dstrain.data.corpus import Corpus
 from dstrain.models import head
+from dstrain.models.flops import active_share
 from dstrain.models.memory.loads import heaviest_load
 from dstrain.models.memory.meta_model import count_weights, trainable_meta_model
 from dstrain.models.memory.tracing import Tracer
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.packed_classifier import classifier_path
 from dstrain.models.paths import ForwardPath
 from dstrain.models.scheduling import scheduler_for
 
@@ -39,14 +41,17 @@ class TracedFootprint:
         file_bytes = 0 if spec.source.from_scratch else width * weights.total
         # A checkpoint refers to the hub for frozen weights, instead of storing them.
         stored_frozen = 0 if spec.source.commit else weights.stored_frozen
-        self.weights = replace(weights, file_bytes=file_bytes, stored_frozen=stored_frozen)
+        active = active_share(self._meta_model)
+        self.weights = replace(
+            weights, file_bytes=file_bytes, stored_frozen=stored_frozen, active_share=active
+        )
         self._path = self._choose_path()
-        self._activations: dict[tuple[str, bool], Activations] = {}
+        self._activations: dict[tuple[str, bool, bool], Activations] = {}
         self._loads: dict[tuple[Batch, int], Load] = {}
 
-    def activations(self, precision: str, casts_weights: bool) -> Activations:
-        if (key := (precision, casts_weights)) not in self._activations:
-            found = self._trace_or_guess(DTYPES[precision], casts_weights)
+    def activations(self, precision: str, casts_weights: bool, casts_frozen: bool) -> Activations:
+        if (key := (precision, casts_weights, casts_frozen)) not in self._activations:
+            found = self._trace_or_guess(DTYPES[precision], casts_weights, casts_frozen)
             self._activations[key] = self._with_chunks(found)
         return self._activations[key]
 
@@ -55,7 +60,7 @@ class TracedFootprint:
             longest = self._corpus.shape.longest
             scheduler = scheduler_for(self._spec, self._meta_model, self._path, batch, longest)
             load = heaviest_load(self._corpus, scheduler, batch, total_steps)
-            if self._path and not self._path.chunked_head:  # Every token gets logits.
+            if self._path and self._path.chunked_head is False:  # Every token gets logits.
                 load = replace(load, targets=load.tokens, first_step=(load.first_step[0],) * 2)
             self._loads[key] = load
         return self._loads[key]
@@ -66,6 +71,12 @@ class TracedFootprint:
 
     def _choose_path(self) -> ForwardPath | None:
         """Return the fastest path that installs. The probe, which needs weights, may reject it."""
+        if self._spec.task.is_classifier and (
+            packed := classifier_path(self._spec, self._meta_model)
+        ):
+            with contextlib.suppress(Exception):
+                packed.install(self._meta_model)
+                return packed
         if not self._spec.task.is_decoder:
             return None
         tuned = replace(ForwardPath.tuned(self._meta_model, self._spec.options), skips_rows=False)
@@ -76,7 +87,9 @@ class TracedFootprint:
         (plain := ForwardPath(False, False, tuned.own_attention)).install(self._meta_model)
         return plain
 
-    def _trace_or_guess(self, dtype: torch.dtype, casts_weights: bool) -> Activations:
+    def _trace_or_guess(
+        self, dtype: torch.dtype, casts_weights: bool, casts_frozen: bool
+    ) -> Activations:
         guess = Activations.by_rule_of_thumb(self._shape, dtype.itemsize, None)
         if self._spec.task.generates:
             vocabulary = self._meta_model.config.get_text_config().vocab_size
@@ -92,7 +105,9 @@ class TracedFootprint:
 
         try:
             sample = self._spec.task.trace_sample(self._corpus, self._path, tokens)
-            return self._tracer.trace(*sample, weight_dtype, autocast)
+            return self._tracer.trace(
+                *sample, weight_dtype, dtype if casts_frozen else weight_dtype, autocast
+            )
         except Unsupported as reason:
             return replace(guess, untraced_because=f"the model cannot be traced: {reason}")
         except Exception:  # A model can fail in any way on fake tensors.

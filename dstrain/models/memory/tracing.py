@@ -48,13 +48,14 @@ class Tracer:
         tokens: int,
         targets: int,
         dtype: torch.dtype,
+        frozen_dtype: torch.dtype,
         autocast: torch.dtype | None,
     ) -> Activations:
         """Measure `loss(model)`, which builds and runs a batch of this many tokens and targets."""
         head = self._model.get_output_embeddings()
         vocabulary = None if head is None else self._model.config.get_text_config().vocab_size
         with _quiet(), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
-            _make_fake(self._model, dtype)
+            _make_fake(self._model, dtype, frozen_dtype)
             held = (*self._model.parameters(), *self._model.buffers())
             memory = _MemoryTracker(held, self._weight_shapes, self._hidden_size, vocabulary)
             with memory, self._track_layers(memory) as growths:
@@ -155,12 +156,12 @@ def _per_token(counts: Counter[str]) -> int:
     return counts["narrow"] + counts["wide"]
 
 
-def _make_fake(model: nn.Module, dtype: torch.dtype) -> None:
+def _make_fake(model: nn.Module, dtype: torch.dtype, frozen_dtype: torch.dtype) -> None:
     """Replace the model's tensors, keeping tied weights tied. Call it under FakeTensorMode."""
-    fakes = {
-        old: nn.Parameter(torch.empty(old.shape, dtype=dtype), old.requires_grad)
-        for old in model.parameters()
-    }
+    fakes = {}
+    for old in model.parameters():
+        own = dtype if old.requires_grad or old.ndim < 2 else frozen_dtype
+        fakes[old] = nn.Parameter(torch.empty(old.shape, dtype=own), old.requires_grad)
     for module in model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, fakes[old])

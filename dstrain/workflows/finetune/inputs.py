@@ -16,8 +16,10 @@ from dstrain.config.planning.settings import Settings
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.process import quiet_transformers
+from dstrain.data.classes import Classes
 from dstrain.data.corpus import Corpus, open_corpus, tokens_in
 from dstrain.data.encoders.base import Encoder
+from dstrain.data.order import Epochs, Joined
 from dstrain.models.memory.meta_model import count_weights
 from dstrain.models.memory.traced_footprint import TracedFootprint
 from dstrain.models.model_spec import ModelSpec
@@ -70,19 +72,37 @@ def settle_options(options: RunConfig, machine: Machine) -> Settings:
 
 def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     """Resolve the last options, which depend on the model and the rows, and tokenise the data."""
-    folder = settings.options.output_dir or default_output_dir(settings.options)
-    source, options = _open_source(settings.options.with_options({"output_dir": folder}))
-    task, settings = task_named(str(options.task)), replace(settings, options=options)
-    settings = settings.with_defaults(dict(task.defaults), f"the default for {task.name}")
-    spec, encoder = _spec_and_encoder(source, settings.options)
-    corpus = open_corpus(encoder)
-    token_ids = tokens_in(corpus) if options.use_peft and task.is_decoder else frozenset()
+    settings, spec, encoder = _open_model_to_train(settings)
+    source, corpus = spec.source, open_corpus(encoder)
+    token_ids = tokens_in(corpus) if spec.options.use_peft and spec.task.is_decoder else frozenset()
     spec = replace(spec, classes=corpus.encoder.classes, token_ids=token_ids)
     if spec.replaces_head and source.adapter:
         raise UserError(
             f"the adapter in {source.name} has other classes than the rows\n"
             "Merge it with `dstrain export --merge`, and start from that model."
         )
+    return Inputs(settings, machine, spec, corpus)
+
+
+def open_without_data(options: RunConfig, machine: Machine) -> Inputs:
+    """Open only the model's config, to plan for examples that all have `max_length` tokens."""
+    if not options.max_length:
+        raise UserError(
+            "a model is given, but no --dataset\n"
+            "Give one, or give --max_length to plan for examples of that length."
+        )
+    of_rows = {*options_in("Data", "Examples")} - {"max_length", "packing", "added_tokens"}
+    if given := sorted(filter(options.is_changed, of_rows)):
+        raise UserError(f"--{given[0]} needs a --dataset\nGive one, or leave the option out.")
+    check_fit_train(options)
+    settings, spec, encoder = _open_model_to_train(
+        read_settings(options, machine), only_config=True
+    )
+    encoder = replace(encoder, options=encoder.options.model_copy(update={"streaming": True}))
+    if not spec.task.generates:
+        spec = replace(spec, classes=encoder.classes or spec.source.classes or Classes(("0", "1")))
+    shape = DataShape(0, encoder.longest_possible)
+    corpus = Corpus(Epochs(Joined([]), (), None), shape, "", {}, "", 0, encoder)
     return Inputs(settings, machine, spec, corpus)
 
 
@@ -124,9 +144,21 @@ def plan_to_score(spec: ModelSpec, longest: int, ranks: Ranks) -> Plan:
     return replace(plan, batch=replace(plan.batch, micro_size=size))
 
 
-def _open_source(options: RunConfig) -> tuple[ModelSource, RunConfig]:
+def _open_model_to_train(
+    settings: Settings, only_config: bool = False
+) -> tuple[Settings, ModelSpec, Encoder]:
+    folder = settings.options.output_dir or default_output_dir(settings.options)
+    source, options = _open_source(
+        settings.options.with_options({"output_dir": folder}), only_config
+    )
+    task, settings = task_named(str(options.task)), replace(settings, options=options)
+    settings = settings.with_defaults(dict(task.defaults), f"the default for {task.name}")
+    return settings, *_spec_and_encoder(source, settings.options)
+
+
+def _open_source(options: RunConfig, only_config: bool = False) -> tuple[ModelSource, RunConfig]:
     quiet_transformers()
-    source = ModelSource.open(options)
+    source = ModelSource.open(options, only_config)
     options = options.with_options({"task": options.task or infer_task(options, source)})
     check_options_fit(options)
     return source, options

@@ -264,3 +264,29 @@ def test_a_gpu_by_name():
     assert not with_gpu(Machine(), "t4").native_bf16
     with pytest.raises(UserError, match="choose from A100-40GB, A100-80GB"):
         with_gpu(Machine(), "A100")
+
+
+def test_zero1_in_bf16_holds_a_cast_copy_of_the_whole_gradient():
+    chosen = plan(ds_config="zero1", per_device_train_batch_size=1)
+    assert chosen.memory.device.phases["update"]["gradients"] == (4 + 2 + 2) * SEVEN_B.trained
+    assert not chosen.memory.fits()
+
+
+def test_nvlink_makes_smaller_micro_batches_better_than_activation_checkpointing():
+    chosen = plan(ds_config="auto", global_batch_size=128)
+    assert chosen.tradeoffs.checkpointed_layers == 0 and chosen.memory.fits(0.1)
+
+
+def test_ddp_holds_a_frozen_base_in_the_compute_precision():
+    weights = replace(SEVEN_B, trained=40_000_000)
+    held = plan(weights=weights).memory.device.phases["update"]["weights"]
+    assert held == 2 * weights.total + 2 * weights.trained
+
+
+def test_host_memory_is_given_for_each_machine():
+    machine = replace(EIGHT_H100S, world_size=16, nodes=2, host_memory_per_rank=4 * GIB)
+    asked = plan_inputs(machine, ds_config="zero3_offload", gradient_checkpointing=True)
+    memory = (chosen := choose(asked)).memory
+    assert memory.as_json()["host_per_machine"]["peak_bytes"] == 8 * memory.host.peak
+    assert "of 32.0 GiB of host memory a machine" in str(memory)
+    assert re.search("each machine needs .* host memory is 32.0 GiB", str(refusal(chosen, asked)))

@@ -77,6 +77,7 @@ def test_every_auto_is_filled_from_the_options():
         "managed_gradient_accumulation": False,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+        "timers.throughput.enabled": False,
     }
     assert resolved.ds.origins["optimizer.params.lr"] == "--learning_rate"
     assert {path for path, value in leaves(EVERYTHING_AUTO) if value == "auto"} - set(

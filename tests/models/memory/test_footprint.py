@@ -48,7 +48,7 @@ def saved_for_backward(model, loss):
 def test_three_traced_layers_stand_for_twelve_real_ones(tmp_path):
     config = tiny.llama_config(num_hidden_layers=12)
     inputs, found = opened(tmp_path, [{"text": " ".join(["w1"] * (LENGTH - 4))}], config)
-    traced = found.activations("fp32", casts_weights=False)
+    traced = found.activations("fp32", casts_weights=False, casts_frozen=False)
     assert traced.untraced_because is None
 
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -65,7 +65,8 @@ def test_three_traced_layers_stand_for_twelve_real_ones(tmp_path):
 def test_half_precision_and_lora(tmp_path):
     _, found = opened(tmp_path, tiny.pairs(5), use_peft=True, lora_r=2)
     full, cast, mixed = (
-        found.activations(*mode) for mode in (("fp32", False), ("bf16", True), ("bf16", False))
+        found.activations(*mode)
+        for mode in (("fp32", False, False), ("bf16", True, True), ("bf16", False, False))
     )
     assert cast.layers < 0.7 * full.layers
     assert mixed.weight_copies > cast.weight_copies == 0
@@ -82,14 +83,18 @@ def test_half_precision_and_lora(tmp_path):
     ids=["dpo", "classification", "seq2seq"],
 )
 def test_every_task_is_traced(tmp_path, rows, config, auto):
-    traced = opened(tmp_path, rows, config, auto)[1].activations("fp32", casts_weights=False)
+    traced = opened(tmp_path, rows, config, auto)[1].activations(
+        "fp32", casts_weights=False, casts_frozen=False
+    )
     assert traced.untraced_because is None
     assert traced.layers > traced.one_layer > traced.layer_inputs / 4 > 0
 
 
 def test_a_model_that_cannot_be_traced_gets_a_rough_estimate(tmp_path, monkeypatch):
     monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 10)
-    traced = opened(tmp_path, tiny.pairs(5))[1].activations("fp32", casts_weights=False)
+    traced = opened(tmp_path, tiny.pairs(5))[1].activations(
+        "fp32", casts_weights=False, casts_frozen=False
+    )
     assert traced.untraced_because == "the model cannot be traced: it takes too many operations"
     assert traced.layers > 0 and traced.logit_bytes(1) == 3 * 4 * 101
 
@@ -99,7 +104,7 @@ def test_attentions_dropout_keeps_no_scores_on_a_gpu(tmp_path):
         config = tiny.llama_config(attention_dropout=dropout)
         inputs, _ = opened(tmp_path, tiny.pairs(5), config)
         found = traced_footprint.TracedFootprint(inputs.spec, inputs.corpus, device)
-        return found.activations("fp32", casts_weights=False).layers
+        return found.activations("fp32", casts_weights=False, casts_frozen=False).layers
 
     assert kept("cuda", 0.1) == kept("cuda", 0.0) < kept("cpu", 0.1)
 

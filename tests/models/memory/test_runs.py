@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks import architectures
 from dstrain import UserError
 from dstrain.cli import main
 from dstrain.models.tasks.causal_lm import CausalLM
@@ -61,6 +62,14 @@ def test_what_cannot_fit_is_refused_before_the_weights_are_read(train, job, tmp_
     with pytest.raises(UserError, match=r"needs about \d+ MiB, and --memory_limit allows 64 MiB"):
         train(DDP2, options, memory_limit="64MiB")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_refusal_that_rests_on_the_estimate_can_be_overruled(train, job):
+    with pytest.raises(UserError, match="--ignore_memory_estimate starts the run anyway"):
+        train(DDP1, job, memory_limit="64MiB")
+    run = train(DDP1, job, memory_limit="64MiB", ignore_memory_estimate=True)
+    assert "by the estimate, this run does not fit in memory" in train.output
+    assert len(metrics(run.output_dir)) == 5
 
 
 @contextlib.contextmanager
@@ -122,4 +131,45 @@ def test_a_plan_for_seventy_billion_weights_on_named_gpus(job, tmp_path, capsys)
 )
 def test_a_machine_that_makes_no_sense(job, capsys, own, message):
     assert main(["plan", *flags(job | own)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_lora_on_llama_8b_is_planned_for_a_24_gb_card_from_its_config_alone(tmp_path, capsys):
+    architectures.llama_8b().save_pretrained(tmp_path)
+    options = {"model_name_or_path": tmp_path / "config.json", "use_peft": True, "gpu": "RTX4090"}
+    options |= {"max_length": 512, "max_steps": 100}
+    plan = planned(capsys, options)
+    assert plan["backend"] == "ddp" and plan["memory"]["fits"] and plan["planned_length"] == 512
+    # The products need 4 FLOPs for each weight and token, and the card gives 165 TFLOP/s at most.
+    least = 4 * 8e9 * 32 * 512 / 165e12
+    assert least < plan["estimated_seconds"]["step"] < 5 * least
+    assert plan["estimated_seconds"]["run"] == pytest.approx(
+        100 * plan["estimated_seconds"]["step"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "length"),
+    [
+        (tiny.llama_config, {"added_tokens": "<a>,<b>"}, 64),
+        (tiny.llama_config, {"task": "dpo"}, 128),
+        (tiny.bert_config, {}, 64),
+        (tiny.t5_config, {}, 128),
+    ],
+)
+def test_every_task_is_planned_without_data(tmp_path, capsys, config, options, length):
+    config().save_pretrained(tmp_path)
+    options = options | {"model_name_or_path": tmp_path, "max_length": 64, "gpu": "A100-40GB"}
+    plan = planned(capsys, options)
+    assert plan["planned_length"] == length and plan["total_steps"] is None
+    assert main(["plan", *flags(options)]) == 0
+    assert re.search(r"Time +roughly [\d.e-]+ s a step \(an estimate", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "or give --max_length"), ({"max_length": 8, "max_samples": 5}, "needs a --dataset")],
+)
+def test_a_plan_without_data_needs_a_length_and_no_data_option(model, capsys, options, message):
+    assert main(["plan", *flags(options | {"model_name_or_path": model})]) == 2
     assert message in capsys.readouterr().err
