@@ -1,4 +1,4 @@
-"""In the DDP engine every rank holds the full model in fp32, and autocast lowers precision."""
+"""In the DDP engine every rank holds the full model, and autocast lowers its fp32 weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -35,9 +35,23 @@ class DDPBackend:
     def optimizer_kernel(self) -> str:
         return describe_torch_optimizer(self.plan.options)
 
-    def load(self, load_model: Callable[[torch.dtype], T]) -> T:
+    def load(self, load_model: Callable[[torch.dtype], T], trains_base: bool) -> T:
+        """Load a model in the compute precision, unless its own weights are to be trained."""
         with self.ranks.sync_errors():
-            return load_model(torch.float32)
+            return load_model(torch.float32 if trains_base else DTYPES[self.plan.precision])
+
+    def set_dtypes(self, model: nn.Module) -> None:
+        """Hold the trained weights in fp32, and the frozen ones in the compute precision."""
+        if self.plan.precision == "fp32":
+            return
+        is_loaded_in_fp32 = all(one.dtype.itemsize != 2 for one in model.parameters())
+        for module in model.modules():
+            for parameter in filter(Tensor.is_floating_point, module.parameters(recurse=False)):
+                # On a CPU these norms refuse an fp32 input, unless their weights are in fp32 too.
+                if parameter.requires_grad or isinstance(module, nn.LayerNorm | nn.GroupNorm):
+                    parameter.data = parameter.data.float()
+                elif is_loaded_in_fp32 and parameter.ndim > 1:
+                    parameter.data = parameter.data.to(DTYPES[self.plan.precision])
 
     def gather(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
         return nullcontext()

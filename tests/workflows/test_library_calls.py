@@ -1,6 +1,7 @@
 """dstrain as a library: run files, callbacks, and a process that is left as it was found."""
 
 import csv
+import gc
 import logging
 import os
 import random
@@ -44,6 +45,7 @@ def process_state():
         "python's generator": random.getstate(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "threads": torch.get_num_threads(),
+        "garbage collection": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 0),
         "csv": csv.field_size_limit(),
         "environment": dict(os.environ),
         "warnings": (list(warnings.filters), warnings.showwarning),
@@ -222,3 +224,31 @@ def test_there_is_one_copy_of_the_resolved_options(job):
     holders = (inputs.spec, inputs.corpus.encoder, plan_for(inputs.plan_inputs(Start())))
     assert all(holder.options is inputs.options for holder in holders)
     assert inputs.options.task and inputs.options.output_dir
+
+
+def steps_with_a_full_collection(options):
+    steps = []
+
+    class Litter(dstrain.Callback):
+        def on_start(self, progress):
+            gc.callbacks.append(partial(self.note, progress))
+
+        def note(self, progress, phase, details):
+            if phase == "start" and details["generation"] == 2:
+                steps.append(progress.step)
+
+        def on_step_start(self, progress):
+            self.kept = [
+                [] for _ in range(20_000)
+            ]  # Python would start full collections for these.
+
+        def on_end(self, progress):
+            gc.callbacks.pop()
+
+    modules.trainer(options, callbacks=[Litter()]).train()
+    return steps
+
+
+def test_every_rank_collects_garbage_at_the_same_steps(pools, tmp_path):
+    options = modules.OPTIONS | {"max_steps": 110, "logging_steps": 50, "output_dir": tmp_path}
+    assert pools[2].call(steps_with_a_full_collection, options) == [[50, 100]] * 2

@@ -64,7 +64,7 @@ class DeepSpeedBackend:
     def optimizer_kernel(self) -> str:
         return self._kernel.description
 
-    def load(self, load_model: Callable[[torch.dtype], T]) -> T:
+    def load(self, load_model: Callable[[torch.dtype], T], trains_base: bool = True) -> T:
         is_cast = any(self._ds.get(f"{name}.enabled") for name in ("bf16", "fp16"))
         dtype = DTYPES[self._plan.precision] if is_cast else torch.float32
         if not self._plan.sharding.shards_weights:
@@ -77,6 +77,9 @@ class DeepSpeedBackend:
             return load_model(dtype)
         finally:
             hf_deepspeed.unset_hf_deepspeed_config()
+
+    def set_dtypes(self, model: nn.Module) -> None:
+        """Do nothing: DeepSpeed holds every weight in one dtype, and keeps fp32 master copies."""
 
     def gather(self, parameter: nn.Parameter) -> contextlib.AbstractContextManager[Any]:
         from dstrain.engines.zero.engine import gather
@@ -91,11 +94,14 @@ class DeepSpeedBackend:
         return ShardedInference(model, self._plan)
 
     def build(self, build_model: Callable[[], T]) -> T:
-        from dstrain.engines.zero.building import build_sharded
+        from dstrain.engines.zero.building import build_sharded, move_buffers
 
         if not self._plan.sharding.shards_weights:
             return build_model()
-        return self.load(lambda _: cast(T, build_sharded(build_model, self._ds.tree)))
+        model = self.load(lambda _: cast(T, build_sharded(build_model, self._ds.tree)))
+        if isinstance(model, nn.Module):  # DeepSpeed does not move a model that is already sharded.
+            move_buffers(model, self._ranks.device)
+        return model
 
     def place(self, model: nn.Module) -> nn.Module:
         return model  # DeepSpeed moves it to the device.
@@ -113,7 +119,9 @@ class DeepSpeedBackend:
 def _using_deepspeed(ranks: Ranks) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         device = os.environ.get("DS_ACCELERATOR", ranks.device.type)
-        override(os.environ, undo, DS_ACCELERATOR=device, LOCAL_RANK=str(ranks.local.local_rank))
+        # DeepSpeed takes LOCAL_RANK for the index of its GPU.
+        index = ranks.local.local_rank if ranks.device.index is None else ranks.device.index
+        override(os.environ, undo, DS_ACCELERATOR=device, LOCAL_RANK=str(index))
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 from deepspeed.utils import logger

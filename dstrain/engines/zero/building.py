@@ -17,13 +17,24 @@ _INITIALISERS = {
 
 
 def build_sharded(build: Callable[[], Any], config: dict[str, Any]) -> Any:
+    """Build on the CPU, as every other layout does; DeepSpeed moves each finished layer."""
+    sharding = deepspeed.zero.Init(
+        config_dict_or_path=copy.deepcopy(config),
+        tensor_overrides=[deepspeed.zero.DeepSpeedTensorOverride.dtype],
+    )
     try:
-        with deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(config)), _GatherToInitialise():
+        with sharding, _GatherToInitialise():
             return build()
     except ValueError as error:
         if "dimensions" not in str(error):  # what torch.nn.init says of a sharded matrix
             raise
         raise _already_sharded() from error
+
+
+def move_buffers(model: torch.nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, buffer.to(device))
 
 
 class _GatherToInitialise(TorchFunctionMode):

@@ -89,6 +89,10 @@ class ZeroEngine(BaseEngine):
         # DeepSpeed averages gradients over the ranks, but these shares of the loss must be summed.
         self._engine.backward(loss * self.ranks.mesh.data.size, scale_wrt_gas=False)
 
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
+        internals.finish_writes()
+
     def close(self) -> None:
         super().close()
         if self._held:

@@ -16,9 +16,11 @@ def reduce_scatter(
     own, others = _parts(full, group)
     received = {peer: torch.empty_like(part) for peer, part in others.items()}
     _Exchange(others, received, group).wait()
-    total = output.view(-1).copy_(own)
+    # The sum goes into `full` too. On a GPU, `output` is a view of it, and DeepSpeed copies both
+    # back from the host, `full` last.
     for part in received.values():
-        total += part
+        own += part
+    output.view(-1).copy_(own)
     return None
 
 

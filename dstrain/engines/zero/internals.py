@@ -91,6 +91,7 @@ class PartitionedShards(_Shards):
             elif is_swapped:
                 zero._release_swap_buffers(index)
         if for_writing:
+            finish_writes()
             zero.checkpoint_event_epilogue()
 
     def _piece(self, parameter: Any) -> Piece:
@@ -98,6 +99,11 @@ class PartitionedShards(_Shards):
         start = min(size * dist.get_rank(), parameter.ds_numel)
         length = min(size, parameter.ds_numel - start)
         return Piece(self._names[parameter], tuple(parameter.ds_shape), start, length, offset)
+
+
+def finish_writes() -> None:
+    """Wait for writes to the weights, which ZeRO-3's all-gather stream would not wait for."""
+    deepspeed.get_accelerator().synchronize()
 
 
 @contextmanager
@@ -155,7 +161,7 @@ def join_process_group(undo: ExitStack, on_shutdown: ExitStack) -> None:
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         on_shutdown.callback(setattr, comm, "cdb", None)
         on_shutdown.callback(deepspeed.utils.groups._release_process_group_references)
-    if dist.get_backend() == "gloo":
+    if dist.get_backend() == "gloo":  # DeepSpeed hands these host copies of a GPU's tensors.
         override(vars(comm.cdb), undo, reduce_scatter_function=gloo.reduce_scatter)
         override(vars(comm.cdb), undo, all_gather_function=gloo.all_gather)
 

@@ -134,7 +134,9 @@ def build_workload(
     references = TrainingReferences(job, inputs, tests.values())
     references.score_with_ref_model(backend)  # First, so that two models never share the memory.
 
-    model, conversion = backend.load(ModelLoader(spec, backend.gather))
+    has_adapter = bool(options.use_peft or spec.source.adapter)
+    model, conversion = backend.load(ModelLoader(spec, backend.gather), trains_base=not has_adapter)
+    backend.set_dtypes(model)
     engine = build_engine(backend, model, plan, backend.make_optimizer(backend.place(model)))
     if weights:
         engine.load_state(weights)

@@ -17,7 +17,7 @@ from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import say
 from dstrain.core.protocols import MODEL, Inference, Progress, Schedule, TrainModule
 from dstrain.core.run_files import EPOCHS
-from dstrain.core.seeding import seed_everything
+from dstrain.core.seeding import DrawingOnTheCPU, seed_everything
 from dstrain.core.tensors import full_shape
 from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.schedules import make_schedule
@@ -49,7 +49,8 @@ def build_model(recipe: Recipe, plan: Plan, ranks: Ranks) -> nn.Module:
         if not isinstance(model, nn.Module):
             backend = build_backend(plan, ranks)
             torch.manual_seed(plan.options.seed + len(models))
-            model = backend.build(model)
+            with DrawingOnTheCPU() if ranks.device.type == "cuda" else contextlib.nullcontext():
+                model = backend.build(model)
         if not isinstance(model, nn.Module):
             raise UserError(f"the function for {name} does not return a module\nFix it.")
         is_sharded = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
@@ -124,7 +125,8 @@ class PreparedModules:
                 dist.broadcast(buffer, src=0)
         for metric in self._recipe.metrics.values():
             getattr(metric, "reset", lambda: None)()
-        seed_everything(self._plan.options.seed, "evaluation", self._ranks.mesh.data.rank)
+        rank, device = self._ranks.mesh.data.rank, self._ranks.device
+        seed_everything(self._plan.options.seed, "evaluation", rank, device=device)
         with contextlib.ExitStack() as stack:
             for module in self._model.modules():  # The user may keep some out of training mode.
                 stack.callback(setattr, module, "training", module.training)

@@ -61,10 +61,15 @@ class Recipe:
         own = self.loader_options
         with ranks.sync_errors():
             common.update(own.get(default_name, {}))
-            return [
+            splits = [
                 Split.of(name, one, {**common, **own.get(name, {})}, is_training)
                 for name, one in named.items()
             ]
+            # A worker has a copy of the data set, which a callback's changes would not reach.
+            is_open = not (options.is_given("dataloader_num_workers") or self.callbacks)
+            if is_training and is_open and ranks.device.type == "cuda":
+                return [split.with_worker(options.seed) for split in splits]
+            return splits
 
     def check_names(self, splits: Sequence[Split]) -> None:
         names = ["train", "eval", "predict", *(split.name for split in splits)]

@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+import multiprocessing
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import data as torch_data
+from torch.utils._pytree import tree_leaves
 
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
@@ -87,6 +90,16 @@ class Split:
         notice(f"{self.name} has no length, so it is read once to count it; max_steps spares that")
         return replace(self, counted=sum(map(len, self.steps(0, 0, 1024))))
 
+    def with_worker(self, seed: int) -> "Split":
+        """Load in a forked process while the GPU computes, if that helps and can work."""
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        if self.loader_options or not (self.is_indexed and can_fork) or _is_fixed(self.data):
+            return self
+        if self.batch_sampler or not _is_on_cpu(self.fetch([0], seed, epoch=0)):
+            return self  # A forked process cannot use CUDA.
+        options = {"num_workers": 1, "pin_memory": True, "multiprocessing_context": "fork"}
+        return replace(self, loader_options=options)
+
     def steps(self, seed: int, epoch: int, size: int, skip: int = 0) -> Iterator[list[Any]]:
         """Yield each step's keys after `skip` examples: indices, or an iterable's examples."""
         if self.is_indexed and not self.batch_sampler:
@@ -140,6 +153,12 @@ def _prepare_for(epoch: int, seed: int, data: Any, batch_sampler: Any) -> None:
             set_epoch(epoch)
     if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
         generator.manual_seed(seed + epoch)
+
+
+def _is_on_cpu(batch: Any) -> bool:
+    """Return whether a batch has only CPU tensors and plain values. Other objects may hide more."""
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return all(getattr(one, "is_cpu", isinstance(one, str | int | float)) for one in leaves)
 
 
 def _is_fixed(data: Any) -> bool:

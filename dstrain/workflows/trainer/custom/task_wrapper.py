@@ -79,7 +79,7 @@ class TaskWrapper(Task):
             total, count = value if isinstance(value, tuple) else (value, batch.size)
             total = _scalar(total, f"the metric {name}").double()
             total = total if isinstance(value, tuple) else total * count
-            return torch.stack([total, torch.as_tensor(count).to(total)]).to(batch.device)
+            return torch.stack([_on(batch.device, part) for part in (total, count)])
 
     @contextlib.contextmanager
     def _training_only(self, model: nn.Module) -> Iterator[None]:
@@ -126,6 +126,13 @@ def _scalar(value: Any, what: str, needs_gradient: bool = False) -> Tensor:
             f"{what} does not depend on any trained weight\nLook for detach() or item() in it."
         )
     return tensor.reshape(())
+
+
+def _on(device: torch.device, number: Any) -> Tensor:
+    """Return a number as an fp64 scalar on the device. A copy from the host would wait for it."""
+    if isinstance(number, Tensor) and (number.device == device or not number.is_cpu):
+        return number.to(device, torch.float64)
+    return torch.full((), float(number), dtype=torch.float64, device=device)
 
 
 def _is_stateful(metric: Any) -> bool:
