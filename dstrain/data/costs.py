@@ -55,6 +55,7 @@ class CostModel:
     prefix_share: float = 1.0  # a shared token's size, as each example keeps its key and value
     # Recurrent (mixer) layers run each example from its start, in chunks of this many tokens.
     mixer_chunk: int | None = None
+    is_causal: bool = True
 
     @classmethod
     def of(cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None) -> "CostModel":
@@ -65,12 +66,16 @@ class CostModel:
         target = vocabulary / (_MATRICES * width * shape.num_layers)
         return cls(width, target, 2 * share / _VECTORS_KEPT, mixer_chunk)
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.is_causal and not self.mixer_chunk
+
     def costs(self, examples: Sequence[Item], longest: int = sys.maxsize) -> Costs:
-        """Return the examples' costs. A prompt that all share counts once, except with mixers."""
+        """Return the examples' costs. A prompt that all share counts once, where it can."""
         lengths = np.array(list(map(len, examples)), np.int64)
         targets = np.array([one.num_targets for one in examples], np.int64)
         prompts = (lengths - targets).tolist()
-        order, prefixes = ([], []) if self.mixer_chunk else _shared_prefixes(examples, prompts)
+        order, prefixes = _shared_prefixes(examples, prompts) if self.shares_prefixes else ([], [])
         shared = min(prefixes, default=0)
         head = np.round(self.target * targets).astype(np.int64)
         times = (self._time(lengths) - self._time(shared) + head).tolist()

@@ -1,7 +1,8 @@
 """Attention over packed documents, without ever building a [tokens, tokens] mask."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from dstrain.core.errors import Unsupported
+from dstrain.core.tensors import take_rows
 from dstrain.models.layers import decoder_layers
 from dstrain.models.packed_sequences import Block, LocalRule, PackedSequences
 from dstrain.models.scores import soft_capped_attention, with_sink_key
@@ -48,8 +50,8 @@ def _describe_mask(
     return LocalRule(local_size, mask_function) if local_size else None
 
 
-def _attend_within_documents(
-    module: torch.nn.Module,
+def attend_within_documents(
+    module: torch.nn.Module | None,
     query: Tensor,  # [1, heads, tokens, head_dim]
     key: Tensor,  # [1, kv_heads, tokens, head_dim]
     value: Tensor,  # [1, kv_heads, tokens, value_dim]
@@ -76,10 +78,13 @@ def _attend_within_documents(
     window = attention_mask.window if attention_mask else None
     if flash and not (dropout or softcap) and s_aux is None:
         # Flash attention supports sliding windows, but not chunked attention.
-        is_sliding = window in (None, arguments.get("sliding_window"))
+        is_sliding = window in (None, arguments.get("sliding_window")) or not documents.is_causal
         if is_sliding and key.shape[3] == value.shape[3] <= _FLASH_MAX_HEAD_DIM:
+            documents.kernels.add("flash")
+            documents.flash_heads.add((query.shape[1], key.shape[1], key.shape[3]))
             return _flash_varlen(states, documents, window, scaling)[None], None
 
+    documents.kernels.add("block")
     scale = key.shape[3] ** -0.5 if scaling is None else scaling
     kernel = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     if softcap:
@@ -101,14 +106,23 @@ def _flash_varlen(
     query, key, value = states  # [tokens, heads or kv_heads, head_dim]
     spans = documents.spans(query.device)
     if spans.key_rows is not None:  # Flash aligns a document's last query with its last key.
-        key, value = key.index_select(0, spans.key_rows), value.index_select(0, spans.key_rows)
+        key, value = take_rows(key, spans.key_rows), take_rows(value, spans.key_rows)
     bounds = spans.query_bounds, spans.key_bounds, spans.most_queries, spans.most_keys
-    sides = (window - 1 if window else -1, 0)
-    output = varlen_attn(
-        query, key, value, *bounds, scale=scale, window_size=sides, enable_gqa=True
-    )
+    # transformers counts a causal window with the query, and a bidirectional one to each side.
+    sides = (window - 1 if window else -1, 0) if documents.is_causal else (window or -1,) * 2
+    options: dict[str, Any] = {"scale": scale, "window_size": sides}
+    if _takes_grouped_heads(varlen_attn):
+        options["enable_gqa"] = True
+    elif (repeats := query.shape[1] // key.shape[1]) > 1:
+        key, value = (one.repeat_interleave(repeats, dim=1) for one in (key, value))
+    output = varlen_attn(query, key, value, *bounds, **options)
     assert isinstance(output, Tensor)
     return output
+
+
+@cache
+def _takes_grouped_heads(varlen_attn: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.11's does not.
 
 
 def _in_blocks(
@@ -123,7 +137,7 @@ def _in_blocks(
     key_rows, blocks = documents.blocks(rule, repeats, query, has_sink)
     queries = query.split([block.queries for block in blocks])  # each [queries, heads, head_dim]
     keys, values = (  # each [1, kv_heads, keys, head_dim]
-        one.index_select(0, key_rows).transpose(0, 1)[None].split([b.keys for b in blocks], dim=2)
+        take_rows(one, key_rows).transpose(0, 1)[None].split([b.keys for b in blocks], dim=2)
         for one in keys_and_values
     )
     return torch.cat(list(map(partial(_attend, kernel), blocks, queries, keys, values)))
@@ -163,6 +177,6 @@ def suits_flash_attention(model: torch.nn.Module) -> bool:
 
 
 for _name in (BLOCK_ATTENTION, FLASH_ATTENTION):
-    _attention = partial(_attend_within_documents, flash=_name == FLASH_ATTENTION)
+    _attention = partial(attend_within_documents, flash=_name == FLASH_ATTENTION)
     transformers.AttentionInterface.register(_name, _attention)
     transformers.AttentionMaskInterface.register(_name, _describe_mask)

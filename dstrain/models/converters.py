@@ -20,7 +20,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice
-from dstrain.core.tensors import LEAF_MODULE
+from dstrain.core.tensors import LEAF_MODULE, autocast_dtype
 from dstrain.models.dropout import disable_dropout
 from dstrain.models.fresh import Gather
 from dstrain.models.mixers import mixers_of
@@ -110,6 +110,26 @@ def keep_ranks_in_step(model: Any, _: Conversion) -> Any:
     return model
 
 
+def autocast_experts(model: Any, _: Conversion) -> Any:
+    """Make fused experts obey autocast, which has no rule for torch's grouped matrix product."""
+    for module in model.modules():
+        if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
+            module.register_forward_pre_hook(_shadow_with_casts, with_kwargs=True)
+            module.register_forward_hook(_drop_casts, always_call=True)
+    return model
+
+
+def _shadow_with_casts(experts: nn.Module, arguments: Any, keywords: Any) -> None:
+    if dtype := autocast_dtype(next(iter((*arguments, *keywords.values())))):
+        named = experts.named_parameters(recurse=False)
+        vars(experts).update({name: weight.to(dtype) for name, weight in named if weight.ndim == 3})
+
+
+def _drop_casts(experts: nn.Module, *_: Any) -> None:
+    for name, _weight in experts.named_parameters(recurse=False):
+        vars(experts).pop(name, None)
+
+
 def turn_off_dropout(model: Any, conversion: Conversion) -> Any:
     if conversion.spec.options.disable_dropout:
         disable_dropout(model)
@@ -145,6 +165,7 @@ CONVERTERS: list[Callable[[Any, Conversion], Any]] = [
     record_assets,
     freeze_all_but_text,
     keep_ranks_in_step,
+    autocast_experts,
     turn_off_dropout,
     add_lora,
     freeze_as_asked,

@@ -73,10 +73,22 @@ class Seq2SeqFlops:
         return source * self._per_source + target * self._per_target + pairs * self._per_pair
 
 
-def _token_flops(block: nn.Module, config: Any, pattern: str = "") -> float:
+def active_share(model: Any) -> float:
+    """Return the share of a model's weights that one token uses."""
+    sizes = {name: full_shape(weight).numel() for name, weight in model.named_parameters()}
+    in_experts = sum(size for name, size in sizes.items() if _IN_EXPERTS.search(name))
+    idle = in_experts and in_experts * (1 - _share_of_experts(model.config.get_text_config()))
+    return 1 - idle / sum(sizes.values())
+
+
+def _share_of_experts(config: Any) -> float:
     experts = next(filter(None, (getattr(config, name, 0) for name in _EXPERT_COUNTS)), 1)
     picked = next(filter(None, (getattr(config, name, 0) for name in _EXPERTS_PICKED)), experts)
-    share = min(1.0, picked / experts)
+    return min(1.0, picked / experts)
+
+
+def _token_flops(block: nn.Module, config: Any, pattern: str = "") -> float:
+    share = _share_of_experts(config)
     return sum(
         _matmul_flops(one.parameters(recurse=False)) * (share if _IN_EXPERTS.search(name) else 1)
         for name, one in block.named_modules()

@@ -19,6 +19,8 @@ from transformers.activations import ACT2FN
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama as llama
 
+from dstrain.core.tensors import autocast_dtype
+from dstrain.models.fused_lora import fuse_lora, is_plain_lora
 from dstrain.models.kernels import FUSED, Activation, Kernels
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -36,10 +38,11 @@ def fuse(model: nn.Module, kernels: Kernels | None) -> None:
             vars(module).pop("forward", None)
             if kernels:
                 module.forward = partial(forward, module, kernels)
+    fuse_lora(model, is_on=bool(kernels))
 
 
 def can_fuse(model: nn.Module) -> bool:
-    return any(map(_fused_forward, model.modules()))
+    return any(_fused_forward(module) or is_plain_lora(module) for module in model.modules())
 
 
 def _fused_forward(module: nn.Module) -> Callable[..., Any] | None:
@@ -75,11 +78,16 @@ def _rotates_halves(rotate: Any) -> bool:
 
 
 def _llamas_norm(norm: Any, kernels: Kernels, hidden_states: Tensor) -> Tensor:
-    return kernels.norm(hidden_states, norm.weight, norm.variance_epsilon, 0.0)
+    return _for_products(kernels.norm(hidden_states, norm.weight, norm.variance_epsilon, 0.0))
 
 
 def _gemmas_norm(norm: Any, kernels: Kernels, x: Tensor) -> Tensor:
-    return kernels.norm(x, norm.weight, norm.eps, 1.0)
+    return _for_products(kernels.norm(x, norm.weight, norm.eps, 1.0))
+
+
+def _for_products(states: Tensor) -> Tensor:
+    """Cast a norm's output once, where autocast would cast and keep it for each projection."""
+    return states.to(autocast_dtype(states) or states.dtype)
 
 
 def _gated(block: Any, kernels: Kernels, x: Tensor) -> Any:
@@ -91,7 +99,7 @@ def _attention(layer: nn.Module, kernels: Kernels, *arguments: Any, **keywords: 
     return _with_rotary(type(layer).forward, kernels)(layer, *arguments, **keywords)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)
 def _with_rotary(forward: Any, kernels: Kernels) -> Callable[..., Any]:
     """Copy `forward` with new globals, since patching its module would affect every model."""
     own = inspect.unwrap(forward)
@@ -100,7 +108,8 @@ def _with_rotary(forward: Any, kernels: Kernels) -> Callable[..., Any]:
         if len(arguments) == 4 and not keywords:
             query, key, cos, sin = arguments  # cos: [batch, tokens, head_dim]
             if cos.shape[1:] == query.shape[2:]:  # Otherwise the layout differs or RoPE is partial.
-                return kernels.rotate(query, key, cos, sin)
+                # Under autocast the angles are in fp32, and would promote the states to it.
+                return kernels.rotate(query, key, cos.to(query.dtype), sin.to(query.dtype))
         return own.__globals__[_ROTARY](*arguments, **keywords)
 
     names = own.__globals__ | {_ROTARY: rotate}

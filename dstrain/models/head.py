@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.core.errors import Unsupported
+from dstrain.core.tensors import autocast_dtype
 
 # A chunk has this many logits: 100 MB of fp32 on a CPU, and more on a GPU to keep it busy.
 CHUNK_ELEMENTS = {"cpu": 3 * 2**23, "cuda": 2**27}
@@ -70,12 +72,10 @@ def _logits_or_losses(
 ) -> Any:
     if targets is None:
         return nn.Linear.forward(head, hidden)
-    device = hidden.device.type
-    is_autocast = torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if is_autocast else head.weight.dtype
+    dtype = autocast_dtype(hidden) or head.weight.dtype
     row_ids, row_weight = rows or (None, None)
     inputs = (hidden.to(dtype), head.weight, head.bias, row_weight, row_ids)
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(hidden.device.type, enabled=False):
         if torch.is_grad_enabled():
             return (_SummedLoss if summed else _TokenLosses).apply(*inputs, targets, rule)
         losses, hits, _ = _sweep(inputs, targets, rule, wanted=(False,) * len(inputs))
@@ -147,68 +147,70 @@ def _sweep(
             logits[:, row_ids] = states @ row_weight.to(hidden.dtype).T
         if bias is not None:
             logits += bias
-        hits += _count_hits(logits, targets[chunk])
-        losses[chunk], grad = _cross_entropy(logits.float(), targets[chunk], rule, any(wanted))
-        if grad is None:
-            continue
-        if token_weights is not None:
-            grad *= token_weights[chunk, None]
-        if bias_grad is not None:
-            bias_grad += grad.sum(dim=0)
-        grad = grad.to(hidden.dtype)  # [chunk, vocabulary]
-        if row_ids is not None:
+        if hidden.dtype == torch.float16 or rule != LogitRule():
+            logits = logits.float()  # A probability of 1 / vocabulary is too small for fp16.
+        losses[chunk], is_hit, grad, scales = _cross_entropy(logits, targets[chunk], rule)
+        hits += is_hit.sum()
+        if any(wanted):
+            if token_weights is not None:
+                scales *= token_weights[chunk, None]
+            # The gradient is `scales * grad`. The products' narrow side takes the scales instead.
+            grad, scaled = grad.to(hidden.dtype), (states * scales).to(hidden.dtype)
+            if bias_grad is not None:
+                _add_product(bias_grad[None], scales.T.to(grad.dtype), grad)
+            if row_ids is not None:
+                if hidden_grad is not None:
+                    _add_product(hidden_grad[chunk], grad[:, row_ids], row_weight.to(grad.dtype))
+                if row_grad is not None:
+                    _add_product(row_grad, grad[:, row_ids].T, scaled)
+                grad.index_fill_(1, row_ids, 0)  # The frozen rows that they replace took no part.
+            for slab in slabs:
+                if hidden_grad is not None:
+                    _add_product(hidden_grad[chunk], grad[:, slab], weight[slab])
+                if weight_grad is not None:
+                    _add_product(weight_grad[slab], grad[:, slab].T, scaled)
             if hidden_grad is not None:
-                _add_product(hidden_grad[chunk], grad[:, row_ids], row_weight.to(hidden.dtype))
-            if row_grad is not None:
-                _add_product(row_grad, grad[:, row_ids].T, states)
-            grad.index_fill_(1, row_ids, 0)  # The frozen rows that they replace took no part.
-        for slab in slabs:
-            if hidden_grad is not None:
-                _add_product(hidden_grad[chunk], grad[:, slab], weight[slab])
-            if weight_grad is not None:
-                _add_product(weight_grad[slab], grad[:, slab].T, states)
+                hidden_grad[chunk].mul_(scales)
         del logits, grad  # Free them before the next chunk's are allocated.
     return losses, hits, gradients
 
 
-def _count_hits(logits: Tensor, targets: Tensor) -> Tensor:
-    """Count the targets that beat every other logit. `amax` is much faster than `argmax`."""
-    index = targets[:, None]  # [chunk, 1]
-    own = logits.gather(1, index)
-    others = logits.scatter_(1, index, -math.inf).amax(1, keepdim=True)
-    logits.scatter_(1, index, own)
-    return (own > others).sum()
-
-
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add a product to an fp32 total. A sum over a chunk's tokens may overflow fp16."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif left.dtype != torch.float16:
-        total += left @ right
-    elif left.is_cuda:  # A sum over a chunk's tokens may overflow fp16, so both branches use fp32.
-        total += torch.mm(left, right, torch.float32)
+    elif left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    elif left.dtype == torch.float16:
+        total.addmm_(left.float(), right.float())
     else:
-        total += left.float() @ right.float()
+        total += left @ right
 
 
 def _cross_entropy(
-    logits: Tensor, targets: Tensor, rule: LogitRule, with_gradient: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Return the [chunk] losses and their gradient, which overwrites the logits in place."""
+    logits: Tensor, targets: Tensor, rule: LogitRule
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the losses, which targets had the highest logit, and the gradient as two factors.
+
+    The factors are [chunk, vocabulary], which overwrites the logits, and [chunk, 1]. Only `amax`
+    and one softmax pass over the logits. For that softmax, the target's logit is replaced by the
+    highest of the others, so its probability stays between 1 / vocabulary and 1/2. bf16 holds it
+    to 8 bits, where it would round a real one of 0.999 to 1 and lose the loss and the gradient.
+    """
     if rule.scale != 1:
         logits *= rule.scale
     if rule.soft_cap:
         slope = 1 - logits.div_(rule.soft_cap).tanh_().square()
         logits *= rule.soft_cap
-    rows = torch.arange(len(targets), device=targets.device)
-    log_probabilities = torch.log_softmax(logits, dim=1, out=logits)
-    losses = -log_probabilities[rows, targets]
-    if not with_gradient:
-        return losses, None
-    gradient = log_probabilities.exp_()
-    gradient[rows, targets] -= 1
+    index = targets[:, None]  # [chunk, 1], as are all but `logits` and `gradient`
+    own = logits.gather(1, index).float()
+    highest = logits.scatter_(1, index, -math.inf).amax(1, keepdim=True)
+    gradient = torch.softmax(logits.scatter_(1, index, highest), dim=1, out=logits)
+    stand_in = gradient.gather(1, index).float()
+    others = 1 - stand_in
+    log_odds = (others / stand_in).log() + (highest - own)  # of the others against the target
+    gradient.scatter_(1, index, -others.to(gradient.dtype))
     if rule.soft_cap:
         gradient *= slope
-    if rule.scale != 1:
-        gradient *= rule.scale
-    return losses, gradient
+    scales = log_odds.sigmoid() / others * rule.scale
+    return -F.logsigmoid(-log_odds[:, 0]), own > highest, gradient, scales

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.core.tensors import autocast_dtype
+
 Activation = Literal["silu", "gelu"]
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -111,12 +113,12 @@ FUSED = Kernels("fused", _norm, _rotate, _Gate.apply)
 
 
 def _plain_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    normalised = F.rms_norm(states.float(), weight.shape, eps=epsilon)
-    return (normalised * (weight.float() + offset)).to(states.dtype)
+    normalised = F.rms_norm(states.float(), weight.shape, None, epsilon)
+    return (normalised * (weight.float() + offset)).to(autocast_dtype(states) or states.dtype)
 
 
 def _plain_rotation(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = states.chunk(2, dim=-1)  # each [batch * tokens, heads, head_dim / 2]
+    first, second = states.chunk(2, dim=-1)  # Their dimension 1 is the heads, which cos lacks.
     return states * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
 
 
@@ -124,14 +126,18 @@ def _plain_gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return _ACTIVATIONS[activation](gate) * up
 
 
+def _plain_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _plain_rotation(query, cos, sin), _plain_rotation(key, cos, sin)
+
+
+PLAIN = Kernels("plain", _plain_norm, _plain_rotate, _plain_gate)
+
+
 def _compiled_over_rows(function: Callable[..., Tensor], by_row: int) -> Callable[..., Tensor]:
     """Compile `function` once, with a dynamic dimension 0 in its first `by_row` arguments."""
     kernel = torch.compile(function, dynamic=False)
 
     def run(*arguments: Any) -> Tensor:
-        # torch would recompile for a single row, and for passes without gradients.
-        if len(arguments[0]) < 2 or not arguments[0].requires_grad:
-            return function(*arguments)
         # Given a size hint, torch sums a weight's gradient differently from 4,096 rows on.
         dynamo = torch._dynamo
         mark = dynamo.decorators.mark_unbacked if by_row == 1 else dynamo.maybe_mark_dynamic
@@ -142,6 +148,11 @@ def _compiled_over_rows(function: Callable[..., Tensor], by_row: int) -> Callabl
     return run
 
 
+def _needs_recompiling(states: Tensor, rows: int) -> bool:
+    """Return whether torch would compile again: for one row, or for a pass without gradients."""
+    return rows < 2 or not states.requires_grad
+
+
 @functools.cache
 def compiled() -> Kernels:
     norm_rows = _compiled_over_rows(_plain_norm, by_row=1)
@@ -149,9 +160,13 @@ def compiled() -> Kernels:
     gate_rows = _compiled_over_rows(_plain_gate, by_row=2)
 
     def norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        if _needs_recompiling(states, states.shape[:-1].numel()):
+            return FUSED.norm(states, weight, epsilon, offset)
         return norm_rows(states.flatten(0, -2), weight, epsilon, offset).view(states.shape)
 
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        if _needs_recompiling(query, len(query) * query.shape[2]):
+            return FUSED.rotate(query, key, cos, sin)
         angles = [one.expand(len(query), -1, -1).flatten(0, 1) for one in (cos, sin)]
         query, key = (
             rotate_rows(one.flatten(0, 1), *angles).view(one.shape).transpose(1, 2)
@@ -160,6 +175,8 @@ def compiled() -> Kernels:
         return query, key
 
     def gate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        if _needs_recompiling(gate, gate.shape[:-1].numel()):
+            return FUSED.gate(gate, up, activation)
         return gate_rows(gate.flatten(0, -2), up.flatten(0, -2), activation).view(gate.shape)
 
     return Kernels("compiled", norm, rotate, gate)

@@ -24,8 +24,10 @@ def _stacks(model: nn.Module) -> list[list[nn.Module]]:
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the layers of a Hugging Face language model's decoder. Other modules have none."""
-    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+    """Return the layers of a Hugging Face decoder, under any head. Other modules have none."""
+    if not (
+        isinstance(model, PreTrainedModel) and (model.can_generate() or hasattr(model, "score"))
+    ):
         return []
     return [layer for stack in _stacks(model.get_decoder()) for layer in stack]
 

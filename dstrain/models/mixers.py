@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
+from dstrain.core.tensors import take_rows
 from dstrain.models.layers import decoder_layers
 from dstrain.models.packed_sequences import PackedSequences
 
@@ -63,7 +64,7 @@ def _by_document(
     def unpack(rows: Tensor, tensor: Tensor) -> Tensor:
         if tensor.shape[:2] != (1, len(packed_order)):  # It is not [1, tokens, ...].
             return tensor
-        return tensor.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return take_rows(tensor.squeeze(0), rows.flatten()).unflatten(0, rows.shape)
 
     def run(rows: Tensor) -> Any:
         positional, named = tree_map_only(Tensor, partial(unpack, rows), (arguments, keywords))

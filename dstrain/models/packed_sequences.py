@@ -15,8 +15,8 @@ from dstrain.core.tensors import to_device
 from dstrain.data.balancing import group_by_length
 
 # torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each
-# stop at their own last key. Smaller blocks lose more in calls than they save.
-_BLOCK_QUERIES = 128
+# stop at their own last key. Smaller blocks lose more in calls than they save, above all on a GPU.
+_BLOCK_QUERIES = {"cpu": 128, "cuda": 1024}
 _MOST_BLOCKS = 4  # This limit is per document, since each block keeps a copy of its keys.
 _TOO_LONG_TO_MASK = 1024
 
@@ -75,6 +75,10 @@ class PackedSequences:
 
     lengths: Sequence[int]  # They exclude the shared prefixes.
     shared_prefixes: Sequence[int]
+    is_causal: bool = True
+    # Attention records what it ran: its kernels, and flash attention's (heads, kv_heads, head_dim).
+    kernels: set[str] = field(default_factory=set, compare=False)
+    flash_heads: set[tuple[int, int, int]] = field(default_factory=set, compare=False)
     _cache: dict[Any, Any] = field(default_factory=dict, compare=False)  # All layers reuse it.
 
     @functools.cached_property
@@ -130,7 +134,10 @@ class PackedSequences:
         key = rule, repeats, like.dtype, has_sink
         if key not in self._cache:
             key_rows, each = [], []
-            for pieces in _grouped(self._pieces(rule)):
+            size = _BLOCK_QUERIES[like.device.type]
+            if like.is_cpu and not self.is_causal:  # With dropout, torch keeps all of the scores.
+                size = min(size, max(self.lengths))
+            for pieces in _grouped(self._pieces(rule, size), size):
                 reach = rule.window if rule else max(len(piece.rows) for piece in pieces)
                 keys = np.unique(np.concatenate([p.rows[-p.queries - reach :] for p in pieces]))
                 mask = self._mask(pieces, keys, rule, like) if pieces[0].is_masked else None
@@ -144,13 +151,16 @@ class PackedSequences:
             self._cache[key] = Blocks(to_device(np.concatenate(key_rows), like.device), each)
         return self._cache[key]
 
-    def _pieces(self, rule: LocalRule | None) -> Iterator[_Piece]:
+    def _pieces(self, rule: LocalRule | None, size: int) -> Iterator[_Piece]:
         for rows, own in zip(self.rows, self.lengths, strict=True):
+            if not self.is_causal:
+                yield _Piece(rows, own, is_masked=True)
+                continue
             seen = min(len(rows), rule.window) if rule else len(rows)
             if own > max(_TOO_LONG_TO_MASK, len(rows) // 2) and seen == len(rows):
                 yield _Piece(rows, own, is_masked=False)
                 continue
-            count = max(1, round(own / max(_BLOCK_QUERIES, seen / _MOST_BLOCKS)))
+            count = max(1, round(own / max(size, seen / _MOST_BLOCKS)))
             ends = np.linspace(len(rows) - own, len(rows), count + 1, dtype=int).tolist()
             for start, end in itertools.pairwise(ends):
                 yield _Piece(rows[:end], end - start, is_masked=True)
@@ -161,7 +171,9 @@ class PackedSequences:
         queries = np.concatenate([piece.rows[-piece.queries :] for piece in pieces])
         is_own = np.stack([np.isin(keys, piece.rows) for piece in pieces])
         is_own = is_own.repeat([piece.queries for piece in pieces], axis=0)
-        visible = to_device(is_own & (keys <= queries[:, None]), like.device)  # [queries, keys]
+        if self.is_causal:
+            is_own &= keys <= queries[:, None]
+        visible = to_device(is_own, like.device)  # [queries, keys]
         if rule:
             q_pos, k_pos = (to_device(self.positions[one], like.device) for one in (queries, keys))
             first = q_pos.new_zeros(1, 1)  # Indexing with a scalar would wait for the device.
@@ -169,11 +181,11 @@ class PackedSequences:
         return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
 
 
-def _grouped(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
+def _grouped(pieces: Iterator[_Piece], size: int) -> Iterator[list[_Piece]]:
     """Group consecutive pieces, so that short documents share a block."""
     group: list[_Piece] = []
     for piece in pieces:
-        if group and sum(one.queries for one in (*group, piece)) > _BLOCK_QUERIES:
+        if group and sum(one.queries for one in (*group, piece)) > size:
             yield group
             group = []
         group.append(piece)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from dstrain.config.options import RunConfig
 from dstrain.core.errors import Unsupported
-from dstrain.core.tensors import to_device
+from dstrain.core.tensors import take_rows, to_device
 from dstrain.data.costs import shared_length
-from dstrain.data.examples import IGNORED, Example
+from dstrain.data.examples import IGNORED, Example, Labelled
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
 from dstrain.models.fusing import can_fuse, fuse
 from dstrain.models.head import LogitRule, install_chunked_cross_entropy
@@ -52,11 +52,12 @@ class ForwardPath:
     """The optimisations that a forward pass uses. With none, it is the model's own."""
 
     packed: bool
-    chunked_head: bool
+    chunked_head: bool | None  # It is None for a classifier, which has no such head.
     own_attention: str  # The model's attention implementation, used when it is not packed.
     kernels: Kernels | None = None
     skips_rows: bool = False  # The last layer's MLP skips positions that have no target.
-    flash: bool = False
+    flash: bool = False  # Layers use flash attention where it can express what they compute.
+    is_causal: bool = True
 
     @classmethod
     def tuned(cls, model: Any, options: RunConfig) -> "ForwardPath":
@@ -72,9 +73,8 @@ class ForwardPath:
     def __str__(self) -> str:
         parts = [
             "packed" if self.packed else "padded",
-            "chunked loss" if self.chunked_head else "full logits",
+            {True: "chunked loss", False: "full logits", None: None}[self.chunked_head],
             self.kernels and f"{self.kernels.name} kernels",
-            self.flash and "flash attention",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 
@@ -122,19 +122,24 @@ class ForwardPath:
         inputs = batch.inputs | ({"output_router_logits": True} if router_loss else {})
         if self.chunked_head:
             output = body_of(model)(**inputs)
-            hidden = output[0].flatten(0, 1)[batch.predictors]  # [targets, hidden]
+            hidden = take_rows(output[0].flatten(0, 1), batch.predictors)  # [targets, hidden]
             losses, hits = model.get_output_embeddings()(hidden, batch.targets, summed)
         else:
             output = model(**inputs)
-            logits = output.logits.flatten(0, 1)[batch.predictors].float()  # [targets, vocabulary]
+            logits = take_rows(output.logits.flatten(0, 1), batch.predictors).float()
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
             hits = (logits.argmax(1) == batch.targets).sum()
         router = router_losses(model, output.router_logits, batch.places) if router_loss else None
         return Losses(losses, hits, router)
 
 
-def lay_out(examples: Sequence[Example]) -> tuple[list[int], PackedSequences]:
+def lay_out(
+    examples: Sequence[Example | Labelled], is_causal: bool = True
+) -> tuple[list[int], PackedSequences]:
     """Return the examples' order in a packed row and its layout, with shared prefixes once."""
+    if not is_causal:  # An encoder's prefix depends on what follows it, so none is shared.
+        documents = PackedSequences(list(map(len, examples)), [0] * len(examples), is_causal=False)
+        return list(range(len(examples))), documents
     # Sorting puts each example next to the one that shares its longest prefix.
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())
     rows = [examples[index].input_ids for index in order]

@@ -2,9 +2,9 @@
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,18 +16,30 @@ from dstrain.core.errors import Unsupported, UserError
 from dstrain.core.logs import log_file
 from dstrain.core.logs.messages import notice
 from dstrain.core.protocols import Inference
+from dstrain.core.tensors import DTYPES
 from dstrain.data.costs import SHORTEST_SHARED_PREFIX
 from dstrain.data.examples import Example
 from dstrain.models.attention import has_flash_attention, suits_flash_attention
+from dstrain.models.fused_lora import is_plain_lora
+from dstrain.models.gradient_check import GradientCheck
+from dstrain.models.head import LogitRule
 from dstrain.models.kernels import Kernels, compiled, ligers
+from dstrain.models.packed_sequences import PackedSequences
 from dstrain.models.paths import ForwardPath
 
 _LENGTHS = (11, 14, 7)
 # Two runs' token losses may differ on average by this share of the losses' standard deviation.
 # Rounding stays well below these limits, and a wrong scale or wrong positions exceed them.
-_TOLERANCE = {"fp32": 1e-3, "bf16": 1e-1, "fp16": 2e-2}
+TOLERANCE = {"fp32": 1e-3, "bf16": 1e-1, "fp16": 2e-2}
 # The limit for leaks is tighter: with only a neighbour's tokens changed, rounding is the same.
 _LEAK_SHARE = 0.1
+
+
+class KernelLibraries(NamedTuple):
+    """Which libraries of GPU kernels are installed."""
+
+    liger: bool
+    triton: bool
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,9 @@ class Probe:
     ranks: Ranks
     precision: str
     max_length: int
+    _kernels_run: set[str] = field(default_factory=set)  # by attention, on any packed path
 
-    def choose_path(self, options: RunConfig, has_liger: bool) -> ForwardPath:
+    def choose_path(self, options: RunConfig, libraries: KernelLibraries) -> ForwardPath:
         tuned = ForwardPath.tuned(self.model, options)
         plain = ForwardPath(False, False, tuned.own_attention)
         expected = torch.cat([self._losses(plain, [one]) for one in self._examples(seed=0)])
@@ -48,9 +61,8 @@ class Probe:
                 "Check its weights, or try another --precision."
             )
         fault_of = partial(self._fault, expected=expected)
-        kernels = self._kernels(tuned, options.torch_compile, has_liger)
-        has_flash = self.precision != "fp32" and has_flash_attention(self.ranks.device, torch.half)
-        flash = tuned.packed and has_flash and suits_flash_attention(self.model)
+        kernels = self._kernels(tuned, options.torch_compile, libraries)
+        flash = tuned.packed and self._can_use_flash()
         fastest = replace(tuned, kernels=next(iter(kernels), None), flash=flash)
         if not fault_of(fastest):
             return fastest
@@ -69,16 +81,44 @@ class Probe:
         path.install(self.model)
         return path
 
-    def _kernels(self, tuned: ForwardPath, compiles: bool, has_liger: bool) -> list[Kernels]:
+    def attention_in_training(self, path: ForwardPath) -> str | None:
+        """Name the attention that the installed path runs, which dropout can change."""
+        if not path.packed:
+            return f"transformers' {path.own_attention}"
+        if not path.flash:
+            return "block" if self._kernels_run else None
+
+        def run(model: Any) -> list[str]:
+            layers = [one for one in model.modules() if "Attention" in type(one).__name__]
+            for layer in layers:
+                layer.training = True
+            _, documents = self._measure(path, self._examples(seed=0), model)
+            for layer in layers:
+                layer.training = False
+            return sorted(documents.kernels, reverse=True) if documents else []
+
+        return " and ".join(self.engine.infer(run)) or None
+
+    def _can_use_flash(self) -> bool:
+        has_flash = has_flash_attention(self.ranks.device, DTYPES[self.precision])
+        return has_flash and suits_flash_attention(self.model)
+
+    def _kernels(
+        self, tuned: ForwardPath, compiles: bool | None, libraries: KernelLibraries
+    ) -> list[Kernels]:
         """Return the sets of kernels that work on every rank, the fastest first."""
         if not tuned.kernels:
             if compiles:
                 notice("--torch_compile finds no norm, rotary embedding or gate that it knows")
             return []
-        device, make = self.ranks.device, compiled if compiles else ligers
-        if not compiles and not (has_liger and device.type == "cuda"):
+        device, is_gpu = self.ranks.device, self.ranks.device.type == "cuda"
+        if compiles is None:
+            trains = any(weight.requires_grad for weight in self.model.parameters())
+            compiles = trains and is_gpu and libraries.triton and not libraries.liger
+        if not compiles and not (libraries.liger and is_gpu):
             return [tuned.kernels]
-        name, need = ("torch.compile", "C++ compiler") if compiles else ("Liger", "Triton")
+        name, make = ("torch.compile", compiled) if compiles else ("Liger", ligers)
+        need = "Triton" if is_gpu else "C++ compiler"
         failure = f"it fails on this machine, perhaps for want of a working {need}"
         if fault := self._on_any_rank(lambda: make().try_out(device), failure):
             notice(f"going without {name}: {fault}")
@@ -103,21 +143,37 @@ class Probe:
         return next(filter(None, self.ranks.gather(fault)), None)
 
     def _compare(self, path: ForwardPath, expected: Tensor) -> str | None:
-        allowed = _TOLERANCE[self.precision] * float(expected.std()) + 1e-5
-        examples = self._examples(seed=0)
+        allowed = TOLERANCE[self.precision] * float(expected.std()) + 1e-5
+        examples, device = self._examples(seed=0), self.ranks.device
+        gradients = GradientCheck(device, DTYPES[self.precision], TOLERANCE[self.precision])
+        watched = replace(path, kernels=path.kernels and gradients.watching(path.kernels))
+        watched.install(self.model)
+        losses, documents = self.engine.infer(partial(self._measure, watched, examples))
         path.install(self.model)
-        losses = self._losses(path, examples)
         beside_another = self._losses(path, [self._examples(seed=1)[0], *examples[1:]])
         later = slice(examples[0].num_targets, None)
         if not (losses[later] - beside_another[later]).abs().mean() <= allowed * _LEAK_SHARE:
             return "packed examples would see each other"
         if not (losses - expected).abs().mean() <= allowed:
             return "the losses would differ from those of its own forward pass"
-        return None
+        if documents:
+            self._kernels_run.update(documents.kernels)
+            gradients.flash_attention(documents)
+        if path.chunked_head:
+            gradients.head(LogitRule.of(self.model.config.get_text_config()))
+        if path.kernels and any(map(is_plain_lora, self.model.modules())):
+            gradients.lora()
+        return gradients.fault
 
     def _losses(self, path: ForwardPath, examples: list[Example]) -> Tensor:
+        return self.engine.infer(partial(self._measure, path, examples))[0]
+
+    def _measure(
+        self, path: ForwardPath, examples: list[Example], model: Any
+    ) -> tuple[Tensor, PackedSequences | None]:
+        """Return the [targets] values to compare, and the layout of a packed row."""
         batch = path.collate(examples, self.ranks.device)
-        return self.engine.infer(partial(path.losses, batch=batch)).cross_entropy
+        return path.losses(model, batch).cross_entropy, batch.inputs.get("documents")
 
     def _examples(self, seed: int) -> list[Example]:
         # Use low ids, since the highest are often special tokens that stand for images or sound.

@@ -1,6 +1,7 @@
 """How a model's examples are assigned to micro-batches, in training and in the memory plan."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from dstrain.config.planning.batch import Batch
@@ -14,13 +15,16 @@ from dstrain.models.paths import ForwardPath
 def scheduler_for(
     spec: ModelSpec, model: Any, path: ForwardPath | None, batch: Batch, longest: int
 ) -> MicroBatchScheduler:
-    """Build the scheduler. `path` is None for a classifier, an encoder-decoder or generation."""
+    """Build the scheduler. `path` is None for generation, and for other padded tasks."""
     config = model.config.get_text_config()
+    cost_model = CostModel.of(config, spec.shape(), chunk_of_mixers(model))
+    if path and path.chunked_head is None:
+        cost_model = replace(cost_model, target=0.0, is_causal=path.is_causal)
     return MicroBatchScheduler(
         batch.data_size,
         batch.micro_size,
         longest,
-        CostModel.of(config, spec.shape(), chunk_of_mixers(model)),
+        cost_model,
         packed=bool(path and path.packed),
         longest_batchable=longrope_threshold(config),
         limits_padding=bool(path and not path.packed and spec.options.packing),

@@ -24,7 +24,7 @@ def with_sink_key(states: list[Tensor], sinks: Tensor, scale: float) -> list[Ten
     query, key, value = states
     feature = F.pad((sinks / scale).to(query.dtype)[:, None], (0, _ALIGNMENT - 1))
     key, value = (F.pad(one, (0, _ALIGNMENT, 0, 0, 0, 1)) for one in (key, value))
-    key[-1, :, -_ALIGNMENT] = 1
+    key[-1, :, -_ALIGNMENT].fill_(1)
     return [torch.cat([query, feature.expand(len(query), -1, -1)], dim=2), key, value]
 
 

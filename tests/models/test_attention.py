@@ -62,8 +62,8 @@ def with_gradients(output, states):
 @given(rows(), st.sampled_from([None, sliding(3), sliding(30), chunked(7)]))
 def test_blocks_give_each_documents_own_attention(row, rule):
     states = states_for(row, dtype=torch.float64)
-    with mock.patch.multiple(packed_sequences, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20):
-        actual, _ = attention._attend_within_documents(None, *states, rule, documents=row)
+    with mock.patch.multiple(packed_sequences, _BLOCK_QUERIES={"cpu": 8}, _TOO_LONG_TO_MASK=20):
+        actual, _ = attention.attend_within_documents(None, *states, rule, documents=row)
     expected = one_by_one(*states, row, rule)
     torch.testing.assert_close(*(with_gradients(one, states) for one in (actual, expected)))
 
@@ -88,10 +88,10 @@ def test_sinks_and_soft_capping_follow_their_formulas_and_never_go_to_flash(row,
     sinks = torch.randn(4, dtype=torch.float64, requires_grad=True)
     variant = {"s_aux": sinks} if has_sinks else {"softcap": 0.7}
     with (
-        mock.patch.multiple(packed_sequences, _BLOCK_QUERIES=8, _TOO_LONG_TO_MASK=20),
+        mock.patch.multiple(packed_sequences, _BLOCK_QUERIES={"cpu": 8}, _TOO_LONG_TO_MASK=20),
         mock.patch.dict(scores._MOST_SCORES, cpu=500),
     ):
-        actual, _ = attention._attend_within_documents(
+        actual, _ = attention.attend_within_documents(
             None, *states, rule, documents=row, flash=True, **variant
         )
     outputs = actual, by_the_formula(*states, row, rule, **variant)
@@ -108,7 +108,7 @@ def test_a_long_document_keeps_no_scores_for_the_backward_pass(variant):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        attention._attend_within_documents(None, *states_for(row), None, documents=row, **variant)
+        attention.attend_within_documents(None, *states_for(row), None, documents=row, **variant)
     assert 0 < sum(sizes) < 1100**2
 
 
@@ -146,7 +146,7 @@ def test_flash_attention_takes_these_arguments(window):
     states = states_for(row, device="meta", dtype=torch.bfloat16)
     rule = window and sliding(window)
     with mock.patch.object(attention, "_in_blocks", side_effect=AssertionError):
-        output, _ = attention._attend_within_documents(
+        output, _ = attention.attend_within_documents(
             None, *states, rule, documents=row, flash=True, sliding_window=window
         )
     assert output.shape == (1, 8, 4, 8)
@@ -159,5 +159,18 @@ def test_what_flash_attention_cannot_do_runs_in_blocks(rule, widths):
     """Llama 4's chunks, Gemma 4's wide heads and DeepSeek's narrower values."""
     row = PackedSequences([5, 3], [0, 2])
     states = [torch.randn(1, 2, 8, width) for width in (widths[0], *widths)]
-    actual, _ = attention._attend_within_documents(None, *states, rule, documents=row, flash=True)
+    actual, _ = attention.attend_within_documents(None, *states, rule, documents=row, flash=True)
     torch.testing.assert_close(actual, one_by_one(*states, row, rule))
+
+
+def test_a_shared_prefixs_gradient_is_summed_in_fp32():
+    """Summed in bf16, the gradient of 256 copies would be off by 2%."""
+    row = PackedSequences([5] + [128] * 255, [0] + [4] * 255)
+    states = states_for(row, dtype=torch.bfloat16)
+
+    def gradient_of_the_prefix(states):
+        output, _ = attention.attend_within_documents(None, *states, None, documents=row)
+        return torch.autograd.grad(output.sum(), states[2])[0][:, :, :4].float()
+
+    exact = gradient_of_the_prefix([one.float() for one in states])
+    assert (gradient_of_the_prefix(states) - exact).norm() < 2**-8 * exact.norm()

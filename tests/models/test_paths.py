@@ -281,3 +281,18 @@ def test_each_tokens_loss_can_have_a_weight_of_its_own(monkeypatch, is_frozen):
     torch.testing.assert_close(
         *(torch.autograd.grad(losses @ weights, inputs) for losses in (actual, expected))
     )
+
+
+@pytest.mark.parametrize("margin", [-12.0, 0.0, 12.0])
+def test_bf16_keeps_the_loss_and_gradient_of_a_sure_prediction(margin):
+    """With a margin of 12 the target's probability is 0.9999, which bf16 would round to 1."""
+    linear = torch.nn.Linear(16, 16, bias=False, dtype=torch.bfloat16)
+    linear.weight.data.copy_(torch.eye(16))
+    head.install_chunked_cross_entropy(linear, head.LogitRule())
+    logits, target = torch.linspace(-1, 1, 16).bfloat16()[None], torch.tensor([3])
+    logits[0, 3] = margin
+    exact = logits.double().requires_grad_()
+    (expected := torch.nn.functional.cross_entropy(exact, target)).backward()
+    (actual := linear(logits.requires_grad_(), target)[0]).backward()
+    assert actual.item() == pytest.approx(expected.item(), rel=2**-8)
+    torch.testing.assert_close(logits.grad.double(), exact.grad, rtol=5 * 2**-8, atol=0)

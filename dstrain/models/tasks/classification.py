@@ -24,6 +24,7 @@ from dstrain.data.examples import Labelled
 from dstrain.data.shapes import Recogniser
 from dstrain.models.flops import ClassifierFlops
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.packed_classifier import PackedInputs
 from dstrain.models.paths import ForwardPath
 from dstrain.models.plain import PlainModel
 from dstrain.models.source import ModelSource
@@ -33,14 +34,15 @@ from dstrain.models.tasks.task_spec import TaskContext, TaskSpec, TraceSample, r
 
 @dataclass(frozen=True)
 class LabelledBatch:
-    inputs: dict[str, Tensor]
+    inputs: PackedInputs | dict[str, Tensor]
     targets: Tensor  # [examples], and empty in a dummy batch
 
 
 @dataclass(frozen=True)
 class _Labelling(CollatingTask):
     classes: Classes
-    pad_token_id: int
+    model: Any
+    path: ForwardPath | None  # Without one, examples are padded.
     dummy: Labelled  # A rank that has no examples runs the model on this.
     device: torch.device
 
@@ -60,18 +62,25 @@ class _Labelling(CollatingTask):
     def predict(
         self, model: Any, examples: Sequence[Labelled], top_k: int | None = None
     ) -> list[dict[str, Any]]:
-        logits = model(**self._inputs(examples)).logits[: len(examples)].float()
+        logits = _run(model, self._inputs(examples))[: len(examples)]
         return [self._describe(row, top_k) for row in logits.cpu()]
 
     def _logits(self, model: Any, batch: LabelledBatch) -> Tensor:
-        return model(**batch.inputs).logits[: len(batch.targets)].float()  # [examples, classes]
+        return _run(model, batch.inputs)[: len(batch.targets)]  # [examples, classes]
 
-    def _inputs(self, examples: Sequence[Labelled]) -> dict[str, Tensor]:
-        rows = examples or [self.dummy]
-        inputs = masked_inputs([row.input_ids for row in rows], self.pad_token_id, self.device)
+    def _inputs(self, examples: Sequence[Labelled]) -> PackedInputs | dict[str, Tensor]:
+        rows, pad = examples or [self.dummy], self.model.config.pad_token_id
+        if self.path:
+            return PackedInputs.of(rows, self.model, self.path.is_causal, self.device)
+        inputs = masked_inputs([row.input_ids for row in rows], pad, self.device)
         if len(self.dummy.token_type_ids):
             inputs["token_type_ids"] = padded([row.token_type_ids for row in rows], 0, self.device)
         return inputs
+
+
+def _run(model: Any, inputs: PackedInputs | dict[str, Tensor]) -> Tensor:
+    logits = inputs.logits(model) if isinstance(inputs, PackedInputs) else model(**inputs).logits
+    return logits.float()
 
 
 class Classification(_Labelling):
@@ -134,9 +143,9 @@ class Regression(_Labelling):
 class ClassificationSpec(TaskSpec):
     name, encoder = "classification", LabelledEncoder
     implied_by = (*options_in("Classification"), "label_column", "text_pair_column")
-    options = (*implied_by, "top_k")
+    options = (*implied_by, "top_k", "fused_kernels")
     model_kind, peft_task_type = "a model that transformers can classify with", "SEQ_CLS"
-    generates = False
+    is_classifier, generates = True, False
 
     def recognises_model(self, source: ModelSource) -> bool:
         return bool(source.classes)
@@ -189,7 +198,7 @@ class ClassificationSpec(TaskSpec):
         types = tokens.get("token_type_ids", ()) if takes_types else ()
         dummy = Labelled(np.array(tokens["input_ids"]), np.array(types))
         kind = Regression if classes.is_regression else Classification
-        return kind(classes, model.config.pad_token_id, dummy, context.device)
+        return kind(classes, model, context.path, dummy, context.device)
 
     def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
         return ClassifierFlops(model, is_causal=not spec.source.is_encoder)
@@ -198,7 +207,14 @@ class ClassificationSpec(TaskSpec):
         self, corpus: Corpus, path: ForwardPath | None, tokens: Callable[[int], Any]
     ) -> TraceSample:
         ids, cpu = tokens(corpus.shape.longest), torch.device("cpu")
-        return lambda model: model(**masked_inputs([ids], 0, cpu)).logits.sum(), len(ids), 1
+
+        def loss(model: Any) -> Tensor:
+            if path is None:
+                return _run(model, masked_inputs([ids], 0, cpu)).sum()
+            example = Labelled(ids, ids[:0])
+            return _run(model, PackedInputs.of([example], model, path.is_causal, cpu)).sum()
+
+        return loss, len(ids), 1
 
     def plain_losses(self, plain: PlainModel, example: Any) -> Tensor:
         classes, inputs = _classes(plain.spec), {"input_ids": plain.row(example.input_ids)}

@@ -18,6 +18,8 @@ def infer_task(options: RunConfig, source: ModelSource) -> str:
     tasks = all_tasks()
     implied = [task for task in tasks if any(map(options.is_changed, task.implied_by))]
     found = implied or [task for task in tasks if task.recognises_model(source)]
+    if not found and options.dataset is None and options.eval_dataset is None:
+        found = [task for task in tasks if task.is_default_for(source.is_encoder)] or tasks
     return found[0].name if found else task_suggested_by_rows(options, source.is_encoder)
 
 

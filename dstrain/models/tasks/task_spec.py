@@ -36,7 +36,7 @@ class TaskContext:
     spec: "ModelSpec"
     model: Any
     device: torch.device
-    path: "ForwardPath | None"  # The probe chooses one for a decoder. Other models have none.
+    path: "ForwardPath | None"  # The probe chooses one for a decoder, or to pack a classifier.
     references: "References"  # They are empty unless the task `uses_reference`.
 
 
@@ -52,6 +52,7 @@ class TaskSpec(ABC):
     model_kind: ClassVar[str]  # It completes the message "X is a bert model, not ...".
     peft_task_type: ClassVar[str]
     is_decoder: ClassVar[bool] = False  # It runs a causal language model through a ForwardPath.
+    is_classifier: ClassVar[bool] = False  # It can run `PackedInputs`, if given a ForwardPath.
     generates: ClassVar[bool] = True  # If not, `predict` calls the built task's `predict`.
     uses_reference: ClassVar[bool] = False  # The built task then has `log_probabilities`.
 

@@ -36,7 +36,7 @@ class Neighbours:
 
         def losses(some: Sequence[Any]) -> Tensor:
             """Return each target's loss for a decoder. The other tasks give only a sum."""
-            if path:
+            if path and path.chunked_head is not None:
                 compute = partial(path.losses, batch=path.collate(some, device))
                 return engine.infer(compute).cross_entropy.double().cpu()
             (total,) = engine.infer(partial(task.sums, batch=task.collate(some))).losses.values()

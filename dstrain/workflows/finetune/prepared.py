@@ -11,10 +11,12 @@ from dstrain.core.logs import log_file
 from dstrain.core.logs.messages import notice, say
 from dstrain.core.protocols import CollatingTask, Inference
 from dstrain.data.micro_batches import MicroBatchScheduler
+from dstrain.models.classifier_probe import ClassifierProbe
 from dstrain.models.loading import ModelLoader
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.packed_classifier import classifier_path
 from dstrain.models.paths import ForwardPath
-from dstrain.models.probe import Probe
+from dstrain.models.probe import KernelLibraries, Probe
 from dstrain.models.scheduling import scheduler_for
 from dstrain.models.tasks.references import References
 from dstrain.models.tasks.task_spec import TaskContext
@@ -29,25 +31,35 @@ class PreparedModel:
     engine: Inference
     plan: Plan
     ranks: Ranks
-    path: ForwardPath | None = None  # A decoder has one once its task is built.
+    path: ForwardPath | None = None  # It is chosen when the task is built.
+    _attention: str | None = None
 
     @classmethod
     def for_inference(cls, spec: ModelSpec, backend: Backend, plan: Plan, ranks: Ranks) -> Self:
         ranks.one_first(spec.source.fetch_weights)
-        model, _ = backend.load(ModelLoader(spec, backend.gather))
+        model, _ = backend.load(ModelLoader(spec, backend.gather), trains_base=False)
+        backend.set_dtypes(model.requires_grad_(False))
         return cls(spec, model, backend.inference(model), plan, ranks)
 
     def build_task(self, references: References) -> CollatingTask:
-        """Build the task. A decoder first gets the fastest forward path that is exact for it."""
+        """Build the task. The model first gets the fastest forward path that is exact for it."""
         spec, device = self.spec, self.ranks.device
+        setting = self.model, self.engine, self.ranks, self.plan.precision
+        libraries = KernelLibraries(is_installed("liger_kernel"), is_installed("triton"))
         if spec.task.is_decoder:
-            limit = spec.source.max_length(None)
-            probe = Probe(self.model, self.engine, self.ranks, self.plan.precision, limit)
-            self.path = probe.choose_path(spec.options, has_liger=is_installed("liger_kernel"))
+            probe = Probe(*setting, spec.source.max_length(None))
+            self.path = probe.choose_path(spec.options, libraries)
+        elif spec.task.is_classifier and (tuned := classifier_path(spec, self.model)):
+            probe = ClassifierProbe(*setting, spec.source.max_length(None))
+            self.path = probe.try_packing(tuned, libraries)
+        if self.path:
+            self._attention = probe.attention_in_training(self.path)
         return spec.task.build(TaskContext(spec, self.model, device, self.path, references))
 
     def announce(self) -> None:
         say(f"Task       {self.spec.task.describe(self.spec)}\nForward    {self.path or 'padded'}")
+        if self._attention:
+            say(f"Attention  {self._attention}")
 
     def scheduler(self, longest: int) -> MicroBatchScheduler:
         return scheduler_for(self.spec, self.model, self.path, self.plan.batch, longest)

@@ -75,14 +75,14 @@ def _for_optimizer(plan: Plan) -> str:
 
 def _on_arithmetic(profile: Profile, plan: Plan, machine: Machine) -> Iterator[str]:
     options, matrices = plan.options, _matrix_share(profile)
-    is_decoder = task_named(str(options.task)).is_decoder
+    task = task_named(str(options.task))
     in_matrices = f"Matrix products and attention take {matrices:.0%} of the operators' time"
     if plan.precision == "fp32" and machine.native_bf16:
         also = ", or --tf32" if machine.device == "cuda" and not options.tf32 else ""
         yield f"{in_matrices}, in fp32, though bf16 is native here. Try --precision bf16{also}."
     elif plan.precision != "fp32" and machine.device == "cpu" and not machine.native_bf16:
         yield f"{in_matrices}, in {plan.precision}, which this CPU emulates. Try --precision fp32."
-    if not options.packing and is_decoder:
+    if not options.packing and (task.is_decoder or task.is_classifier):
         yield "Padding is computed like any token. --packing true learns the same without it."
     passes = profile.seconds["forward"] + profile.seconds["backward"]
     if (between := profile.seconds_between_operators / passes) > _TOO_MUCH_BETWEEN_OPERATORS:
@@ -91,9 +91,10 @@ def _on_arithmetic(profile: Profile, plan: Plan, machine: Machine) -> Iterator[s
             f"No operator runs for {between:.0%} of the passes: the work comes in small pieces. "
             f"Try {'a larger --per_device_train_batch_size' if can_grow else _LARGER_STEP}."
         )
-    elif matrices < _TOO_LITTLE_IN_MATRICES and is_decoder:
+    elif matrices < _TOO_LITTLE_IN_MATRICES and task.is_decoder:
         flag = "--torch_compile" if options.fused_kernels else "--fused_kernels true"
-        if not (options.fused_kernels and options.torch_compile):
+        is_default_on_a_gpu = options.torch_compile is None and machine.device == "cuda"
+        if not (options.fused_kernels and (options.torch_compile or is_default_on_a_gpu)):
             yield f"{1 - matrices:.0%} of the operators' time is not in matrices. Try {flag}."
 
 

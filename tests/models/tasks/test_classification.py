@@ -51,16 +51,87 @@ def expected(train, job):
 @pytest.mark.parametrize("kind", ["encoder", "decoder"])
 def test_it_follows_the_oracle(train, jobs, layout, kind):
     run = train(layout, jobs[kind], per_device_train_batch_size=2)
+    assert "Forward    packed" in train.output
     assert_same(outcome_of(run.output_dir, AUTO), expected(train, jobs[kind]))
     config = json.loads((run.output_dir / "config.json").read_text())
     assert config["id2label"] == {"0": "maybe", "1": "no", "2": "yes"}
+
+
+SIZES = {
+    **{"vocab_size": 101, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "max_position_embeddings": 72, "initializer_range": 0.1},
+    **{"pad_token_id": 7, "bos_token_id": 1, "eos_token_id": 2},  # The pad token is also a word.
+}
+MODERN = {
+    "local_attention": 6,
+    "global_attn_every_n_layers": 2,
+    "cls_token_id": 1,
+    "sep_token_id": 2,
+}
+# Each family's settings, and why it is not packed.
+FAMILIES = {
+    "roberta": (NO_DROPOUT, None),
+    "modernbert": (MODERN | {"classifier_pooling": "mean"}, None),
+    "qwen3_next": (
+        {"num_key_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+        | {"num_experts": 0, "linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 8}
+        | {"rms_norm_eps": 0.1},  # The pad token's row of zeros would give a gradient of 70,000.
+        None,
+    ),
+    "deberta-v2": (NO_DROPOUT | {"pooler_hidden_size": 32}, "no way to tell it where an example"),
+    "eurobert": ({"num_key_value_heads": 2, "mask_token_id": 3}, "pools its tokens in a way of"),
+}
+MORE_FAMILIES = {
+    "xlm-roberta": (NO_DROPOUT, None),
+    "distilbert": (
+        {"hidden_dim": 48, "dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0},
+        None,
+    ),
+    "electra": (NO_DROPOUT, None),
+    "albert": ({"classifier_dropout_prob": 0}, None),
+    "gpt2": (dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0), None),
+    "mistral": ({"num_key_value_heads": 2, "sliding_window": 4}, None),
+    "gemma2": ({"num_key_value_heads": 2, "head_dim": 8}, None),
+    "mpnet": (NO_DROPOUT, "no way to tell it where an example"),
+    "mobilebert": (NO_DROPOUT | {"classifier_dropout": 0}, "would see each other"),
+}
+
+
+def family_job(job, folder, family):
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | (FAMILIES | MORE_FAMILIES)[family][0]
+    )
+    model = tiny.save_model(folder / family, config, auto=transformers.AutoModel)
+    return job | {"model_name_or_path": model, "max_steps": 2}
+
+
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, *(pytest.param(one, marks=pytest.mark.slow) for one in MORE_FAMILIES)]
+)
+def test_a_family_is_packed_or_says_why_not(train, jobs, tmp_path, family):
+    """A packed row is longer than the model's table of positions, and than its window."""
+    job, reason = (
+        family_job(jobs["encoder"], tmp_path, family),
+        (FAMILIES | MORE_FAMILIES)[family][1],
+    )
+    run = train(DDP1, job)
+    assert f"Forward    {'padded' if reason else 'packed'}" in train.output
+    assert reason in train.output if reason else "slower path" not in train.output
+    assert_same(outcome_of(run.output_dir, AUTO), expected(train, job))
+
+
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_packing_can_be_turned_off(train, jobs, kind):
+    run = train(DDP2, jobs[kind], packing=False)
+    assert "Forward    padded" in train.output
+    assert_same(outcome_of(run.output_dir, AUTO), expected(train, jobs[kind]))
 
 
 @pytest.mark.deepspeed
 def test_it_resumes_across_layouts(train, jobs, tmp_path):
     job = jobs["encoder"]
     train(ZERO3, job, stop_after(1), output_dir=tmp_path / "out")
-    train(DDP1, job, stop_after(2), output_dir=tmp_path / "out")
+    train(DDP1, job, stop_after(2), output_dir=tmp_path / "out", packing=False)
     train(ZERO2, job, output_dir=tmp_path / "out")
     assert_same(outcome_of(tmp_path / "out", AUTO), expected(train, job))
 

@@ -82,7 +82,8 @@ def test_a_classifier_passes_and_unmasked_padding_does_not(labels, use_peft, che
     model = tiny.save_model(tmp_path / "model", tiny.bert_config(), auto=transformers.AutoModel)
     options = {"model_name_or_path": model, "rows": tiny.labelled(12, labels), "use_peft": use_peft}
     assert not_applying(check(DDP1, **options)) == {"stop token"}
-    assert "attention leaks" in failures(check(DDP1, faults.unmasked_padding, **options))["packing"]
+    padded = check(DDP1, faults.unmasked_padding, packing=False, **options)
+    assert "attention leaks" in failures(padded)["packing"]
 
 
 def test_an_encoder_decoder_passes_with_one_layer(check, tmp_path):
