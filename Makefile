@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+WHEELS ?= .gpu-wheels
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
 # DeepSpeed is installed only on Linux; elsewhere the same run goes on DDP.
 LAUNCHER = $(if $(filter Linux,$(shell uname -s)),deepspeed,python)
 
-.PHONY: demo test test-all lint install docs/models.md
+.PHONY: demo test test-all lint install gpu-wheels gpu-check docs/models.md
 
 demo: install
 	$(BIN)/$(LAUNCHER) launch/train.py --ds_config ds_configs/zero3.json
@@ -20,6 +23,23 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Run this where there is a network. GPU_PYTHON is the version of Python on the GPU node.
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) 'deepspeed>=0.20.3,<0.21'
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: \
+	  --python-version $(GPU_PYTHON) --platform manylinux2014_$(GPU_ARCH) \
+	  --platform manylinux_2_28_$(GPU_ARCH) --requirement benchmarks/gpu_check/wheels.txt
+
+# It installs nothing into the node's own Python.
+gpu-check: $(WHEELS)/site
+	PYTHONPATH=$(WHEELS)/site PATH="$(abspath $(WHEELS))/site/bin:$$PATH" HF_HUB_OFFLINE=1 \
+	  $(PYTHON) -m benchmarks.gpu_check
+
+$(WHEELS)/site:
+	@test -d $(WHEELS) || { echo 'Run `make gpu-wheels` on a machine with a network, and copy $(WHEELS) here.'; exit 2; }
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $(WHEELS)/*.whl
 
 install: $(VENV)/installed
 

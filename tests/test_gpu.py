@@ -25,7 +25,7 @@ def flash_agrees_with_blocks():
     for window in (None, 64):
         rule = window and test_attention.sliding(window)
         outputs = [
-            attention._attend_within_documents(
+            attention.attend_within_documents(
                 None, *states, rule, documents=row, flash=flash, sliding_window=window
             )[0]
             for flash in (True, False)
@@ -58,7 +58,7 @@ def test_a_kernel(with_gpus, check):
 def test_bf16_takes_the_gpu_path_and_follows_the_oracle(job, tmp_path, with_gpus, config):
     options = job | {"ds_config": config, "precision": "bf16", "output_dir": tmp_path / "out"}
     ended = run(launcher("python"), options, tmp_path, with_gpus)
-    assert "kernels, flash attention" in ended.stdout, ended.stdout + ended.stderr
+    assert "Attention  flash\n" in ended.stdout, ended.stdout + ended.stderr
     actual, expected = outcome_of(tmp_path / "out"), oracle.train(**job)
     assert actual.losses == pytest.approx(expected.losses, rel=2**-8)
     assert actual.grad_norms == pytest.approx(expected.grad_norms, rel=5 * 2**-8)

@@ -41,8 +41,8 @@ multiprocessing.set_forkserver_preload(
 
 
 class Pool:
-    def __init__(self, size, start_method="forkserver"):
-        self.size, self._start_method = size, start_method
+    def __init__(self, size, start_method="forkserver", target=None):
+        self.size, self._start_method, self._target = size, start_method, target or serve
         self.output = ""  # what all ranks printed during the last call
         self._workers = []
 
@@ -75,13 +75,13 @@ class Pool:
         context, port = multiprocessing.get_context(self._start_method), free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.size, port, theirs))
+            process = context.Process(target=self._target, args=(rank, self.size, port, theirs))
             process.start()
             theirs.close()
             self._workers.append((process, ours))
 
 
-def _serve(rank, size, port, pipe):
+def serve(rank, size, port, pipe):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
