@@ -9,6 +9,7 @@ import time
 from typing import Any, Self
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dstrain.core.distributed.peak_flops import peak_flops
 
@@ -48,6 +49,8 @@ class Pulse:
         return 2 * _SIDE**3 / statistics.mean(products), paused
 
     def _beat(self, *_: Any) -> None:
+        if is_in_torch_dispatch_mode():  # torch.compile is tracing, on fake tensors.
+            return
         left, right, product = self._matrices
         began = time.perf_counter()
         torch.mm(left, right.T, out=product)
