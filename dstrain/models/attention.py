@@ -14,6 +14,7 @@ from dstrain.core.errors import Unsupported
 from dstrain.core.tensors import take_rows
 from dstrain.models.layers import decoder_layers
 from dstrain.models.packed_sequences import Block, LocalRule, PackedSequences
+from dstrain.models.recomputation import recomputable
 from dstrain.models.scores import soft_capped_attention, with_sink_key
 
 BLOCK_ATTENTION, FLASH_ATTENTION = "dstrain_blocks", "dstrain_varlen"
@@ -140,18 +141,20 @@ def _in_blocks(
         take_rows(one, key_rows).transpose(0, 1)[None].split([b.keys for b in blocks], dim=2)
         for one in keys_and_values
     )
-    return torch.cat(list(map(partial(_attend, kernel), blocks, queries, keys, values)))
+    outputs = map(partial(_attend, kernel), blocks, queries, keys, values)
+    return recomputable(lambda *parts: torch.cat(parts), *outputs).flatten(1, 2)
 
 
 def _attend(
     kernel: Callable[..., Tensor], block: Block, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
+    """Return a view of the kernel's output, as [queries, kv_heads, group, value_dim]."""
     heads, key_heads = query.shape[1], key.shape[1]
     if block.mask is not None:
         # Fold grouped heads into [1, kv_heads, group * queries, head_dim], which is faster.
         folded = query.transpose(0, 1).reshape(1, key_heads, -1, query.shape[2])
         output = kernel(folded, key, value, block.mask)
-        return output.reshape(heads, block.queries, -1).transpose(0, 1)
+        return output.squeeze(0).unflatten(1, (-1, block.queries)).permute(2, 0, 1, 3)
     fits_flash = key.shape[3] == value.shape[3] <= _FLASH_MAX_HEAD_DIM
     if query.is_cuda and not (fits_flash and has_flash_attention(query.device, query.dtype)):
         # Only CUDA's flash kernel takes grouped heads; torch's fallback would keep every score.
@@ -160,7 +163,7 @@ def _attend(
     if padding := block.keys - block.queries:
         query = F.pad(query, (0, 0, 0, 0, padding, 0))
     output = kernel(query.transpose(0, 1)[None], key, value, is_causal=True, enable_gqa=True)
-    return output.squeeze(0).transpose(0, 1)[padding:]  # [queries, heads, value_dim]
+    return output.squeeze(0).transpose(0, 1)[padding:].unflatten(1, (key_heads, -1))
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:

@@ -22,6 +22,7 @@ from transformers.models.llama import modeling_llama as llama
 from dstrain.core.tensors import autocast_dtype
 from dstrain.models.fused_lora import fuse_lora, is_plain_lora
 from dstrain.models.kernels import FUSED, Activation, Kernels
+from dstrain.models.recomputation import recomputable
 
 _ROTARY = "apply_rotary_pos_emb"
 _ACTIVATIONS: dict[type, Activation] = {
@@ -78,21 +79,23 @@ def _rotates_halves(rotate: Any) -> bool:
 
 
 def _llamas_norm(norm: Any, kernels: Kernels, hidden_states: Tensor) -> Tensor:
-    return _for_products(kernels.norm(hidden_states, norm.weight, norm.variance_epsilon, 0.0))
+    return recomputable(_norm, kernels, hidden_states, norm.weight, norm.variance_epsilon, 0.0)
 
 
 def _gemmas_norm(norm: Any, kernels: Kernels, x: Tensor) -> Tensor:
-    return _for_products(kernels.norm(x, norm.weight, norm.eps, 1.0))
+    return recomputable(_norm, kernels, x, norm.weight, norm.eps, 1.0)
 
 
-def _for_products(states: Tensor) -> Tensor:
-    """Cast a norm's output once, where autocast would cast and keep it for each projection."""
+def _norm(kernels: Kernels, *arguments: Any) -> Tensor:
+    """Cast the output once, where autocast would cast and keep it for each projection."""
+    states = kernels.norm(*arguments)
     return states.to(autocast_dtype(states) or states.dtype)
 
 
 def _gated(block: Any, kernels: Kernels, x: Tensor) -> Any:
     activation = _ACTIVATIONS[type(block.act_fn)]
-    return block.down_proj(kernels.gate(block.gate_proj(x), block.up_proj(x), activation))
+    gate, up = block.gate_proj(x), block.up_proj(x)
+    return block.down_proj(recomputable(kernels.gate, gate, up, activation))
 
 
 def _attention(layer: nn.Module, kernels: Kernels, *arguments: Any, **keywords: Any) -> Any:

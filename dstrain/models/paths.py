@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from dstrain.models.kernels import FUSED, Kernels
 from dstrain.models.layers import WANTED, body_of, last_mlp, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
 from dstrain.models.packed_sequences import PackedSequences
+from dstrain.models.recomputation import selective_recomputation
 from dstrain.models.router_loss import router_losses
 from dstrain.models.scores import take_over_temperature
 from dstrain.models.sequence_hooks import relay_documents, unreached_attention
@@ -58,16 +60,19 @@ class ForwardPath:
     skips_rows: bool = False  # The last layer's MLP skips positions that have no target.
     flash: bool = False  # Layers use flash attention where it can express what they compute.
     is_causal: bool = True
+    recomputes: bool = False  # It uses selective recomputation.
 
     @classmethod
-    def tuned(cls, model: Any, options: RunConfig) -> "ForwardPath":
-        """Return the fastest device-independent path that the options allow, for the probe."""
+    def tuned(cls, model: Any, options: RunConfig, device: str) -> "ForwardPath":
+        """Return the fastest path in plain PyTorch that the options allow, for the probe."""
         return cls(
             packed=options.packing,
             chunked_head=True,
             own_attention=model.config._attn_implementation,
             kernels=FUSED if options.fused_kernels and can_fuse(model) else None,
             skips_rows=options.packing and last_mlp(model) is not None,
+            # On a GPU the step is bound by memory traffic, to which recomputing would add.
+            recomputes=options.fused_kernels and device == "cpu",
         )
 
     def __str__(self) -> str:
@@ -120,12 +125,12 @@ class ForwardPath:
         self, model: Any, batch: TokenBatch, *, summed: bool = False, router_loss: bool = False
     ) -> Losses:
         inputs = batch.inputs | ({"output_router_logits": True} if router_loss else {})
+        with selective_recomputation() if self.recomputes else nullcontext():
+            output = (body_of(model) if self.chunked_head else model)(**inputs)
         if self.chunked_head:
-            output = body_of(model)(**inputs)
             hidden = take_rows(output[0].flatten(0, 1), batch.predictors)  # [targets, hidden]
             losses, hits = model.get_output_embeddings()(hidden, batch.targets, summed)
         else:
-            output = model(**inputs)
             logits = take_rows(output.logits.flatten(0, 1), batch.predictors).float()
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
             hits = (logits.argmax(1) == batch.targets).sum()

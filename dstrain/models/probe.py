@@ -52,7 +52,7 @@ class Probe:
     _kernels_run: set[str] = field(default_factory=set)  # by attention, on any packed path
 
     def choose_path(self, options: RunConfig, libraries: KernelLibraries) -> ForwardPath:
-        tuned = ForwardPath.tuned(self.model, options)
+        tuned = ForwardPath.tuned(self.model, options, self.ranks.device.type)
         plain = ForwardPath(False, False, tuned.own_attention)
         expected = torch.cat([self._losses(plain, [one]) for one in self._examples(seed=0)])
         if not expected.isfinite().all():
@@ -69,6 +69,8 @@ class Probe:
 
         path = _fastest_correct_path(plain, tuned.packed, fault_of)
         wanted: dict[str, Any] = {f"{one.name} kernels": {"kernels": one} for one in kernels[::-1]}
+        if tuned.recomputes:
+            wanted["selective recomputation"] = {"recomputes": True}
         if path.packed and fastest.skips_rows:
             wanted["skipping positions with no target"] = {"skips_rows": True}
         if path.packed and fastest.flash:

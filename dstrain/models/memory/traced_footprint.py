@@ -79,7 +79,8 @@ class TracedFootprint:
                 return packed
         if not self._spec.task.is_decoder:
             return None
-        tuned = replace(ForwardPath.tuned(self._meta_model, self._spec.options), skips_rows=False)
+        tuned = ForwardPath.tuned(self._meta_model, self._spec.options, self._device)
+        tuned = replace(tuned, skips_rows=False)
         for path in (tuned, replace(tuned, packed=False)):
             with contextlib.suppress(Exception):
                 path.install(self._meta_model)

@@ -1,5 +1,7 @@
 """What is traced and dealt beforehand, against what real tensors and the real feed come to."""
 
+import dataclasses
+
 import pytest
 import torch
 import transformers
@@ -48,6 +50,7 @@ def saved_for_backward(model, loss):
 def test_three_traced_layers_stand_for_twelve_real_ones(tmp_path):
     config = tiny.llama_config(num_hidden_layers=12)
     inputs, found = opened(tmp_path, [{"text": " ".join(["w1"] * (LENGTH - 4))}], config)
+    found._path = dataclasses.replace(found._path, recomputes=False)  # It would hide the hooks.
     traced = found.activations("fp32", casts_weights=False, casts_frozen=False)
     assert traced.untraced_because is None
 

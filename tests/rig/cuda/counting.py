@@ -162,7 +162,7 @@ def count_micro_batch(config, lora=False, flash=True, examples=32, compiled=Fals
             import peft
 
             peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    tuned, device = ForwardPath.tuned(model, RunConfig()), torch.device("cuda", 0)
+    tuned, device = ForwardPath.tuned(model, RunConfig(), "cuda"), torch.device("cuda", 0)
     kernels = _COMPILED if compiled else tuned.kernels
     task = CausalLM(replace(tuned, flash=flash, kernels=kernels), device)
     task.path.install(model.train())
