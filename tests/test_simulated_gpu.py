@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import cloudpickle
@@ -421,3 +423,11 @@ def test_gpu_check_passes_at_its_small_size(on_ranks, tmp_path):
         ours, theirs = results[f"{name}, dstrain"], results[f"{name}, Trainer"]
         assert ours["first_loss"] == pytest.approx(theirs["first_loss"], rel=2**-8)
         assert ours["estimate_bytes"] and ours["peak_bytes"] and ours["mfu"] > 0
+
+
+def test_gpu_check_needs_none_of_the_wheels_that_it_leaves_out():
+    script = (
+        "import sys; sys.modules.update(pyarrow=None, datasets=None, wandb=None); "
+        "import benchmarks.gpu_check.__main__, dstrain.workflows.finetune.run"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -4,8 +4,6 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import pyarrow
-
 from dstrain.data.rows import BadRow
 
 Decoder = Callable[[Any], Any]
@@ -50,6 +48,8 @@ def _decoder(kind: Any, has_json_text: bool) -> Decoder | None:
     """Return the function that decodes a value of this Arrow type, or None if it needs none."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return json.loads if has_json_text else None  # A null in it is the author's, and stays.
+    import pyarrow
+
     if pyarrow.types.is_struct(kind):
         # Arrow gives an object every key that another row's has, as null, even in a tool call.
         inner = _field_decoders(kind, has_json_text)

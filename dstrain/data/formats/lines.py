@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import pyarrow
-
 from dstrain.core import limits
 from dstrain.core.errors import UserError, first_line
 from dstrain.data.rows import Bookmark, Row, Text
@@ -105,6 +103,8 @@ def text_rows(path: Path, start: Bookmark, end: Bookmark | None = None) -> Itera
 def _open(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix in (".zst", ".zstd"):
+        import pyarrow
+
         return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
     return gzip.open(path) if suffix == ".gz" else path.open("rb")
 

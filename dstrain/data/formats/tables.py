@@ -1,4 +1,7 @@
-"""Read rows from Parquet files, Arrow files and `datasets` objects."""
+"""Read rows from Parquet files, Arrow files and `datasets` objects.
+
+pyarrow is imported where it is used, since `make gpu-check` goes without its 60 MB wheel.
+"""
 
 import contextlib
 import dataclasses
@@ -6,10 +9,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-
-import pyarrow
-import pyarrow.parquet
-from pyarrow import ipc
 
 from dstrain.core.errors import UserError, first_line
 from dstrain.data.formats.arrow_features import decoded, without_nulls
@@ -19,6 +18,8 @@ _BATCH_ROWS = 1000
 
 
 def parquet_rows(path: Path, start: Bookmark) -> Iterator[Row]:
+    import pyarrow.parquet
+
     def records() -> Iterator[dict[str, Any] | BadRow]:
         file, to_skip = pyarrow.parquet.ParquetFile(path), start.line
         for group in range(file.num_row_groups):
@@ -32,11 +33,16 @@ def parquet_rows(path: Path, start: Bookmark) -> Iterator[Row]:
 
 
 def parquet_length(path: Path) -> int:
+    import pyarrow.parquet
+
     with _reading(str(path)):
         return int(pyarrow.parquet.read_metadata(path).num_rows)
 
 
 def arrow_rows(path: Path, start: Bookmark) -> Iterator[Row]:
+    import pyarrow
+    from pyarrow import ipc
+
     def records() -> Iterator[dict[str, Any] | BadRow]:
         source = pyarrow.memory_map(str(path))
         is_file_format = source.read_at(6, 0) == b"ARROW1"
@@ -84,6 +90,8 @@ def _numbered(name: str, records: Iterable[Any], start: Bookmark) -> Iterator[Ro
 
 @contextlib.contextmanager
 def _reading(name: str) -> Iterator[None]:
+    import pyarrow
+
     try:
         yield
     except (OSError, pyarrow.ArrowException) as error:
