@@ -83,7 +83,14 @@ class PackedInputs:
             swap = body.register_forward_pre_hook(lambda *_: ((), self.for_body), with_kwargs=True)
             hooks.enter_context(swap)
             hooks.enter_context(body.register_forward_hook(pool_output))
-            if pooler := getattr(body, "pooler", None):  # BERT's is a part of its body.
+            pooler = getattr(body, "pooler", None)  # BERT's is a part of its body.
+            if isinstance(pooler, nn.Linear):  # ALBERT's is given only the row's first token.
+                rows: list[Tensor] = []
+                note = body.encoder.register_forward_hook(lambda _, __, out: rows.append(out[0]))
+                hooks.enter_context(note)
+                firsts = pooler.register_forward_pre_hook(lambda *_: self._pool(rows[0])[:, 0])
+                hooks.enter_context(firsts)
+            elif pooler:
                 pool_input = pooler.register_forward_pre_hook(lambda _, x: self._pool(x[0]))
                 hooks.enter_context(pool_input)
             one_token = self.pooled.new_ones(len(self.pooled), 1)
