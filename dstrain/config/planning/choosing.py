@@ -53,6 +53,8 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
             pool = [one for one in pool if one.memory.device.fits(margin)] or pool
         least = min(one.memory.fullness for one in pool)
         pool = [one for one in pool if one.memory.fullness <= least * _MEMORY_TIE]
+        # A heap that keeps freed memory can overshoot its estimate, and there is no margin for it.
+        pool = [one for one in pool if not one.plan.tradeoffs.reuses_memory] or pool
     return min(pool, key=lambda one: one.seconds)
 
 

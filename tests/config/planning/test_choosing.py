@@ -290,3 +290,11 @@ def test_host_memory_is_given_for_each_machine():
     assert memory.as_json()["host_per_machine"]["peak_bytes"] == 8 * memory.host.peak
     assert "of 32.0 GiB of host memory a machine" in str(memory)
     assert re.search("each machine needs .* host memory is 32.0 GiB", str(refusal(chosen, asked)))
+
+
+def test_a_cpu_with_no_margin_returns_freed_memory_even_for_a_tiny_gain():
+    small = {"machine": Machine(), "weights": Weights(10**5, 10**5, 100, 100), "longest": 1}
+    small["global_batch_size"] = 1
+    roomy = plan(**small)
+    tight = plan(**small, memory_limit=roomy.memory.device.peak)
+    assert roomy.tradeoffs.reuses_memory and not tight.tradeoffs.reuses_memory
