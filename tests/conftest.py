@@ -34,6 +34,7 @@ def _is_hub_reachable():
 
 
 _NEEDS = {
+    "bitsandbytes": (lambda: is_installed("bitsandbytes"), "bitsandbytes is not installed"),
     "chromium": (lambda: shutil.which("chromium"), "Chromium is not installed"),
     "deepspeed": (lambda: is_installed("deepspeed"), "DeepSpeed is not installed"),
     "gpu": (lambda: _HAS_GPU, "there is no CUDA device"),

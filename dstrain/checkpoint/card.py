@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, options_in
+from dstrain.config.quantisation import Quantisation
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.messages import one_line
 from dstrain.core.logs.redaction import redacted
@@ -103,24 +104,41 @@ def _usage(
         )
     head = "import transformers\n\n# `name` is this folder, or its name on the hub."
     if is_adapter:
-        return "\n".join(["import peft", head, *_adapter_usage(kind, config)])
+        lines = _adapter_usage(kind, config, _quantisation_lines(options))
+        return "\n".join(["import peft", head, *lines])
     return f"{head}\nmodel = transformers.AutoModelFor{kind}.from_pretrained(name)"
 
 
-def _adapter_usage(kind: str, config: Mapping[str, Any]) -> list[str]:
+def _quantisation_lines(options: Mapping[str, Any]) -> list[str]:
+    names = options.keys() & options_in("Quantisation")
+    if not (
+        scheme := Quantisation.of_options(RunConfig(**{name: options[name] for name in names}))
+    ):
+        return []
+    return [
+        "# The adapter was trained on a base that was quantised like this.",
+        "quantised = transformers.BitsAndBytesConfig(",
+        *(f"    {key}={value!r}," for key, value in scheme.as_config().items()),
+        ")",
+    ]
+
+
+def _adapter_usage(kind: str, config: Mapping[str, Any], quantising: list[str]) -> list[str]:
+    more = ", quantization_config=quantised" if quantising else ""
     if kind == "SequenceClassification":
         return [
+            *quantising,
             "model = peft.AutoPeftModelForSequenceClassification.from_pretrained(",
             f"    name, num_labels={len(config.get('id2label', range(2)))}, "
-            f"pad_token_id={config.get('pad_token_id')}, ignore_mismatched_sizes=True",
+            f"pad_token_id={config.get('pad_token_id')}, ignore_mismatched_sizes=True{more}",
             ")",
         ]
-    lines = [f"model = peft.AutoPeftModelFor{kind}.from_pretrained(name)"]
+    lines = [f"model = peft.AutoPeftModelFor{kind}.from_pretrained(name{more})"]
     if kind == "ImageTextToText":  # peft would load the text model alone, under other names
         lines = [
             "adapter = peft.PeftConfig.from_pretrained(name)",
             "base = transformers.AutoModelForImageTextToText.from_pretrained(",
-            "    adapter.base_model_name_or_path, revision=adapter.revision",
+            f"    adapter.base_model_name_or_path, revision=adapter.revision{more}",
             ")",
             "tokenizer = transformers.AutoTokenizer.from_pretrained(name)",
             "if len(tokenizer) > base.get_input_embeddings().num_embeddings:",
@@ -128,6 +146,7 @@ def _adapter_usage(kind: str, config: Mapping[str, Any]) -> list[str]:
             "model = peft.PeftModel.from_pretrained(base, name)",
         ]
     return [
+        *quantising,
         *lines,
         "# peft reads the base model's stop tokens, and these are the ones that were trained.",
         "model.generation_config = transformers.GenerationConfig.from_pretrained(name)",

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,13 @@ from dstrain.checkpoint.manifest import Damaged
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.store import locate
 from dstrain.checkpoint.stored import LazyTensor
+from dstrain.config.quantisation import QUANTISATION_CONFIG
 from dstrain.core.errors import UserError
 from dstrain.core.files import flush_to_disk, remove, share_like_other_files
 
 DEFAULT_SHARD_BYTES = 2 * 10**9
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_BASES = ("dequantised", "dequantized", "original")
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 TOKENIZER_FILES = (
     *("tokenizer*.json", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*vocab*.json"),
@@ -42,7 +45,7 @@ TOKENIZER_FILES = (
 # Libraries find these by their names, and read them if they are there.
 _READ_WITH_THE_MODEL = (
     *(*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "chat_template.json"),
-    *("additional_chat_templates/*", ADAPTER_WEIGHTS, ADAPTED_CONFIG),
+    *("additional_chat_templates/*", ADAPTER_WEIGHTS, ADAPTED_CONFIG, QUANTISATION_CONFIG),
 )
 _Shard = dict[str, LazyTensor]
 # An export writes these last, in this order, so a folder with the last one is complete.
@@ -56,6 +59,8 @@ def export(
     dtype: str | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     merge: bool = False,
+    merge_into: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write the model in a checkpoint as a folder that `from_pretrained` loads.
 
@@ -66,7 +71,10 @@ def export(
         output_dir: The folder to write. It must not hold a model already.
         dtype: "fp32", "bf16" or "fp16". The default is the precision that the run trained in.
         max_shard_bytes: The size above which the weights are split into several files.
-        merge: For a LoRA run, write the merged model instead of the adapter.
+        merge: For a LoRA run, write the merged model instead of the adapter. It is never quantised.
+        merge_into: For a QLoRA run, "dequantised" (the default) merges into the weights that the
+            adapter was trained on, and "original" into those from before they were quantised.
+        base_model: For a QLoRA run, the folder of the base model, if it has moved.
 
     Raises:
         UserError: If the input is wrong or damaged. The message names the cause and the fix.
@@ -82,13 +90,40 @@ def export(
     opened = open_verified(Path(checkpoint))
     if merge and not opened.has_adapter:
         raise UserError(f"{opened.folder} has no adapter to merge\nLeave --merge out.")
+    base = _chosen_base(opened, merge, merge_into, base_model)
     for name, content in opened.assets():
         file = folder / name
         if name.endswith(".py") and file.is_file() and file.read_bytes() != content:
             raise UserError(
                 f"the model's own {name} would replace {file}\nExport to another folder."
             )
-    write_model(opened, folder, dtype, max_shard_bytes, merge)
+    write_model(opened, folder, dtype, max_shard_bytes, base if merge else None)
+
+
+@dataclass(frozen=True)
+class MergeBase:
+    """Says what to merge an adapter into, where a checkpoint only refers to its base."""
+
+    is_original: bool = False
+    folder: Path | None = None
+
+
+def _chosen_base(checkpoint: Checkpoint, merge: bool, kind: str | None, folder: Any) -> MergeBase:
+    if kind not in (None, *_BASES):
+        raise UserError(f"--merge_into {kind} is not known\nChoose dequantised or original.")
+    base = checkpoint.model().get("base", {}) if checkpoint.has_adapter else {}
+    for flag, is_given, applies in (
+        ("--merge_into", kind, base.get("quantisation")),
+        ("--base_model", folder, base),
+    ):
+        if is_given and not merge:
+            raise UserError(f"{flag} is for --merge\nAdd that, or leave it out.")
+        if is_given and not applies:
+            raise UserError(
+                f"{flag} is for an adapter that was trained on a quantised base, and that of "
+                f"{checkpoint.folder} was not\nLeave it out."
+            )
+    return MergeBase(kind == "original", Path(folder).expanduser() if folder else None)
 
 
 def holds_model(folder: Path) -> bool:
@@ -121,7 +156,7 @@ def write_model(
     folder: Path,
     dtype: str | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
-    merge: bool = False,
+    merge: MergeBase | None = None,
     check_folder: Callable[[], None] = lambda: None,
 ) -> list[str]:
     """Replace the model in `folder`, and return the names of its files, except the model card."""
@@ -141,7 +176,7 @@ def write_model(
             weights = adapter_weights(checkpoint.averaged_model())
             _save(cast_weights(weights, getattr(torch, dtype_name)), draft / ADAPTER_WEIGHTS)
         else:
-            _write_full_model(checkpoint, draft, dtype_name, max_shard_bytes)
+            _write_full_model(checkpoint, draft, dtype_name, max_shard_bytes, merge or MergeBase())
         names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
         if not is_written_by_hand(folder / CARD):
             configs = filter(Path.exists, (draft / "config.json", draft / ADAPTED_CONFIG))
@@ -161,10 +196,19 @@ def write_model(
 
 
 def _write_full_model(
-    checkpoint: Checkpoint, folder: Path, dtype_name: str, max_bytes: int
+    checkpoint: Checkpoint, folder: Path, dtype_name: str, max_bytes: int, merge: MergeBase
 ) -> None:
-    (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    for name in (ADAPTER_CONFIG, QUANTISATION_CONFIG):
+        (folder / name).unlink(missing_ok=True)
     model, dtype = checkpoint.all_models(), getattr(torch, dtype_name)
+    if "base" in model:
+        from dstrain.checkpoint.base.referring import base_weights  # transformers is slow to import
+        from dstrain.checkpoint.weights import meta_model
+
+        base = base_weights(
+            model["base"], meta_model(model, folder), merge.is_original, merge.folder
+        )
+        model["parameters"] = base | model["parameters"]
     weights, is_untied = model["parameters"], False
     if "adapter" in model:
         weights, is_untied = merged_weights(model)

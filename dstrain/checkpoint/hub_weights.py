@@ -1,6 +1,6 @@
 """Refers to frozen weights by their revision on the hub, so that a checkpoint can omit them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,9 @@ def refer_to_hub(
 def tensors_on_hub(on_hub: dict[str, Any] | None) -> dict[str, StoredTensor]:
     if not on_hub:
         return {}
-    files = {file: _fetch(on_hub, file) for file in {file for file, _ in on_hub["keys"].values()}}
+    files = {
+        file: fetch_from_hub(on_hub, file) for file in {file for file, _ in on_hub["keys"].values()}
+    }
     tensors = {}
     for name, (file, key) in on_hub["keys"].items():
         with safe_open(files[file], "pt") as opened:
@@ -39,7 +41,7 @@ def tensors_on_hub(on_hub: dict[str, Any] | None) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _fetch(on_hub: dict[str, Any], file: str) -> Path:
+def fetch_from_hub(on_hub: Mapping[str, Any], file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     if first_unsafe_path([file]):

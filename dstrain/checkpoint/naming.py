@@ -1,12 +1,14 @@
-"""Gives exported weights the names and layout that they have in the source model's files.
+"""Converts weights between their names and layout in memory and in the source model's files.
 
 transformers renames some weights as it loads them, and fuses others, such as a mixture's experts.
 A checkpoint has them as they are in memory, but other programs know only the form on disk.
 """
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,6 +16,8 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from dstrain.checkpoint.stored import LazyTensor
+
+_Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,10 @@ class SourceNames:
     @classmethod
     def match(cls, model: Any, source_keys: Iterable[str]) -> Self:
         """Follow each key as `from_pretrained` does. `model` may be on the meta device."""
-        conversions, state = get_model_conversion_mapping(model), model.state_dict()
-        renamings = [one for one in conversions if isinstance(one, loading.WeightRenaming)]
-        prefix, converters = model.base_model_prefix, _converters(conversions)
+        conversions = get_model_conversion_mapping(model)
         keys, unloaded = {}, []
-        for key in source_keys:
-            name, converted = loading.rename_source_key(key, renamings, converters, prefix, state)
-            if name not in state and key in state:
-                name, converted = key, None
-            if name not in state:
+        for key, name, converted in _follow(model, conversions, source_keys):
+            if name is None:
                 unloaded.append(key)
             elif not converted:
                 keys[name] = key
@@ -71,7 +70,7 @@ class SourceNames:
         for key, meta in loading.revert_weight_conversion(model, meta_tensors).items():
             yield key, by_identity[id(meta)]
         for inputs in groups.values():
-            conversion = _Conversion(model, inputs)
+            conversion = _Conversion(partial(loading.revert_weight_conversion, model), inputs)
             for output, meta in loading.revert_weight_conversion(model, _on_meta(inputs)).items():
                 bare = output.removeprefix(f"{model.base_model_prefix}.")
                 key = bare if bare in shapes and output not in shapes else output
@@ -82,19 +81,71 @@ class SourceNames:
                 yield key, _Converted(conversion, output, shape, meta.dtype, is_swapped)
 
 
+def as_loaded(model: Any, weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Return the weights of a model's files as `from_pretrained` gives them to it. None is read."""
+    conversions = get_model_conversion_mapping(model)
+    loaded, groups = {}, defaultdict[str, dict[str, str]](dict)
+    in_order = sorted(weights, key=loading.dot_natural_key)  # Experts are stacked in this order.
+    for key, name, pattern in _follow(model, conversions, in_order):
+        if name and pattern:
+            groups[name][key] = pattern
+        elif name:
+            loaded[name] = weights[key]
+    converters = {one: each for each in _converters(conversions) for one in each.source_patterns}
+    for name, patterns in groups.items():
+        inputs = {key: weights[key] for key in patterns}
+        convert = partial(_convert, model, name, converters[min(patterns.values())], patterns)
+        conversion = _Conversion(convert, inputs)
+        for output, meta in convert(_on_meta(inputs)).items():
+            loaded[output] = _Converted(conversion, output, tuple(meta.shape), meta.dtype, False)
+    return loaded
+
+
+def made_from(weight: LazyTensor) -> LazyTensor:
+    """Return the weight, or the first of those that `as_loaded` converts to it."""
+    return next(iter(weight.conversion.inputs.values())) if type(weight) is _Converted else weight
+
+
+def _follow(
+    model: Any, conversions: Sequence[Any], keys: Iterable[str]
+) -> Iterator[tuple[str, str | None, str | None]]:
+    """Yield each key, its name in the model if it has one, and its converter's pattern if any."""
+    renamings = [one for one in conversions if isinstance(one, loading.WeightRenaming)]
+    prefix, converters, state = (
+        model.base_model_prefix,
+        _converters(conversions),
+        model.state_dict(),
+    )
+    for key in keys:
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        yield key, name if name in state else None, pattern
+
+
+def _convert(
+    model: Any, name: str, converter: Any, patterns: Mapping[str, str], tensors: _Tensors
+) -> _Tensors:
+    converter = copy.deepcopy(converter)
+    for key, pattern in patterns.items():
+        converter.add_tensor(name, key, pattern, tensors.pop(key))
+    outputs = converter.convert(name, model=model, config=model.config)
+    return {key: one[0] if isinstance(one, list) else one for key, one in outputs.items()}
+
+
 @dataclass
 class _Conversion:
-    """Runs one reverse conversion on the first read, and keeps each output until it is taken."""
+    """Runs one conversion on the first read, and keeps each output until it is taken."""
 
-    model: Any
+    convert: Callable[[_Tensors], _Tensors]
     inputs: Mapping[str, LazyTensor]
     _outputs: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def take(self, key: str, dtype: torch.dtype) -> torch.Tensor:
         if key not in self._outputs:
             tensors = {name: weight.read_full(dtype) for name, weight in self.inputs.items()}
-            self._outputs = loading.revert_weight_conversion(self.model, tensors)
-        return self._outputs.pop(key)
+            self._outputs = self.convert(tensors)
+        return self._outputs.pop(key).to(dtype)
 
 
 @dataclass(frozen=True)

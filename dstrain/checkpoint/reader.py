@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
+from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.hub_weights import tensors_on_hub
 from dstrain.checkpoint.manifest import (
     ASSETS,
@@ -64,6 +65,15 @@ class Checkpoint:
         model = self.averaged_model(name)
         return model | {"parameters": model["parameters"] | tensors_on_hub(model.get("pinned"))}
 
+    def without_base(self, name: str = MODEL) -> dict[str, Any]:
+        """Return the model with only its adapter's weights, and any others that were trained."""
+        model = self.averaged_model(name)
+        in_adapter = set(map(plain_name, model["adapter"]["keys"].values()))
+        kept = {
+            k: one for k, one in model["parameters"].items() if one.was_trained or k in in_adapter
+        }
+        return model | {"parameters": kept}
+
     def averaged_model(self, name: str = MODEL) -> dict[str, Any]:
         model, average = self.model(name), self._tree["models"].get(name + AVERAGE, {})
         return model | {"parameters": model["parameters"] | average.get("parameters", {})}
@@ -95,6 +105,11 @@ class Checkpoint:
     def lacks_source(self) -> bool:
         """Return whether the checkpoint is too old to describe its source's weight files."""
         return self.has_source_model and "source" not in self.model()
+
+    @property
+    def refers_to_base(self) -> bool:
+        """Return whether it says where a quantised base is, instead of storing its weights."""
+        return "base" in self._tree["models"].get(MODEL, {})
 
     def all_state(self) -> dict[str, Any]:
         return dict(materialise(self._tree["state"]))

@@ -29,6 +29,8 @@ from dstrain.core.files import remove
 from dstrain.core.logs.messages import notice
 from dstrain.core.protocols import Callback, Engine, Entry, Progress, Stateful
 
+_WRITTEN_ONCE = ("pinned", "adapter", "base", "source")
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -200,7 +202,7 @@ def _link_frozen(previous: Path, draft: Path) -> dict[str, Any]:
             shutil.copyfile(previous / name, draft / name)
     frozen = {}
     for name, model in manifest["models"].items():
-        frozen[name] = {key: model[key] for key in ("pinned", "adapter", "source") if key in model}
+        frozen[name] = {key: model[key] for key in model.keys() & _WRITTEN_ONCE}
         frozen[name]["parameters"] = {
             key: tensor
             for key, tensor in model["parameters"].items()

@@ -1,8 +1,8 @@
 """Defines the schema of a manifest's run and models, after its tensors are decoded."""
 
-from typing import Any, NotRequired
+from typing import Any, Literal, NotRequired
 
-from pydantic import InstanceOf, TypeAdapter
+from pydantic import InstanceOf, PositiveInt, TypeAdapter
 from typing_extensions import TypedDict
 
 from dstrain.checkpoint.stored import StoredTensor
@@ -36,12 +36,29 @@ class _Source(TypedDict, total=False):
     pinned: _HubWeights
 
 
+class _Quantisation(TypedDict):
+    kind: Literal["nf4", "fp4", "int8"]
+    is_nested: bool
+    block_size: PositiveInt
+
+
+class _Base(TypedDict):
+    model: str
+    commit: str | None
+    files: dict[str, str]
+    stored_as: dict[str, Any] | None
+    quantisation: _Quantisation | None
+    weights: dict[str, str]
+    transposed: dict[str, bool]
+
+
 class _Model(TypedDict):
     parameters: _Tensors
     buffers: NotRequired[_Tensors]
     aliases: NotRequired[dict[str, str]]
     pinned: NotRequired[_HubWeights]
     adapter: NotRequired[_Adapter]
+    base: NotRequired[_Base]
     source: NotRequired[_Source]
 
 

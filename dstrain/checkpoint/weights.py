@@ -27,12 +27,10 @@ def as_published(
     unloaded = source.get("unloaded", {}) | tensors_on_hub(source.get("pinned"))
     ties = {alias: tensors[first] for alias, first in aliases.items() if first in tensors}
     merged = {k: one for k, one in {**ties, **tensors}.items() if k not in stored["buffers"]}
-    # An export never runs remote code, and transformers does not convert such models' weights.
-    if source.get("is_remote_code", any(folder.glob("*.py"))):
+    if (model := meta_model(stored, folder)) is None:
         if "adapter" in stored and "parameters" in source:
             _check_merge(merged, dict.fromkeys(source["parameters"]))
         return dict(tensors) | unloaded
-    model = _meta_model(folder)
     if "adapter" in stored:
         parameters = model.named_parameters(remove_duplicate=False)
         _check_merge(merged, {name: tuple(parameter.shape) for name, parameter in parameters})
@@ -47,7 +45,11 @@ def as_published(
     return dict(names.restore(model, tensors, shapes)) | unloaded
 
 
-def _meta_model(folder: Path) -> Any:
+def meta_model(stored: Mapping[str, Any], folder: Path) -> Any:
+    """Return the model that the config in `folder` describes, or None if it has remote code."""
+    # An export never runs remote code, and transformers does not convert such models' weights.
+    if stored.get("source", {}).get("is_remote_code", any(folder.glob("*.py"))):
+        return None
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its warnings only concern running the model.
     try:

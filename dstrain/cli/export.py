@@ -20,6 +20,15 @@ def parser() -> Parser:
         "--max_shard_size", type=_size, default="2GB", metavar="SIZE", help="Default: 2GB."
     )
     parser.add_argument("--merge", action="store_true", help="Add a LoRA adapter into its model.")
+    parser.add_argument(
+        "--merge_into",
+        type=str.lower,
+        metavar="dequantised|original",
+        help="For QLoRA: the base as it was in training (the default), or unquantised.",
+    )
+    parser.add_argument(
+        "--base_model", metavar="FOLDER", help="For QLoRA: the base model, if it has moved."
+    )
     return parser
 
 
@@ -31,6 +40,8 @@ def run(arguments: Sequence[str]) -> int:
         dtype=args.dtype,
         max_shard_bytes=args.max_shard_size,
         merge=args.merge,
+        merge_into=args.merge_into,
+        base_model=args.base_model,
     )
     say(f"The model is in {args.out}.")
     return 0

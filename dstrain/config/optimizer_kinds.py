@@ -17,12 +17,14 @@ class OptimizerKind:
     decays: bool = True
     # Why it cannot run on ZeRO's flat shards, which only suit an elementwise update rule.
     needs_full_tensors: str | None = None
+    is_8bit: bool = False  # Its moments take a byte each.
 
 
 OPTIMIZERS = {
     kind.title.lower(): kind
     for kind in (
         OptimizerKind("AdamW", _ADAM_BETAS, 1e-8, ("amsgrad",)),
+        OptimizerKind("AdamW_8bit", _ADAM_BETAS, 1e-8, is_8bit=True),
         OptimizerKind("Adam", _ADAM_BETAS, 1e-8, ("amsgrad",)),
         OptimizerKind("Adamax", _ADAM_BETAS, 1e-8),
         OptimizerKind("NAdam", _ADAM_BETAS, 1e-8, ("momentum_decay", "decoupled_weight_decay")),
@@ -69,6 +71,10 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("adamwtorch", "adamwtorchfused", "adamwhf", "adamwapexfused"), "adamw"),
     **dict.fromkeys(("fusedadam", "cpuadam", "deepspeedcpuadam"), "adamw"),
     **dict.fromkeys(("lion32bit", "fusedlion", "cpulion", "deepspeedcpulion"), "lion"),
+    **dict.fromkeys(("pagedadamw", "pagedadamw32bit", "adamw32bit"), "adamw"),
+    **dict.fromkeys(
+        ("adamw8bit", "adamwbnb8bit", "pagedadamw8bit", "adamwtorch8bit"), "adamw_8bit"
+    ),
     "fusedlamb": "lamb",
 }
 

@@ -39,6 +39,7 @@ def _group(title: str, shared: T) -> Any:
 
 _model = _group("Model", T.RESULT | T.FINETUNE)
 _lora = _group("LoRA", T.RESULT | T.FINETUNE)
+_quantisation = _group("Quantisation", T.RESULT | T.FINETUNE | T.INFERENCE | T.FIXED | T.EXPORTED)
 _preferences = _group("Preferences", T.RESULT | T.EVAL | T.FINETUNE)
 _classification = _group("Classification", T.RESULT | T.FINETUNE | T.FIXED)
 _generation = _group("Generation", T.OUTPUT | T.NO_DRY_RUN | T.FINETUNE)
@@ -115,6 +116,15 @@ class RunConfig(BaseModel):
     lora_modules_to_save: v.Words = _lora((), "Modules to train in full, such as lm_head.", T.FIXED)
     use_rslora: bool = _lora(False, "rsLoRA: scale by alpha / sqrt(rank).", T.FIXED)
     use_dora: bool = _lora(False, "DoRA: learn magnitude and direction separately.", T.FIXED)
+
+    load_in_4bit: bool = _quantisation(False, "QLoRA: quantise the frozen base model to 4 bits.")
+    load_in_8bit: bool = _quantisation(False, "Quantise it to 8 bits instead.")
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], v.FoldCase] = _quantisation(
+        "nf4", "The 4-bit data type."
+    )
+    use_bnb_nested_quant: bool = _quantisation(
+        True, "Double quantisation: quantise the 4-bit scales too, saving 0.4 bits a weight."
+    )
 
     beta: v.Positive = _preferences(0.1, "The higher, the closer DPO stays to the reference.")
     loss_type: Annotated[tuple[PreferenceLoss, ...], Field(min_length=1), v.Commas] = _preferences(
@@ -238,7 +248,7 @@ class RunConfig(BaseModel):
     max_steps: v.Count | None = _length(None, "Steps to take, instead of a number of epochs.")
 
     optim: Annotated[str, AfterValidator(optimizer_named)] = _optimizer(
-        "adamw", "The optimizer, such as adamw, sgd, lion or muon.", T.FIXED
+        "adamw", "The optimizer, such as adamw, adamw_8bit, sgd, lion or muon.", T.FIXED
     )
     optim_args: v.Keywords = _optimizer({}, "Its further arguments, such as momentum=0.9.", T.FIXED)
     learning_rate: v.Amount = _optimizer(2e-5, "The peak learning rate; DPO's default is 1e-6.")

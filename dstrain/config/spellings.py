@@ -18,6 +18,7 @@ ALIASES = {
     "modules_to_save": "lora_modules_to_save",
     "tokenizer_name": "tokenizer_name_or_path",
     "ref_model_name_or_path": "ref_model",
+    "bnb_4bit_use_double_quant": "use_bnb_nested_quant",
 }
 PRECISION_SWITCHES = ("bf16", "fp16")
 MASK_SWITCHES = ("assistant_only_loss", "completion_only_loss")
@@ -52,7 +53,7 @@ def usual_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
     warmup = parse_scalar(options.get("warmup_steps"))
     if isinstance(warmup, float) and 0 < warmup < 1 and "warmup_ratio" not in options:
         options["warmup_ratio"] = options.pop("warmup_steps")
-    if squash(str(options.get("optim"))).startswith("adamwtorch"):
+    if squash(str(options.get("optim"))) in ("adamwtorch", "adamwtorchfused"):
         options.setdefault("torch_optimizer", True)
     return options
 

@@ -1,17 +1,36 @@
 """These helpers for tensors and parameters work the same on every layout."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LEAF_MODULE = "is_zero3_leaf"  # ZeRO-3 gathers a module with this attribute as one unit.
+UNQUANTISED_SHAPE = "unquantised_shape"  # A parameter of packed bytes has this attribute.
+Gather = Callable[[nn.Parameter], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """This says where a model's weights go as it loads. The defaults suit one plain process."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 - it is immutable
+    gather: Gather = nullcontext  # It unshards a parameter under ZeRO-3.
+    shard: Callable[[nn.Parameter], None] = lambda _: None
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
     """Return a parameter's unsharded shape, even where ZeRO-3 has left an empty placeholder."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def weight_shape(parameter: Tensor) -> torch.Size:
+    """Return the shape of the weight that a parameter holds, even if it is sharded or quantised."""
+    return torch.Size(getattr(parameter, UNQUANTISED_SHAPE, None) or full_shape(parameter))
 
 
 def to_device(array: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -16,9 +16,10 @@ from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Entry, Slice
-from dstrain.core.tensors import DTYPES
+from dstrain.core.tensors import DTYPES, Placement
 from dstrain.engines.base import COUNTERS, BaseEngine, even_share, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.optim.eight_bit import finish_loading, state_to_save
 from dstrain.engines.optim.optimizers import describe_torch_optimizer, torch_optimizer
 from dstrain.engines.runner import Runner, set_training
 
@@ -53,8 +54,8 @@ class DDPBackend:
                 elif is_loaded_in_fp32 and parameter.ndim > 1:
                     parameter.data = parameter.data.to(DTYPES[self.plan.precision])
 
-    def gather(self, parameter: nn.Parameter) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def placement(self) -> Placement:
+        return Placement(self.ranks.device)
 
     def inference(self, model: nn.Module) -> "PlainInference":
         return PlainInference(model.to(self.ranks.device).eval(), self.plan, self.ranks)
@@ -184,7 +185,7 @@ class DDPEngine(BaseEngine):
     def _trained_state(self) -> Iterator[Entry]:
         for name, parameter in self.trained.items():
             yield ("model", "parameters", name), even_share(parameter, self.ranks)
-            for key, value in self.optimizer.state.get(parameter, {}).items():
+            for key, value in state_to_save(self.optimizer, parameter).items():
                 is_sliced = isinstance(value, Tensor) and key not in COUNTERS
                 share = even_share(value, self.ranks) if is_sliced else plain_scalar(value)
                 yield ("optimizer", "state", name, key), share
@@ -196,6 +197,7 @@ class DDPEngine(BaseEngine):
             for key, stored in materialise(state.get(name, {}), device).items():
                 value = torch_scalar(key, stored, self.optimizer, device)
                 self.optimizer.state[parameter][key] = value
+            finish_loading(self.optimizer, parameter)
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor:

@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, plain_name
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.options import RunConfig, options_in
+from dstrain.config.quantisation import QUANTISATION_CONFIG
 from dstrain.core.errors import UserError
 from dstrain.data.classes import Classes
 from dstrain.models.hub import check_absent
@@ -22,8 +23,10 @@ from dstrain.models.hub import check_absent
 KEY_PREFIX = "base_model.model."
 _OTHER_FILES = (
     *(ADAPTED_CONFIG, "tokenizer_config.json", "tokenizer.json", "tokenizer.model"),
-    *("special_tokens_map.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "chat_template.jinja", QUANTISATION_CONFIG),
 )
+# Every other named initialisation, such as PiSSA, subtracts the adapter from the base weight.
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _UNTRAINABLE = {
     "alora_invocation_tokens": "which dstrain cannot apply\nUse peft itself for this adapter.",
     "layer_replication": "which changes the model's layers\n"
@@ -134,6 +137,10 @@ class Adapter:
     @property
     def is_classifier(self) -> bool:
         return self.config.get("task_type") == "SEQ_CLS"
+
+    @property
+    def rewrites_base(self) -> bool:
+        return self.config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_THE_BASE
 
     def classes(self) -> Classes:
         if (self.folder / ADAPTED_CONFIG).exists():

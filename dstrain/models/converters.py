@@ -7,6 +7,7 @@ try them on the engine and may take them out again.
 
 import contextlib
 import fnmatch
+import json
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,13 +19,14 @@ from torch import nn
 from transformers.dynamic_module_utils import custom_object_save
 
 from dstrain.checkpoint.adapter import ADAPTER_CONFIG, plain_name
+from dstrain.config.quantisation import QUANTISATION_CONFIG
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice
-from dstrain.core.tensors import LEAF_MODULE, autocast_dtype
+from dstrain.core.tensors import LEAF_MODULE, Gather, autocast_dtype
 from dstrain.models.dropout import disable_dropout
-from dstrain.models.fresh import Gather
 from dstrain.models.mixers import mixers_of
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.quantised import weight as quantised
 from dstrain.models.tokenizer import GREW
 
 
@@ -38,6 +40,7 @@ class Conversion:
     new: set[str] = field(default_factory=set)  # The weights that differ from the model's files.
     assets: dict[str, bytes] = field(default_factory=dict)  # The export's files besides weights.
     adapter: dict[str, Any] | None = None
+    base: dict[str, Any] | None = None  # Where a streamed model's weights came from.
 
 
 def resize_embeddings(model: Any, conversion: Conversion) -> Any:
@@ -149,13 +152,22 @@ def add_lora(model: Any, conversion: Conversion) -> Any:
         # peft stores resized embeddings even where it does not train them.
         carried = {name for name in names if saved and saved.holds(name)}
         conversion.adapter = lora.describe_adapter(wrapped, carried)
-        conversion.new |= carried | lora.rewritten_weights(wrapped)
+        rewritten = lora.adapted_weights(wrapped) if saved and saved.rewrites_base else set()
+        conversion.new |= carried | rewritten
     # --disable_dropout also applies to a saved adapter, but a new one keeps its --lora_dropout.
     return freeze_all_but_text(turn_off_dropout(model, conversion) if saved else model, conversion)
 
 
 def freeze_as_asked(model: Any, conversion: Conversion) -> Any:
     freeze(model, conversion.spec.options.freeze)
+    return model
+
+
+def unregister_quantised(model: Any, conversion: Conversion) -> Any:
+    """Leave the engines only the packed bytes of quantised weights, and record their format."""
+    if scheme := conversion.spec.source.quantisation:
+        quantised.unregister(model)
+        conversion.assets[QUANTISATION_CONFIG] = json.dumps(scheme.as_config(), indent=2).encode()
     return model
 
 
@@ -169,6 +181,7 @@ CONVERTERS: list[Callable[[Any, Conversion], Any]] = [
     turn_off_dropout,
     add_lora,
     freeze_as_asked,
+    unregister_quantised,
 ]
 
 

@@ -6,13 +6,17 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dstrain.config.optimizer_kinds import OPTIMIZERS
+from dstrain.config.options import RunConfig
+from dstrain.config.planning.breakdown import size
 from dstrain.core.logs.messages import say_table
-from dstrain.core.tensors import full_shape
+from dstrain.core.tensors import weight_shape
 from dstrain.models.dropout import has_dropout
+from dstrain.models.quantised.weight import quantised_weights
 
 
 def _count_parameters(module: nn.Module) -> tuple[int, int]:
-    sizes = {parameter: full_shape(parameter).numel() for parameter in module.parameters()}
+    sizes = {parameter: weight_shape(parameter).numel() for parameter in module.parameters()}
     return sum(sizes.values()), sum(sizes[one] for one in sizes if one.requires_grad)
 
 
@@ -27,13 +31,22 @@ def describe_weights(model: nn.Module) -> str:
     return f"{text}, by LoRA of rank {lora.r} and alpha {lora.lora_alpha}"
 
 
-def layout_dependence(models: Sequence[nn.Module], syncs_batchnorm: bool) -> Iterator[str]:
+def describe_quantisation(model: nn.Module) -> Iterator[str]:
+    packings = [weight.packing for _, weight in quantised_weights(model)]
+    if packings:
+        count, held = sum(one.numel for one in packings), sum(one.nbytes for one in packings)
+        yield f"{count:,} are quantised to {packings[0].quantisation}, and take {size(held)}"
+
+
+def layout_dependence(models: Sequence[nn.Module], options: RunConfig) -> Iterator[str]:
     """Yield each reason why these models would learn something else on another layout."""
     if any(map(has_dropout, models)):
         yield "dropout draws other masks on another layout, so the result would differ by chance"
     if any(isinstance(module, _BatchNorm) for model in models for module in model.modules()):
-        over = "one micro-batch of every rank" if syncs_batchnorm else "each micro-batch"
+        over = "one micro-batch of every rank" if options.sync_batchnorm else "each micro-batch"
         yield f"BatchNorm takes its statistics over {over}, so the layout changes what is learnt"
+    if OPTIMIZERS[options.optim].is_8bit:
+        yield "8-bit optimizer state is rounded in blocks that follow the layout"
 
 
 def show_summary(model: nn.Module) -> None:

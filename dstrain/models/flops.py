@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from dstrain.core.tensors import full_shape
+from dstrain.core.tensors import weight_shape
 from dstrain.data.examples import Item, Labelled, Seq2SeqExample
 from dstrain.models.layers import last_mlp
 from dstrain.models.paths import lay_out
@@ -75,7 +75,7 @@ class Seq2SeqFlops:
 
 def active_share(model: Any) -> float:
     """Return the share of a model's weights that one token uses."""
-    sizes = {name: full_shape(weight).numel() for name, weight in model.named_parameters()}
+    sizes = {name: weight_shape(weight).numel() for name, weight in model.named_parameters()}
     in_experts = sum(size for name, size in sizes.items() if _IN_EXPERTS.search(name))
     idle = in_experts and in_experts * (1 - _share_of_experts(model.config.get_text_config()))
     return 1 - idle / sum(sizes.values())
@@ -104,8 +104,8 @@ def _head_flops(model: Any) -> float:
 
 def _matmul_flops(parameters: Iterable[nn.Parameter]) -> float:
     """Count 2 FLOPs per element forward, 2 backward, and 2 more if the matrix is trained."""
-    matrices = (one for one in parameters if len(full_shape(one)) > 1)
-    return sum(math.prod(full_shape(one)) * (6 if one.requires_grad else 4) for one in matrices)
+    matrices = (one for one in parameters if len(weight_shape(one)) > 1)
+    return sum(math.prod(weight_shape(one)) * (6 if one.requires_grad else 4) for one in matrices)
 
 
 def _attention_layers(config: Any) -> dict[tuple[float, bool], float]:

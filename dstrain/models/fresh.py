@@ -5,15 +5,15 @@ initialiser runs on a meta model that is materialised one layer at a time, in fp
 """
 
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-Gather = Callable[[nn.Parameter], AbstractContextManager[Any]]
+from dstrain.core.tensors import Gather
+
 # A module, the model whose initialiser knows it, and the name of the layer that it is in.
 _Entry = tuple[nn.Module, Any, str]
 

@@ -20,17 +20,15 @@ from transformers.pytorch_utils import Conv1D
 from dstrain.checkpoint.adapter import plain_name
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice
+from dstrain.core.tensors import Gather
 from dstrain.models import token_rows
 from dstrain.models.adapters import KEY_PREFIX, Adapter
-from dstrain.models.fresh import Gather
 from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 
 _HEADS = ("classifier", "score")  # peft always trains these in full.
 _ADAPTER = "default"
-# Every other named initialisation, such as PiSSA, subtracts the adapter from the base weight.
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def add_adapter(model: Any, spec: ModelSpec, new: Collection[str], gather: Gather) -> Any:
@@ -98,11 +96,15 @@ def describe_adapter(wrapped: Any, carried: Collection[str] = ()) -> dict[str, A
     return {key: part for key, part in description.items() if part or key == "layers"}
 
 
-def rewritten_weights(wrapped: Any) -> set[str]:
-    """Return the frozen weights that the adapter's initialisation has changed."""
-    if wrapped.peft_config[_ADAPTER].init_lora_weights in _INITS_THAT_KEEP_THE_BASE:
-        return set()
+def adapted_weights(wrapped: Any) -> set[str]:
     return {_weight_name(name, layer) for name, layer in _layers(wrapped.get_base_model())}
+
+
+def trained_in_full(model: Any, spec: ModelSpec) -> tuple[list[str], list[str]]:
+    """Return a classifier's heads, and the modules that --lora_modules_to_save names."""
+    is_classifier = spec.task.peft_task_type == "SEQ_CLS"
+    heads = [name for name, _ in model.named_modules() if name.endswith(_HEADS) and is_classifier]
+    return heads, modules_named(model, spec.options.lora_modules_to_save, "--lora_modules_to_save")
 
 
 def _saved_config(adapter: Adapter, model: Any) -> Any:
@@ -115,10 +117,8 @@ def _saved_config(adapter: Adapter, model: Any) -> Any:
 
 def _config(model: Any, spec: ModelSpec, new: Collection[str]) -> Any:
     options = spec.options
-    task_type = spec.task.peft_task_type
     modules = dict(model.named_modules())
-    heads = [name for name in modules if name.endswith(_HEADS) and task_type == "SEQ_CLS"]
-    saved = modules_named(model, options.lora_modules_to_save, "--lora_modules_to_save")
+    heads, saved = trained_in_full(model, spec)
     saved += sorted({name.rpartition(".")[0] for name in new})
     saved = [name for name in dict.fromkeys(saved) if not is_within(name, heads)]
     targets = spec.lora_targets
@@ -128,7 +128,7 @@ def _config(model: Any, spec: ModelSpec, new: Collection[str]) -> Any:
         rows = token_rows.choose_rows(model, spec, saved + targets.target_modules)
         targets = replace(targets, trainable_token_indices=rows)
     return peft.LoraConfig(
-        task_type=task_type,
+        task_type=spec.task.peft_task_type,
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,

@@ -42,9 +42,28 @@ class ModelSpec:
         elif not options.use_peft:
             for name in filter(options.is_changed, options_in("LoRA")):
                 raise UserError(f"--{name} is for LoRA\nPass --use_peft, or leave it out.")
+        if source.quantisation and source.adapter and source.adapter.rewrites_base:
+            raise UserError(
+                f"the adapter in {source.name} changes its base's weights as it loads "
+                f"({source.adapter.config['init_lora_weights']}), so they cannot be quantised\n"
+                "Merge it into the unquantised model, and name that."
+            )
         self.task.check_model(self, is_trained=False)
         if options.eval_samples:
             source.generation_limits(options)
+
+    def check_trainable(self) -> None:
+        source, options = self.source, self.options
+        if not source.quantisation or options.use_peft or source.adapter:
+            return
+        flag = "--load_in_8bit" if options.load_in_8bit else "--load_in_4bit"
+        cause, other = f"{flag} quantises the model", f"leave {flag} out"
+        if source.is_prequantised:
+            cause, other = f"{source.name} is quantised", "name the model that it was made from"
+        raise UserError(
+            f"{cause}, and quantised weights cannot be trained themselves\n"
+            f"Pass --use_peft to train a LoRA adapter on them, or {other}."
+        )
 
     @functools.cached_property
     def auto_class(self) -> Any:
@@ -80,11 +99,11 @@ class ModelSpec:
             text.pad_token_id = config.pad_token_id = self._pad_token_id(text)
         return config
 
-    def meta_model(self) -> Any:
+    def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
         """Return the model on the meta device, where it takes no memory."""
         with torch.device("meta"):
             return self.auto_class.from_config(
-                self.config(), dtype=torch.float32, trust_remote_code=self.source.trust_remote_code
+                self.config(), dtype=dtype, trust_remote_code=self.source.trust_remote_code
             )
 
     def shape(self) -> ModelShape:

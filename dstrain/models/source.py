@@ -14,11 +14,14 @@ from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from dstrain.config.options import RunConfig
+from dstrain.config.quantisation import BITSANDBYTES, Quantisation
 from dstrain.core.errors import UserError
+from dstrain.core.extras import bitsandbytes
 from dstrain.core.files import fingerprint, first_unsafe_path, sampled_checksum
 from dstrain.data.classes import Classes
 from dstrain.models.adapters import Adapter
 from dstrain.models.hub import check_absent, explained
+from dstrain.models.quantised.settling import quantisation_of, take_quantization_config
 from dstrain.models.tokenizer import adapt_tokenizer
 
 DEFAULT_MAX_LENGTH = 4096
@@ -39,6 +42,8 @@ class ModelSource:
     published_config: Any  # It stays as the source has it when `config` is replaced.
     tokenizer: Any  # It is None for a plan that is made without data.
     adapter: Adapter | None
+    stored_as: dict[str, Any] | None  # The quantization_config that describes its files, if any.
+    quantisation: Quantisation | None  # How its weights are held once they are loaded.
 
     @classmethod
     def open(cls, options: RunConfig, only_config: bool = False) -> "ModelSource":
@@ -64,19 +69,26 @@ class ModelSource:
             config = transformers.AutoConfig.from_pretrained(
                 base, revision=commit, trust_remote_code=trusted
             )
-        if getattr(config, "quantization_config", None):
-            raise UserError(
-                f"{base} is quantised, and quantised weights cannot be trained\n"
-                "Use the full-precision model that it was made from."
-            )
+        stored_as = take_quantization_config(config, base, is_read=not options.from_scratch)
+        quantised = stored_as, quantisation_of(options, stored_as, adapter, base)
         origin = (name, base, commit, trusted, options.from_scratch)
-        source = cls(*origin, Path(file), config, config, None, adapter)
+        source = cls(*origin, Path(file), config, config, None, adapter, *quantised)
         return source if only_config else replace(source, tokenizer=source._open_tokenizer(options))
 
     @property
     def location(self) -> str:
         """Return the base model's hub id or absolute path."""
         return self.base if self.commit else str(Path(self.base).resolve())
+
+    @property
+    def is_prequantised(self) -> bool:
+        """Return whether bitsandbytes has quantised its files, which then load as they are."""
+        return bool(self.stored_as and self.stored_as["quant_method"] == BITSANDBYTES)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Return whether its weights are quantised or dequantised, and so load one at a time."""
+        return bool(self.stored_as or self.quantisation)
 
     @property
     def is_encoder(self) -> bool:
@@ -148,6 +160,8 @@ class ModelSource:
 
     def fetch_weights(self) -> list[Path]:
         """Return the weight files, after downloading them if need be and checking their headers."""
+        if self.quantisation:
+            bitsandbytes()  # Its absence is better reported before the download than after.
         with explained(self.base):
             files = [] if self.from_scratch else self.weight_files()
         files += [self.adapter.weights] if self.adapter else []

@@ -11,10 +11,12 @@ from huggingface_hub.hf_api import RepoFile
 from transformers.modeling_utils import load_state_dict
 
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG
+from dstrain.checkpoint.base.files import weights_in
 from dstrain.checkpoint.card import CARD
 from dstrain.checkpoint.exporter import TOKENIZER_FILES
 from dstrain.checkpoint.hub_weights import refer_to_hub
 from dstrain.checkpoint.naming import SourceNames
+from dstrain.checkpoint.stored import StoredTensor
 from dstrain.core import run_files
 from dstrain.core.errors import first_line
 from dstrain.core.files import first_unsafe_path
@@ -117,19 +119,17 @@ def describe_source(spec: ModelSpec) -> dict[str, Any]:
     if source.from_scratch or type(model).__name__ not in classes:
         return record
     files = source.weight_files()
-    contents = {file: load_state_dict(file, map_location="meta") for file in files}
-    shapes = {key: list(one.shape) for tensors in contents.values() for key, one in tensors.items()}
+    weights = weights_in(files, source.stored_as)
+    shapes = {key: list(one.shape) for key, one in weights.items()}
     unloaded = set(SourceNames.match(model, shapes).unloaded)
     # A pickle lists a tied weight under each of its names, whether or not a reader needs them.
     record |= {"shapes": shapes, "is_pickled": files[0].suffix != ".safetensors"}
+    plain = {key: one for key in unloaded if isinstance(one := weights[key], StoredTensor)}
+    record["unloaded"] = {key: weights[key].read_full() for key in unloaded - plain.keys()}
     if source.commit:
-        record["pinned"] = refer_to_hub(source.base, source.commit, files, sorted(unloaded), "")
-        unloaded -= record["pinned"]["keys"].keys()
-    record["unloaded"] = {
-        key: tensor
-        for file in files
-        if not unloaded.isdisjoint(contents[file])
-        for key, tensor in load_state_dict(file).items()  # They are memory-mapped until a save.
-        if key in unloaded
-    }
+        record["pinned"] = refer_to_hub(source.base, source.commit, files, sorted(plain), "")
+        plain = {key: one for key, one in plain.items() if key not in record["pinned"]["keys"]}
+    for file in {one.slices[0].file for one in plain.values()}:
+        mapped = load_state_dict(file)  # These stay memory-mapped until a save.
+        record["unloaded"] |= {key: mapped[key] for key in plain.keys() & mapped.keys()}
     return record

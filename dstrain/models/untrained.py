@@ -49,7 +49,7 @@ def untrained_tokens(model: Any, source: ModelSource, used: Collection[int]) -> 
 
 def _matrices(source: ModelSource, shape: tuple[int, int]) -> Iterator[Tensor]:
     """Yield the embedding's and the head's first columns. Their keys vary, their shape does not."""
-    for path in source.fetch_weights():
+    for path in source.weight_files():
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 parts = map(file.get_slice, file.keys())

@@ -13,6 +13,7 @@ from dstrain.checkpoint.runs.resume import open_named
 from dstrain.checkpoint.saver import Contents, Saver
 from dstrain.config.consistency import tracks_best
 from dstrain.config.planning.run_plan import Plan
+from dstrain.config.quantisation import Quantisation
 from dstrain.core.distributed.environment import find_launcher, preemption_check
 from dstrain.core.distributed.peak_flops import peak_flops
 from dstrain.core.distributed.ranks import Ranks
@@ -69,7 +70,17 @@ def start_weights(job: Job, model: str = MODEL) -> dict[str, Any] | None:
     if not (source := job.plan.options.load_weights_from):
         return None
     checkpoint = open_named(job.folder.cwd / source, job.ranks)
-    return {"model": job.ranks.one_first(partial(checkpoint.full_model, model))}
+    if not Quantisation.of_options(job.plan.options):
+        return {"model": job.ranks.one_first(partial(checkpoint.full_model, model))}
+    if (
+        not checkpoint.has_adapter
+        or checkpoint.run["model_fingerprint"] != job.identity["model_fingerprint"]
+    ):
+        raise UserError(
+            f"a quantised model can take only an adapter of its own from {source}\n"
+            "Run `dstrain export` on that checkpoint, and name the result as the model."
+        )
+    return {"model": checkpoint.without_base(model)}
 
 
 def build_best(job: Job) -> Best | None:
@@ -157,13 +168,15 @@ def build_loop(
 
     frozen = {name: module.frozen for name, module in work.modules.items()}
     grace = find_launcher().seconds_until_killed
+    # A base may have moved since the checkpoint, so where it is gets written again.
+    links_frozen = origin and not (origin.lacks_source or origin.refers_to_base)
     saver = Saver(
         Contents(progress.engines, work.statefuls, job.identity, work.assets, frozen),
         store,
         ranks,
         limit=options.save_total_limit,
         best_step=lambda: best.step if best else None,
-        previous=origin.folder if origin and not origin.lacks_source else None,
+        previous=origin.folder if origin and links_frozen else None,
         seconds_until_killed=grace if cadences.saves_on_exit else None,
         in_background=job.plan.tradeoffs.saves_in_background,
     )

@@ -1,5 +1,6 @@
 """Print the banner before a run's first step, and the summary after its last."""
 
+import itertools
 import os
 import shlex
 import socket
@@ -17,7 +18,7 @@ from dstrain.core.protocols import Progress
 from dstrain.core.run_files import METRICS, read_log
 from dstrain.loop.callbacks.best import Best
 from dstrain.loop.callbacks.divergence import Divergence
-from dstrain.models.description import describe_weights, layout_dependence
+from dstrain.models.description import describe_quantisation, describe_weights, layout_dependence
 from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.build import monitored_metric
 from dstrain.workflows.job import Job, Workload
@@ -47,8 +48,9 @@ def announce(job: Job) -> None:
 def announce_models(job: Job, work: Workload) -> None:
     """Print the rows of the banner that need the loaded models."""
     models = [module.engine.model for module in work.modules.values()]
-    row("Weights", *map(describe_weights, models))
-    row("Exception", *layout_dependence(models, job.plan.options.sync_batchnorm))
+    lines = ([describe_weights(model), *describe_quantisation(model)] for model in models)
+    row("Weights", *itertools.chain(*lines))
+    row("Exception", *layout_dependence(models, job.plan.options))
 
 
 def row(title: str, *lines: str) -> None:

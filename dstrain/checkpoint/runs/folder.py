@@ -35,7 +35,16 @@ _RESULTS = (
     *(RECORD, METRICS, DS_CONFIG, "checkpoint-*", "config.json", "*.safetensors"),
     *("pytorch_model*", "adapter_*", "tokenizer*.json", "chat_template.jinja"),
 )
-_LIBRARIES = ("dstrain", "torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
+_LIBRARIES = (
+    "dstrain",
+    "torch",
+    "deepspeed",
+    "transformers",
+    "tokenizers",
+    "datasets",
+    "peft",
+    "bitsandbytes",
+)
 
 
 @dataclass(frozen=True)

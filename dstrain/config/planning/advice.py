@@ -1,5 +1,6 @@
 """Advice tells the user what to change when a plan does not fit in memory, or after an OOM."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ _SIZES_BY_STAGE = {
     ),
 }
 _MAX_DOUBLINGS = 10
+_ON_THE_SAME_RANKS = 4  # So many of the relaxations come before the first that adds ranks.
 _SHRINK_AFTER_OOM = 0.8
 
 
@@ -58,7 +60,7 @@ def refusal(plan: Plan, plan_inputs: PlanInputs) -> UserError | None:
                 f"this run does not fit in memory: {problem}\n"
                 f"  {_label(plan)}: {', '.join(f'{part} {size(count)}' for part, count in parts)}\n"
                 "  This is an estimate; --ignore_memory_estimate starts the run anyway.\n"
-                f"{_smallest_change(plan, plan_inputs, [])}"
+                f"{_smallest_change(plan, plan_inputs, [])}{_qlora(plan_inputs)}"
             )
     return None
 
@@ -69,7 +71,7 @@ def advice_after_oom(plan: Plan, plan_inputs: PlanInputs) -> str:
     smaller = round(min(plan.memory.device.peak, plan_inputs.limit) * _SHRINK_AFTER_OOM)
     tighter = _with_options(plan_inputs, {"memory_limit": smaller})
     advice = _smallest_change(plan, tighter, [f"--memory_limit {smaller // 2**20 + 1}MiB"])
-    return f"  The estimate for {_label(plan)} was {plan.memory}.\n{advice}"
+    return f"  The estimate for {_label(plan)} was {plan.memory}.\n{advice}{_qlora(tighter)}"
 
 
 def with_layout_open(plan_inputs: PlanInputs) -> PlanInputs:
@@ -101,6 +103,31 @@ def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) ->
         f"The leanest layout needs about {size(least)}. Give a rank more memory, or try "
         f"{', '.join(others)} or a smaller model."
     )
+
+
+def _qlora(plan_inputs: PlanInputs) -> str:
+    """Return a line on what QLoRA would need on the same ranks, if it is an alternative."""
+    if not plan_inputs.with_qlora:
+        return ""
+    options = plan_inputs.settings.options
+    flags = "--load_in_4bit" if options.use_peft else "--use_peft --load_in_4bit"
+    flags += " in place of --load_in_8bit" * options.load_in_8bit
+    try:
+        quantised = _with_options(plan_inputs.with_qlora(), {"memory_limit": options.memory_limit})
+        as_given = best_of(best_of_each_layout(quantised)).plan
+    except UserError:  # This model or this config cannot be quantised.
+        return ""
+    for changed, is_any_layout in itertools.islice(_relaxations(quantised), _ON_THE_SAME_RANKS):
+        best = best_of(best_of_each_layout(changed))
+        needs = f"needs about {size(best.memory.device.peak)}"
+        if best.fits_with_margin:
+            changes = [flags, *(_layout_changes(best.plan, quantised) if is_any_layout else [])]
+            changes += _changes(as_given, best.plan, quantised)
+            return (
+                f"\nQLoRA {needs}, but learns something else: an adapter on a 4-bit base. "
+                f"For that, pass {' and '.join(changes)}."
+            )
+    return f"\nEven QLoRA ({flags}) {needs}."
 
 
 def _relaxations(plan_inputs: PlanInputs) -> Iterator[tuple[PlanInputs, bool]]:

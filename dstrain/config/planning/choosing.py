@@ -136,7 +136,10 @@ def _speedups(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[di
     is_affordable = not is_guess or 4 * weights.total < plan_inputs.limit * _SHARE_FOR_COPIES
     if plan.mesh.data.size > 1 and is_affordable:
         if plan.sharding.shards_weights and leaves_persistence_open(plan_inputs.settings):
-            yield [{"kept_parameters": weights.total // parts} for parts in (1, 2, 4, 8)]
+            # A quantised base was chosen to save memory, so only its adapter stays gathered.
+            counts = [weights.total // parts for parts in (1, 2, 4, 8)]
+            counts = [weights.trained] if weights.quantised.total else counts
+            yield [{"kept_parameters": count} for count in counts]
         # A user's loss may give some weight no gradient in a step's last micro-batch.
         may_defer = plan.sharding.stage >= 2 and not plan_inputs.is_users_module
         if may_defer and plan_inputs.load(plan).micro_batches > 1:

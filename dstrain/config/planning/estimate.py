@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.planning.breakdown import MARGIN, PARTS, Memory, Pool, Usage
 from dstrain.config.planning.facts import DataShape, Machine
 from dstrain.config.planning.footprint import Activations, Load, Weights
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
-from dstrain.config.planning.states import States, moments, states_of
+from dstrain.config.planning.states import States, moment_bytes, moments, states_of
 
 _MIB = 2**20
 _Phases = dict[str, dict[str, float]]
@@ -110,7 +111,7 @@ def _training(
 
     # The optimizer's moments do not exist until the first update.
     owners = plan.mesh.data.size if plan.sharding.stage else 1
-    unallocated = min(states.optimizer, 4 * moments(plan.options) * weights.trained / owners)
+    unallocated = min(states.optimizer, moment_bytes(plan.options) * weights.trained / owners)
     first = forward(*load.first_step) | {"optimizer": -unallocated}
     most_tokens = max(load.tokens, load.first_step[0])
     phases: _Phases = {
@@ -121,7 +122,7 @@ def _training(
             "activations": _activation_bytes(plan, activations, weights, most_tokens)[1],
         },
         "update": {"gradients": states.gradients + states.update},
-        "saving": {},
+        "saving": {"optimizer": _dequantised_moments(plan, weights)},
     }
     loading = {"loading": {"weights": states.weights}}
     return loading | {phase: _added(_between_steps(states), more) for phase, more in phases.items()}
@@ -161,6 +162,15 @@ def _activation_bytes(
     return (kept + activations.outside) * tokens + copies, working * tokens
 
 
+def _dequantised_moments(plan: Plan, weights: Weights) -> float:
+    """Return the bytes of 8-bit moments that are in fp32 at once while they are saved or loaded."""
+    if not OPTIMIZERS[plan.options.optim].is_8bit or plan.sharding.optimizer_offload:
+        return 0
+    share = weights.trained / plan.mesh.data.size
+    by_stage = {0: weights.largest_trained, 3: min(share, plan.sharding.sub_group)}
+    return 8 * by_stage.get(plan.sharding.stage, share)
+
+
 def _unreduced(plan: Plan, weights: Weights) -> int:
     """Return the extra bytes of full gradients held until the step's last micro-batch."""
     is_beside_buckets = not plan.sharding.stage and plan.mesh.data.size > 1
@@ -176,8 +186,9 @@ def _file_io(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
     mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
     share = _checkpoint_bytes(plan, weights) / plan.mesh.data.size
     exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
+    staged = width * (weights.total - weights.quantised.total)  # The others go to the device.
     phases: _Phases = {
-        "loading": {"weights": width * weights.total if is_staged else 0, "files": mapped},
+        "loading": {"weights": staged if is_staged else 0, "files": mapped},
         "saving": {"files": max(min(share, _CHECKPOINT_FILE_BYTES), exported)},
     }
     if plan.tradeoffs.saves_in_background and saves_on_the_way(plan):

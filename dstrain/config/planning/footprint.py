@@ -14,17 +14,37 @@ _VECTORS_OUTSIDE_LAYERS = 4
 
 
 @dataclass(frozen=True)
+class Quantised:
+    """These are the sizes of the quantised ones among a model's weights."""
+
+    total: int = 0
+    total_bytes: int = 0
+    smallest_bytes: int = 0
+    largest: int = 0
+    most_bytes_in_a_module: int = 0  # ZeRO-3 gathers both weights of fused experts together.
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.total_bytes / self.total
+
+
+@dataclass(frozen=True)
 class Weights:
     """These are the sizes of a model's weights, in elements unless a name says bytes."""
 
     total: int
     trained: int
-    largest: int  # the largest tensor, often the embedding
+    largest: int  # the largest unquantised tensor, often the embedding
     largest_trained: int
-    file_bytes: int = 0  # memory-mapped during loading
+    file_bytes: int = 0  # memory-mapped at once during loading
     stored_frozen: int = 0  # frozen weights that a checkpoint must hold, as the hub lacks them
     layers: int = 0  # those that support activation checkpointing
     active_share: float = 1.0  # the share that a token uses, which is less in a mixture of experts
+    quantised: Quantised = Quantised()
+
+    def bytes_at(self, width: float) -> float:
+        """Return the bytes of all weights, if one that is not quantised takes `width`."""
+        return width * (self.total - self.quantised.total) + self.quantised.total_bytes
 
 
 @dataclass(frozen=True)

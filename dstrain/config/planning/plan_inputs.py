@@ -1,5 +1,6 @@
 """PlanInputs holds everything that a plan is made from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dstrain.config.planning.batch import global_batch_size, steps_for
@@ -20,6 +21,8 @@ class PlanInputs:
     kept_batch_size: int | None = None  # of the checkpoint being resumed
     is_users_module: bool = False
     has_users_optimizer: bool = False  # whose state is taken to be as large as --optim's
+    # It gives the inputs of the same run with QLoRA, if the run could use that and does not.
+    with_qlora: "Callable[[], PlanInputs] | None" = None
 
     @property
     def global_batch(self) -> tuple[int, str]:

@@ -54,6 +54,7 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
     _fill_precision(ds, plan, settings)
     _fill_optimizer(ds, plan, settings)
     _fill_scheduler(ds, plan, settings)
+    _fit_to_quantised(ds, plan, plan_inputs)
     fill_zero_sizes(ds, model, plan)
     _set_engine_requirements(ds, plan)
     _drop_remaining_auto(ds)
@@ -183,6 +184,35 @@ def _set_engine_requirements(ds: DSConfig, plan: Plan) -> None:
         ds.rewrite(f"{ZERO}.zero_hpz_partition_size", 1, "it must divide the number of ranks")
     if quantised := quantised_collectives(ds):
         ds.note(f"{' and '.join(quantised)}: int8 messages make results depend on the layout")
+
+
+def _fit_to_quantised(ds: DSConfig, plan: Plan, plan_inputs: PlanInputs) -> None:
+    """Refuse what DeepSpeed cannot do with tensors of bytes, and keep a quantised base sharded."""
+    if plan.backend != "deepspeed":
+        return
+    if OPTIMIZERS[plan.options.optim].is_8bit and ds.offload_device("optimizer") == "nvme":
+        raise UserError(
+            f"{ds.name}: DeepSpeed cannot offload the state of --optim adamw_8bit to NVMe\n"
+            'Offload it to "cpu", or use --optim adamw.'
+        )
+    weights = plan_inputs.footprint.weights
+    if not (weights.quantised.total and ds.stage == 3):
+        return
+    unusable = [path for path in quantised_collectives(ds) if path.endswith("weights")]
+    unusable += ["offload_param to nvme"] * (ds.offload_device("param") == "nvme")
+    if unusable:
+        raise UserError(
+            f"{ds.name}: DeepSpeed cannot apply {' and '.join(unusable)} to a quantised model\n"
+            "Remove that from the config, or train on the unquantised model."
+        )
+    if plan.tradeoffs.kept_parameters:
+        each, total = _PERSISTENCE
+        largest = min(weights.largest_trained, weights.quantised.smallest_bytes - 1)
+        ds.fill(each, largest, "the adapter is left gathered, but no quantised weight")
+        ds.fill(total, weights.total, "no limit")
+    if ds.get(path := f"{ZERO}.stage3_max_reuse_distance") == AUTO:
+        distance = 16 * plan_inputs.model.hidden_size**2 * weights.quantised.bytes_per_weight
+        ds.set(path, round(distance), "about a layer's quantised bytes")
 
 
 def quantised_collectives(ds: DSConfig) -> list[str]:

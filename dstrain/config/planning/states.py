@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.options import RunConfig
 from dstrain.config.planning.footprint import Weights
 from dstrain.config.planning.run_plan import Plan
@@ -25,7 +26,7 @@ class States:
     gradient_store: float = 0  # gradient buffers that are never freed
     buckets: float = 0  # communication buckets, which are never freed either
     kept: float = 0  # weights that ZeRO-3 leaves gathered
-    gathered: float = 0  # weights that ZeRO-3 gathers and releases during a pass
+    gathered: float = 0  # weights that are gathered or dequantised, and released, during a pass
     passing: float = 0  # gradients waiting to be reduced as a backward pass ends
     update: float = 0  # the optimizer's temporary copies
 
@@ -37,10 +38,13 @@ class States:
 def states_of(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
     """Return the model states on the device, and those offloaded to the host."""
     if not plan.sharding.stage:
-        return _replicated(plan, weights, device), States()
-    if plan.sharding.stage == 3:
-        return _stage_3(plan, weights)
-    return _stages_1_and_2(plan, weights, device)
+        on_device, on_host = _replicated(plan, weights, device), States()
+    elif plan.sharding.stage == 3:
+        on_device, on_host = _stage_3(plan, weights)
+    else:
+        on_device, on_host = _stages_1_and_2(plan, weights, device)
+    dequantised = (2 if plan.casts_frozen else 4) * weights.quantised.largest
+    return replace(on_device, gathered=on_device.gathered + dequantised), on_host
 
 
 def moments(options: RunConfig) -> int:
@@ -51,16 +55,22 @@ def moments(options: RunConfig) -> int:
     return _MOMENTS.get(name, 2) + sum(bool(arguments.get(key)) for key in further)
 
 
+def moment_bytes(options: RunConfig) -> float:
+    """Return the bytes of a weight's moments. In 8 bits, 256 of them share an fp32 scale."""
+    return moments(options) * (1 + 4 / 256 if OPTIMIZERS[options.optim].is_8bit else 4)
+
+
 def _replicated(plan: Plan, weights: Weights, device: str) -> States:
     options, trained, largest = plan.options, 4 * weights.trained, 4 * weights.largest_trained
     has_buckets = plan.mesh.data.size > 1
     if device == "cpu":
         update = 2 * largest  # the norm is summed in fp64
     else:  # torch's other optimizers work on all tensors at once
-        update = 0 if options.optim in ("adam", "adamw") else trained
+        update = 0 if options.optim in ("adam", "adamw", "adamw_8bit") else trained
+    frozen_width = 2 if plan.casts_frozen else 4
     return States(
-        weights=trained + (2 if plan.casts_frozen else 4) * (weights.total - weights.trained),
-        optimizer=trained * (moments(options) + bool(options.ema_decay)),
+        weights=weights.bytes_at(frozen_width) + (4 - frozen_width) * weights.trained,
+        optimizer=weights.trained * moment_bytes(options) + trained * bool(options.ema_decay),
         gradients=0 if has_buckets else trained,
         gradient_store=trained if has_buckets else 0,
         passing=largest,
@@ -76,7 +86,7 @@ def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, 
         bucket = min(bucket, trained)
     is_offloaded = plan.sharding.optimizer_offload
     on_device = States(
-        weights=width * weights.total,
+        weights=weights.bytes_at(width),
         optimizer=_optimizer_bytes_per_weight(plan) * share,
         gradients=summed * (trained if plan.sharding.stage == 1 else share),
         buckets=summed * bucket * (2 if plan.sharding.overlaps_communication else 1),
@@ -109,23 +119,17 @@ def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
     ranks = plan.mesh.data.size
     share = weights.trained / ranks
     sub_group = min(share, plan.sharding.sub_group + weights.largest_trained / ranks)
-    # A weight stays gathered if the backward pass needs it within the reuse distance.
-    reused = plan.sharding.reuse_distance / 2
-    fetched = min(plan.sharding.prefetch_bucket, weights.total)
-    kept = 0
-    if plan.sharding.largest_persistent >= _LARGE_MATRIX_SHARE * weights.total:
-        kept = min(plan.sharding.all_persistent, weights.total)
-    gathered = min(reused + weights.largest + fetched, weights.total - kept)
+    kept, gathered = _gathered_bytes(plan, weights, width)
     on_device = States(
-        weights=width * weights.total / ranks,
+        weights=weights.bytes_at(width) / ranks,
         optimizer=_optimizer_bytes_per_weight(plan) * share,
         gradient_store=summed * share,
         buckets=summed * min(plan.sharding.reduce_bucket, weights.trained),
-        kept=width * kept,
-        gathered=width * gathered,
+        kept=kept,
+        gathered=gathered,
         passing=(width + summed) * weights.largest_trained,
         # The largest of the flat gradient, an fp64 norm, and the all-gather of the kept weights.
-        update=max(4 * sub_group, 8 * weights.largest_trained / ranks, width * kept),
+        update=max(4 * sub_group, 8 * weights.largest_trained / ranks, kept),
     )
     on_host = States()
     if place := plan.sharding.optimizer_offload:
@@ -134,15 +138,31 @@ def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
             gradient_store=on_device.gradient_store,
             buckets=4 * share if place == "cpu" else 0,
         )
-        on_device = replace(on_device, optimizer=0, gradient_store=0, update=width * kept)
+        on_device = replace(on_device, optimizer=0, gradient_store=0, update=kept)
     if place := plan.sharding.param_offload:
         held = min(on_device.weights, width * 1e9) if place == "nvme" else on_device.weights
         on_device, on_host = replace(on_device, weights=0), replace(on_host, weights=held)
     return on_device, on_host
 
 
-def _optimizer_bytes_per_weight(plan: Plan) -> int:
-    return 4 * (1 + moments(plan.options) + bool(plan.options.ema_decay))
+def _gathered_bytes(plan: Plan, weights: Weights, width: int) -> tuple[float, float]:
+    """Return the bytes that ZeRO-3 leaves gathered, and the most that it gathers besides."""
+    sharding, packed, everything = plan.sharding, weights.quantised, weights.bytes_at(width)
+    # DeepSpeed's sizes count elements, and those of a quantised weight are bytes.
+    element = 1 if packed.total else width
+    kept = 0.0
+    if sharding.largest_persistent >= _LARGE_MATRIX_SHARE * everything / element:
+        kept = min(element * sharding.all_persistent, everything)
+    elif packed.total and plan.tradeoffs.kept_parameters:
+        kept = width * weights.trained
+    # A weight stays gathered if the backward pass needs it within the reuse distance.
+    waiting = element * (sharding.reuse_distance / 2 + sharding.prefetch_bucket)
+    largest = max(width * weights.largest, packed.most_bytes_in_a_module)
+    return kept, min(waiting + largest, everything - kept)
+
+
+def _optimizer_bytes_per_weight(plan: Plan) -> float:
+    return 4 * (1 + bool(plan.options.ema_decay)) + moment_bytes(plan.options)
 
 
 def _element_bytes(plan: Plan) -> tuple[int, int]:

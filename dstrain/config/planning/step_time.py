@@ -36,10 +36,10 @@ def step_seconds(plan: Plan, plan_inputs: PlanInputs) -> float:
     width = 2 if plan.casts_weights else 4  # Gradients are reduced in the weights' dtype.
     reduces_often = sharding.stage >= 2 and not plan.tradeoffs.reduces_once
     reductions = micro_batches if reduces_often else 1
-    gathered = weights.trained
+    gathered: float = weights.trained
     if sharding.shards_weights:
         kept = plan.tradeoffs.kept_parameters
-        gathered = kept + 2 * micro_batches * (weights.total - kept)
+        gathered = kept + 2 * micro_batches * (weights.bytes_at(width) / width - kept)
     link = rates.within_node if plan_inputs.machine.nodes == 1 else rates.between_nodes
     reducing, gathering = (
         width * count * (1 - 1 / ranks) / link for count in (weights.trained * reductions, gathered)

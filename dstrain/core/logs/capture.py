@@ -16,7 +16,15 @@ from typing import Any, TextIO, cast
 from dstrain.core.logs import log_file, terminal
 from dstrain.core.logs.redaction import printable, redact
 
-_LOGGERS = ("DeepSpeed", "torch", "transformers", "peft", "datasets", "huggingface_hub")
+_LOGGERS = (
+    "DeepSpeed",
+    "torch",
+    "transformers",
+    "peft",
+    "datasets",
+    "huggingface_hub",
+    "bitsandbytes",
+)
 _LIBRARIES = {*map(str.lower, _LOGGERS), "wandb", "tensorboard", "triton", "tqdm", "click"}
 _USER_FACING_MODULES = (
     "dstrain.workflows.trainer.custom",

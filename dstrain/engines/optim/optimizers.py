@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError, first_line
+from dstrain.engines.optim.eight_bit import AdamW8bit
 from dstrain.engines.optim.rules import Lamb, Lion, MuonWithAdamW
 
 _FUSED_IN_TORCH = ("adam", "adamw")
@@ -30,6 +31,8 @@ def hyperparameters(options: RunConfig) -> dict[str, Any]:
 def torch_optimizer(model: nn.Module, options: RunConfig) -> Optimizer:
     groups, arguments = parameter_groups(model, options.weight_decay), hyperparameters(options)
     match options.optim:
+        case "adamw_8bit":
+            return AdamW8bit(groups, **arguments)
         case "lion":
             return Lion(groups, **arguments)
         case "lamb":
@@ -46,7 +49,8 @@ def torch_optimizer(model: nn.Module, options: RunConfig) -> Optimizer:
 
 def describe_torch_optimizer(options: RunConfig) -> str:
     kernel = "torch, fused" if options.optim in _FUSED_IN_TORCH else "torch"
-    return f"{OPTIMIZERS[options.optim].title} ({kernel})"
+    kind = OPTIMIZERS[options.optim]
+    return f"{kind.title} ({'bitsandbytes' if kind.is_8bit else kernel})"
 
 
 def try_optimizer(options: RunConfig) -> None:

@@ -25,7 +25,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.process import override, patch_during_calls
 from dstrain.core.protocols import Inference
-from dstrain.core.tensors import DTYPES
+from dstrain.core.tensors import DTYPES, Placement
 from dstrain.engines.base import BaseEngine
 from dstrain.engines.ddp import PlainInference
 from dstrain.engines.loss_scale import LossScale
@@ -81,10 +81,13 @@ class DeepSpeedBackend:
     def set_dtypes(self, model: nn.Module) -> None:
         """Do nothing: DeepSpeed holds every weight in one dtype, and keeps fp32 master copies."""
 
-    def gather(self, parameter: nn.Parameter) -> contextlib.AbstractContextManager[Any]:
+    def placement(self) -> Placement:
+        from dstrain.engines.zero.building import Sharder
         from dstrain.engines.zero.engine import gather
 
-        return gather(parameter)
+        if not self._plan.sharding.shards_weights:
+            return Placement(self._ranks.device)
+        return Placement(self._ranks.device, gather, Sharder(self._ds.tree))
 
     def inference(self, model: nn.Module) -> Inference:
         from dstrain.engines.zero.engine import ShardedInference

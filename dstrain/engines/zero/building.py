@@ -1,4 +1,4 @@
-"""This builds the user's own module under ZeRO-3, which shards each layer as it is created."""
+"""This shards a model under ZeRO-3 as it is built: a layer at a time, or a weight at a time."""
 
 import copy
 from collections.abc import Callable
@@ -29,6 +29,21 @@ def build_sharded(build: Callable[[], Any], config: dict[str, Any]) -> Any:
         if "dimensions" not in str(error):  # what torch.nn.init says of a sharded matrix
             raise
         raise _already_sharded() from error
+
+
+class Sharder:
+    """Shard each parameter that it is called with. Every rank gets its share of rank 0's values."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config, self._first = config, None
+
+    def __call__(self, parameter: Any) -> None:
+        if self._first is not None:  # This saves patching every subclass of nn.Module again.
+            self._first.convert_to_zero_parameters([parameter])
+            return
+        with deepspeed.zero.Init(config_dict_or_path=copy.deepcopy(self._config)):
+            torch.nn.ParameterList([parameter])
+        self._first = parameter
 
 
 def move_buffers(model: torch.nn.Module, device: torch.device) -> None:

@@ -24,6 +24,7 @@ from dstrain.core.protocols import Entry, Slice
 from dstrain.core.tensors import LEAF_MODULE
 from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.optim.eight_bit import finish_loading, state_to_save
 from dstrain.engines.runner import Runner, set_training, uneven_blocks
 from dstrain.engines.zero import internals
 
@@ -123,7 +124,7 @@ class ZeroEngine(BaseEngine):
 
     def _trained_state(self) -> Iterator[Entry]:
         for flat, pieces in self._shards.partitions(for_writing=False):
-            state = self.optimizer.state.get(flat, {})
+            state = state_to_save(self.optimizer, flat)
             for piece in pieces:
                 yield ("model", "parameters", piece.name), _slice(flat, piece)
                 for key, value in state.items():
@@ -137,6 +138,7 @@ class ZeroEngine(BaseEngine):
                 flat[piece.within].copy_(weights[piece.name].read(piece.start, piece.length))
                 for key, stored in state.get(piece.name, {}).items():
                     self._load_piece(flat, piece, key, stored)
+            finish_loading(self.optimizer, flat)
         internals.replay_adam_steps(self.optimizer)
 
     def _load_piece(self, flat: Tensor, piece: internals.Piece, key: str, stored: Any) -> None:

@@ -39,8 +39,12 @@ class TracedFootprint:
         weights, dtype = count_weights(self._meta_model), getattr(spec.source.config, "dtype", None)
         width = dtype.itemsize if isinstance(dtype, torch.dtype) else 4
         file_bytes = 0 if spec.source.from_scratch else width * weights.total
-        # A checkpoint refers to the hub for frozen weights, instead of storing them.
-        stored_frozen = 0 if spec.source.commit else weights.stored_frozen
+        if spec.source.is_streamed:  # One tensor is mapped and read, and its share then copied.
+            file_bytes = (width + 4) * max(weights.largest, weights.quantised.largest)
+        # A checkpoint refers to the hub or to a quantised base, instead of storing frozen weights.
+        stored_frozen = (
+            0 if spec.source.commit or spec.source.quantisation else weights.stored_frozen
+        )
         active = active_share(self._meta_model)
         self.weights = replace(
             weights, file_bytes=file_bytes, stored_frozen=stored_frozen, active_share=active

@@ -25,7 +25,7 @@ def judge_export(
     folder = checkpoint.parent / "export"
     try:
         write_model(open_verified(checkpoint), folder)
-        reloaded = _reload(folder, spec).to(reference.model.device).eval()
+        reloaded = _reload(folder, spec, reference).to(reference.model.device).eval()
     except Exception as problem:  # Whatever keeps it from loading is the finding.
         return Finding("export", "FAIL", f"the export does not load: {first_line(problem)}")
     for parameter in (*reloaded.parameters(), *reference.parameters.values()):
@@ -46,20 +46,24 @@ def judge_export(
     return Finding("export", "FAIL", f"{fault}: its config or its frozen weights differ.")
 
 
-def _reload(folder: Path, spec: ModelSpec) -> Any:
+def _reload(folder: Path, spec: ModelSpec, reference: Reference) -> Any:
     source = spec.source
     trust = {"trust_remote_code": source.trust_remote_code}
     if not (folder / ADAPTER_CONFIG).exists():
         return spec.auto_class.from_pretrained(folder, dtype=torch.float32, **trust)
     import peft  # It is slow to import.
 
-    base = spec.auto_class.from_pretrained(
-        source.base,
-        revision=source.commit,
-        config=transformers.AutoConfig.from_pretrained(folder / ADAPTED_CONFIG, **trust),
-        dtype=torch.float32,
-        ignore_mismatched_sizes=True,  # A new head or a larger vocabulary is in the adapter.
-        **trust,
-    )
+    config = transformers.AutoConfig.from_pretrained(folder / ADAPTED_CONFIG, **trust)
+    # A new head or a larger vocabulary is in the adapter.
+    settings = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+    if source.is_streamed:  # transformers would not quantise experts, nor dequantise every format.
+        frozen = {
+            name: p.cpu().clone() for name, p in reference.parameters.items() if not p.requires_grad
+        }
+        weights = frozen | {plain_name(name): b for name, b in reference.model.named_buffers()}
+        base = type(reference.model).from_pretrained(None, state_dict=weights, **settings)
+    else:
+        where = {"revision": source.commit, **trust}
+        base = spec.auto_class.from_pretrained(source.base, **where, **settings)
     with warnings.catch_warnings(action="ignore"):
         return peft.PeftModel.from_pretrained(base, folder).get_base_model()

@@ -18,7 +18,16 @@ import torch.distributed as dist
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.workflows.check.findings import Finding
 
-_LIBRARIES = ("dstrain", "torch", "transformers", "tokenizers", "deepspeed", "peft", "datasets")
+_LIBRARIES = (
+    "dstrain",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "deepspeed",
+    "peft",
+    "datasets",
+    "bitsandbytes",
+)
 
 
 def survey(ranks: Ranks) -> tuple[dict[str, str], list[Finding]]:

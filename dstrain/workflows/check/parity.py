@@ -16,6 +16,7 @@ from dstrain.core.tensors import DTYPES
 from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.optimizers import parameter_groups
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.quantised.weight import with_dequantised
 from dstrain.workflows.check.agreement import Comparison, Difference
 from dstrain.workflows.check.findings import Finding, within
 from dstrain.workflows.check.packing import LEAK, Neighbours
@@ -44,7 +45,7 @@ class ParityCallback(Callback):
     def on_start(self, progress: Progress) -> None:
         task, engine, ranks = self.module.task, self.module.engine, self.job.ranks
         neighbours = Neighbours.measure(task, engine, self.steps[0], ranks.device)
-        weights = engine.weights()
+        weights = self._weights()
         ranks.on_main(lambda: self._begin(weights, neighbours))
 
     def on_backward_start(self, progress: Progress) -> None:
@@ -70,7 +71,7 @@ class ParityCallback(Callback):
         if progress.step > SPLIT_STEP:
             return
         ranks, engine = self.job.ranks, self.module.engine
-        weights = engine.weights()
+        weights = self._weights()
         after = {name: sample(weights[name]) for name in engine.trained}
         are_alike = len(set(ranks.gather(fingerprint([x.tolist() for x in after.values()])))) == 1
         ranks.on_main(lambda: self._judge(progress.step, metrics, after, are_alike))
@@ -80,13 +81,16 @@ class ParityCallback(Callback):
         """Give the reference the EMA weights, which an export of the checkpoint should have."""
         if self.job.plan.options.ema_decay and progress.step == SPLIT_STEP:
             with self.module.engine.averaged():
-                weights = self.module.engine.weights()
+                weights = self._weights()
             self.job.ranks.on_main(lambda: self.reference.adopt(weights))
 
     def findings(self) -> list[Finding]:
         order = ("weights", "packing", "loss", "gradient", "accumulation", "update")
         rows = self.job.ranks.on_main(lambda: [astuple(self.found[name]) for name in order])
         return [Finding(*row) for row in rows]
+
+    def _weights(self) -> dict[str, Tensor]:
+        return with_dequantised(self.module.engine.model, self.module.engine.weights())
 
     def _begin(self, weights: Mapping[str, Tensor], neighbours: Neighbours) -> None:
         options, device = self.job.plan.options, self.job.ranks.device

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dstrain.checkpoint.adapter import plain_name
+from dstrain.core.tensors import Placement
 from dstrain.data.examples import Item
 from dstrain.models.loading import ModelLoader
 from dstrain.models.model_spec import ModelSpec
@@ -27,7 +28,7 @@ class PlainStep:
 
 class Reference:
     def __init__(self, spec: ModelSpec, device: torch.device, router_loss_weight: float) -> None:
-        model, conversion = ModelLoader(spec, contextlib.nullcontext)(torch.float32)
+        model, conversion = ModelLoader(spec, Placement(device), dequantises=True)(torch.float32)
         self.model, self.randomly_initialised = model.to(device).eval(), conversion.new
         self.parameters = {plain_name(name): p for name, p in self.model.named_parameters()}
         self.ref_log_probs: dict[int, list[float]] = {}  # These are DPO's, by the id of a pair.

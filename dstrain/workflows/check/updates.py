@@ -13,7 +13,9 @@ from dstrain.workflows.check.findings import Finding, within
 Sample = dict[str, Tensor]
 _SAMPLE_SIZE = 1024  # A sample of each tensor will do, since these optimizers are elementwise.
 _TOLERANCE = 0.02
-_TORCHS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_TOLERANCE_IN_8_BITS = 0.1  # The second update is made from moments that were rounded.
+_TORCHS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_TORCHS |= dict.fromkeys(("adamw", "adamw_8bit"), torch.optim.AdamW)
 
 
 def sample(tensor: Tensor) -> Tensor:
@@ -46,6 +48,7 @@ class PlainOptimizer:
             betas = (options.adam_beta1, options.adam_beta2)
             settings.update(betas=betas, eps=options.adam_epsilon)
         kind = _TORCHS.get(options.optim)
+        self._tolerance = _TOLERANCE_IN_8_BITS if OPTIMIZERS[options.optim].is_8bit else _TOLERANCE
         self._optimizer = kind(groups, **settings) if kind else None
 
     def follow(
@@ -67,14 +70,14 @@ class PlainOptimizer:
             weight.copy_(after[name])
 
     def judge(self, are_ranks_alike: bool) -> Finding:
-        title = OPTIMIZERS[self._options.optim].title
+        title = OPTIMIZERS[self._options.optim].title.removesuffix("_8bit")
         if not are_ranks_alike:
             return Finding("update", "FAIL", "the ranks' weights differ after an update")
         if not self._errors:
             why = "the gradient cannot be read" if self._optimizer else f"{title} has no reference"
             return Finding("update", "n/a", why)
         worst = float(torch.tensor(self._errors).max())
-        if worst <= _TOLERANCE:
+        if worst <= self._tolerance:
             same = f"{len(self._errors)} clipped updates are those of torch's {title}"
             return Finding("update", "pass", f"{same}, {within(worst)}")
         fault = f"an update is {worst:.0%} off what torch's {title} makes of the same gradient"

@@ -118,7 +118,7 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
         backend = build_backend(plan, ranks)
         spec.source.fetch_weights()
         # Load in the plan's precision, unlike scoring, which keeps fp32 weights as training does.
-        loaded, _ = ModelLoader(spec, backend.gather)(DTYPES[plan.precision])
+        loaded, _ = ModelLoader(spec, backend.placement())(DTYPES[plan.precision])
         prepared = PreparedModel(spec, loaded, backend.inference(loaded), plan, ranks)
         generator = build_generator(prepared, follows_model=True)
         say(f"Decoding   {generator.describe()}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dstrain.checkpoint.runs.trained import loadable, trained_with
+from dstrain.config.options import options_in
 from dstrain.config.run_file import Described
 from dstrain.core.distributed.failure import propagate_errors
 from dstrain.core.distributed.ranks import Ranks
@@ -201,6 +202,7 @@ def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | Non
     where = (
         {name: trained.get(name) for name in reference_pass.TOKENIZER_OPTIONS} if trained else {}
     )
+    where |= {name: trained[name] for name in options_in("Quantisation") if trained.get(name)}
     names = (spec.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
     if name := next(filter(None, names), None):
         where |= {"model_name_or_path": name}

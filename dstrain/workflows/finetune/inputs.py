@@ -13,6 +13,7 @@ from dstrain.config.planning.footprint import RoughFootprint
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings
+from dstrain.config.quantisation import Quantisation
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.process import quiet_transformers
@@ -20,7 +21,7 @@ from dstrain.data.classes import Classes
 from dstrain.data.corpus import Corpus, open_corpus, tokens_in
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Epochs, Joined
-from dstrain.models.memory.meta_model import count_weights
+from dstrain.models.memory.meta_model import count_weights, marked_meta_model
 from dstrain.models.memory.traced_footprint import TracedFootprint
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
@@ -52,7 +53,18 @@ class Inputs:
     def plan_inputs(self, start: Start) -> PlanInputs:
         data = replace(self.corpus.shape, longest_in_evaluation=self.corpus.longest_in_evaluation)
         facts = (self.spec.shape(), data, self.machine, self._footprint)
-        return PlanInputs(self.settings, *facts, start.position, start.batch_size)
+        source, options = self.spec.source, self.options
+        may_quantise = not (options.load_in_4bit or source.is_prequantised or source.from_scratch)
+        with_qlora = (lambda: self._with_qlora.plan_inputs(start)) if may_quantise else None
+        return PlanInputs(
+            self.settings, *facts, start.position, start.batch_size, with_qlora=with_qlora
+        )
+
+    @functools.cached_property
+    def _with_qlora(self) -> Self:
+        changed = self.with_options({"use_peft": True, "load_in_4bit": True, "load_in_8bit": False})
+        source = replace(self.spec.source, quantisation=Quantisation.of_options(changed.options))
+        return replace(changed, spec=replace(changed.spec, source=source))
 
     @functools.cached_property
     def _footprint(self) -> TracedFootprint:
@@ -135,7 +147,7 @@ def plan_to_score(spec: ModelSpec, longest: int, ranks: Ranks) -> Plan:
     with ranks.sync_errors():
         kept = RunConfig(**given_options(options, read), gradient_checkpointing=False)
         model, data = spec.shape(), DataShape(1, longest)
-        weights = count_weights(spec.meta_model().requires_grad_(False))
+        weights = count_weights(marked_meta_model(spec).requires_grad_(False))
         # Without a backward pass, only one layer's activations exist at a time.
         footprint = RoughFootprint(weights, replace(model, num_layers=1), data, "it is only run")
         settings = read_settings(kept, machine, trains=False)
@@ -153,13 +165,18 @@ def _open_model_to_train(
     )
     task, settings = task_named(str(options.task)), replace(settings, options=options)
     settings = settings.with_defaults(dict(task.defaults), f"the default for {task.name}")
-    return settings, *_spec_and_encoder(source, settings.options)
+    spec, encoder = _spec_and_encoder(source, settings.options)
+    spec.check_trainable()
+    return settings, spec, encoder
 
 
 def _open_source(options: RunConfig, only_config: bool = False) -> tuple[ModelSource, RunConfig]:
     quiet_transformers()
     source = ModelSource.open(options, only_config)
-    options = options.with_options({"task": options.task or infer_task(options, source)})
+    quantised = source.quantisation.as_options() if source.quantisation else {}
+    options = options.with_options(
+        quantised | {"task": options.task or infer_task(options, source)}
+    )
     check_options_fit(options)
     return source, options
 

@@ -37,7 +37,7 @@ class PreparedModel:
     @classmethod
     def for_inference(cls, spec: ModelSpec, backend: Backend, plan: Plan, ranks: Ranks) -> Self:
         ranks.one_first(spec.source.fetch_weights)
-        model, _ = backend.load(ModelLoader(spec, backend.gather), trains_base=False)
+        model, _ = backend.load(ModelLoader(spec, backend.placement()), trains_base=False)
         backend.set_dtypes(model.requires_grad_(False))
         return cls(spec, model, backend.inference(model), plan, ranks)
 

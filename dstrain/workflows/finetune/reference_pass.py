@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, options_in
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
@@ -30,7 +30,8 @@ TOKENIZER_OPTIONS = ("added_tokens", "chat_template_path", "tokenizer_name_or_pa
 
 def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:
     """Open the model that the options in `where` name. The other options are the policy's."""
-    shared = ("task", "packing", "trust_remote_code", *TOKENIZER_OPTIONS)
+    shared = ["task", "packing", "trust_remote_code", *TOKENIZER_OPTIONS]
+    shared += filter(policy.options.is_changed, options_in("Quantisation"))
     options = RunConfig(**{key: getattr(policy.options, key) for key in shared} | dict(where))
     try:
         spec = ModelSpec(ModelSource.open(options), options)

@@ -1,14 +1,13 @@
 """`dstrain.train`, from top to bottom: options, inputs, job, workload, and then the loop."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.checkpoint.hub_weights import refer_to_hub
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.resume import find_start, open_named
@@ -22,11 +21,10 @@ from dstrain.core.errors import UserError
 from dstrain.core.logs import capture
 from dstrain.core.logs.messages import say
 from dstrain.core.process import library_call
-from dstrain.core.protocols import MODEL, Callback, Entry, TrainModule, callback_problems
+from dstrain.core.protocols import MODEL, Callback, TrainModule, callback_problems
 from dstrain.data.examples import unpacked
 from dstrain.data.loader import EvaluationLoader, StepCollator, TrainingLoader
 from dstrain.data.order import Subset
-from dstrain.engines.base import BaseEngine
 from dstrain.engines.optim.schedules import make_schedule
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.adapters import LoraTargets
@@ -38,6 +36,7 @@ from dstrain.models.source_files import describe_source, source_files
 from dstrain.workflows import memory_guard
 from dstrain.workflows.build import build_backend, build_engine, monitored_metric, start_weights
 from dstrain.workflows.finetune import demo
+from dstrain.workflows.finetune.frozen_state import frozen_state
 from dstrain.workflows.finetune.inputs import Inputs, open_inputs, settle_options
 from dstrain.workflows.finetune.predicting import Predictor, build_samples
 from dstrain.workflows.finetune.prepared import PreparedModel, for_evaluation
@@ -135,7 +134,9 @@ def build_workload(
     references.score_with_ref_model(backend)  # First, so that two models never share the memory.
 
     has_adapter = bool(options.use_peft or spec.source.adapter)
-    model, conversion = backend.load(ModelLoader(spec, backend.gather), trains_base=not has_adapter)
+    model, conversion = backend.load(
+        ModelLoader(spec, backend.placement()), trains_base=not has_adapter
+    )
     backend.set_dtypes(model)
     engine = build_engine(backend, model, plan, backend.make_optimizer(backend.place(model)))
     if weights:
@@ -164,7 +165,7 @@ def build_workload(
     }
     with ranks.sync_errors():  # Only rank 0 stores what the export needs of the source model.
         assets, source = _for_the_export(inputs, conversion) if ranks.is_main else ({}, {})
-    frozen = partial(_frozen_state, engine, conversion, source)
+    frozen = partial(frozen_state, engine, conversion, source)
     module = TrainModule(task, engine, make_schedule(plan, *monitored_metric(job)), frozen)
     return Workload({MODEL: module}, loader, evaluation, assets, extras, callbacks)
 
@@ -225,18 +226,3 @@ def _for_the_export(inputs: Inputs, conversion: Conversion) -> tuple[dict[str, b
     sample = [one.sequences[0] for one in unpacked(next(draws).examples) if one.sequences]
     assets = ready_to_serve(conversion.assets, source_files(spec.source), spec, sample)
     return assets, describe_source(spec)
-
-
-def _frozen_state(engine: BaseEngine, conversion: Conversion, described: Any) -> Iterator[Entry]:
-    """Yield what is stored once for a run. Weights that the hub holds are only referred to."""
-    source, on_hub = conversion.spec.source, {}
-    if engine.frozen and source.commit and not conversion.spec.options.load_weights_from:
-        names, prefix = engine.frozen.keys() - conversion.new, str(engine.model.base_model_prefix)
-        on_hub = refer_to_hub(
-            source.base, source.commit, source.fetch_weights(), sorted(names), prefix
-        )
-        yield ("model", "pinned"), on_hub
-    if conversion.adapter:
-        yield ("model", "adapter"), conversion.adapter
-    yield from engine.frozen_state(without=on_hub.get("keys", ()))
-    yield ("model", "source"), described

@@ -194,7 +194,7 @@ def _not_for(model: str, asked: Asked, run: RecordedRun | None) -> set[str]:
         is_described = asked.described.get("model_name_or_path") == model
         names |= set(options_with(Trait.EXPORTED)) - set(asked.described if is_described else ())
     elif run and not run.starts_from(model) and "model_name_or_path" in asked.named:
-        names.add("model_revision")
+        names |= {"model_revision", *options_in("Quantisation")}
     if asked.named.keys() & {"dataset", "eval_dataset"} and (run or "dataset" in asked.described):
         names |= {"max_samples", "dataset_train_split"}
     return names

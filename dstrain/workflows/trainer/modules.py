@@ -91,7 +91,7 @@ class PreparedModules:
         if trains:
             for name, one in model.named_children() if recipe.has_phases else [(MODEL, model)]:
                 self.engines[name] = self._build_engine(backend, name, one)
-        self._gather = backend.gather
+        self._gather = backend.placement().gather
         first = next(iter(self.engines.values()), None)
         self.inference: Inference = first or backend.inference(model)
         if not (first or plan.sharding.shards_weights):
