@@ -31,6 +31,8 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: \
 	  --python-version $(GPU_PYTHON) --platform manylinux2014_$(GPU_ARCH) \
 	  --platform manylinux_2_28_$(GPU_ARCH) --requirement benchmarks/gpu_check/wheels.txt
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: --no-deps \
+	  --platform manylinux_2_24_$(GPU_ARCH) bitsandbytes
 
 # It installs nothing into the node's own Python.
 gpu-check: $(WHEELS)/site

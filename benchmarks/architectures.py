@@ -22,3 +22,10 @@ def llama_8b() -> transformers.PreTrainedConfig:
     """Return the architecture of Llama-3.1-8B."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
     return transformers.LlamaConfig(**_LLAMA_3, **sizes, max_position_embeddings=131_072)
+
+
+def llama_70b() -> transformers.PreTrainedConfig:
+    """Return the architecture of Llama-3.1-70B."""
+    sizes = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80}
+    heads = _LLAMA_3 | {"num_attention_heads": 64}
+    return transformers.LlamaConfig(**heads, **sizes, max_position_embeddings=131_072)

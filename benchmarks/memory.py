@@ -29,11 +29,6 @@ _CUT = {
     "narrow-30": _NARROW,
     "narrow-8": _NARROW | {"num_hidden_layers": 8},
 }
-_LLAMA_70B = {
-    **{"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80},
-    **{"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256},
-    "max_position_embeddings": 8192,
-}
 _QUESTIONS = "--dataset {data}/gsm8k/test.jsonl --prompt_column question --completion_column answer"
 _CHAT = f"{_QUESTIONS} --wrap_in_chat_template"
 _TEXT = "--dataset {data}/shakespeare/input.txt"
@@ -57,6 +52,14 @@ CASES = {
         f"{_QUESTIONS} --global_batch_size 1 --ds_config zero3_offload",
     ),
     "LoRA": (MODEL, 1, f"{_CHAT} --global_batch_size 1 --use_peft"),
+    "QLoRA": (MODEL, 1, f"{_CHAT} --global_batch_size 1 --use_peft --load_in_4bit"),
+    "QLoRA, ZeRO-3": (
+        MODEL,
+        2,
+        f"{_CHAT} --global_batch_size 2 --use_peft --load_in_4bit --ds_config zero3",
+    ),
+    "LoRA on int8": (MODEL, 1, f"{_CHAT} --global_batch_size 1 --use_peft --load_in_8bit"),
+    "8-bit AdamW": ("smol-6", 1, f"{_QUESTIONS} --global_batch_size 1 --optim adamw_8bit"),
     "1,024 tokens, half recompute": (
         "narrow-30",
         1,
@@ -123,8 +126,10 @@ def train_under_limits(data: Path, folder: Path) -> None:
 def plan_70b(data: Path, folder: Path) -> None:
     import transformers
 
+    from benchmarks.architectures import llama_70b
+
     model = folder / "llama-70b"
-    transformers.LlamaConfig(**_LLAMA_70B).save_pretrained(model)
+    llama_70b().save_pretrained(model)
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(model)
     options = f"{_TEXT} --global_batch_size 64 --world_size 64 --gpu H100 --ds_config auto --json"
     began = time.monotonic()

@@ -85,6 +85,18 @@ def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_
     }
 
 
+def nf4(precision: str) -> Any:
+    """Return the BitsAndBytesConfig that quantises as dstrain's --load_in_4bit does."""
+    import transformers
+
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype={"fp32": "float32", "bf16": "bfloat16"}[precision],
+    )
+
+
 def train_with_trl(trainer: Any, stage: int) -> Steps:
     import torch
     import transformers

@@ -66,6 +66,7 @@ def train_with_dstrain(case: Case, options: dict[str, Any], args: Any) -> peers.
         global_batch_size=args.rows or case.rows,
         max_steps=WARMUP_STEPS + args.repeats,
         use_peft=case.lora,
+        load_in_4bit=case.in_4_bits,
         precision=args.precision,
         output_dir=args.folder / "out",
         **{"ds_config": f"zero{case.stage}"} | options,
@@ -93,7 +94,11 @@ def train_with_trl(case: Case, settings: dict[str, Any], args: Any) -> peers.Ste
     )
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     trainer = trl.SFTTrainer(
-        args.model, config, train_dataset=data, peft_config=lora if case.lora else None
+        args.model,
+        config,
+        train_dataset=data,
+        peft_config=lora if case.lora else None,
+        quantization_config=peers.nf4(args.precision) if case.in_4_bits else None,
     )
     return peers.train_with_trl(trainer, case.stage)
 

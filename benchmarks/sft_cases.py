@@ -40,6 +40,7 @@ class Case:
     stage: int = 3  # 0 is DDP
     rows: int = 16
     lora: bool = False
+    in_4_bits: bool = False
     system_prompt_tokens: int = 0
     example_tokens: int = 0  # join problems into examples of this length
     layers: int | None = None  # keep only this many
@@ -60,6 +61,9 @@ CASES = {
     ),
     "prefix": Case(system_prompt_tokens=500, trl=("padded x 1",)),
     "lora": Case(rows=8, lora=True),
+    "qlora": Case(
+        rows=8, stage=0, lora=True, in_4_bits=True, trl=("packed 512 x 1, large buckets",)
+    ),
     "ddp": Case(rows=8, stage=0),
     "zero2": Case(rows=8, stage=2),
     "buckets": Case(  # so few rows that messages take much of a step

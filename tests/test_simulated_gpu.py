@@ -22,7 +22,7 @@ from dstrain.models import kernels
 from dstrain.workflows.finetune import prepared
 from tests.models import test_paths
 from tests.models.tasks import test_classification
-from tests.rig import adapters, cuda, modules, oracle, tiny
+from tests.rig import adapters, cuda, modules, oracle, quantised, tiny
 from tests.rig.cuda import counting
 from tests.rig.pool import Pool
 from tests.rig.runs import (
@@ -269,6 +269,26 @@ def test_lora_follows_peft(train, lora_job, layout):
     assert_same(adapters.adapter_outcome(train(layout, lora_job).output_dir), reference)
     run = train(layout, lora_job, [a_frozen_base_in_bf16], precision="bf16")
     assert_follows(adapters.adapter_outcome(run.output_dir), reference)
+
+
+@pytest.mark.bitsandbytes
+@on(DDP1, ZERO3, ZERO3_OFFLOAD)
+@pytest.mark.parametrize("options", [quantised.NF4, quantised.INT8], ids=["nf4", "int8"])
+def test_qlora_follows_peft_on_the_dequantised_base(train, lora_job, tmp_path, layout, options):
+    job = lora_job | options
+    plain = quantised.save_dequantised(job["model_name_or_path"], tmp_path / "plain", options)
+    folder = train(layout, job).output_dir
+    assert_same(adapters.adapter_outcome(folder), adapters.expected(train, job, plain))
+    adapters.assert_merges(plain, folder)
+
+
+@pytest.mark.bitsandbytes
+@on(ZERO2)
+def test_8_bit_adamw_resumes_exactly(train, job, tmp_path, layout):
+    job = job | {"optim": "adamw_8bit", "max_steps": 3}
+    train(layout, job, stop_after(2), output_dir=tmp_path / "out")
+    resumed = outcome_of(train(layout, job, output_dir=tmp_path / "out").output_dir)
+    assert_same(resumed, outcome_of(train(layout, job).output_dir), 0)
 
 
 @on(DDP2, ZERO3, name="first")

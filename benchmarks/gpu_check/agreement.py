@@ -13,11 +13,12 @@ import transformers
 
 import dstrain
 from dstrain.workflows.preflight import is_installed
-from tests.rig import oracle, tiny
+from tests.rig import oracle, quantised, tiny
 
 # A loss and a gradient norm may be off by these shares. docs/architecture.md explains bf16's.
 _TOLERANCES = {"fp32": (1e-5, 1e-5), "bf16": (2**-8, 5 * 2**-8), "fp16": (2**-8, 5 * 2**-8)}
 _LORA = {"use_peft": True, "lora_r": 8}
+_IN_8_BITS = {"optim": "adamw_8bit", "learning_rate": 1e-3, "adam_epsilon": 1e-4}
 
 
 def checks(folder: Path, small: bool) -> dict[str, Callable[[], dict[str, Any]]]:
@@ -34,6 +35,15 @@ def checks(folder: Path, small: bool) -> dict[str, Callable[[], dict[str, Any]]]
             f"ZeRO-1, {half}": {"precision": half, "ds_config": "zero1"},
             "ZeRO-2, fp32": {"precision": "fp32", "ds_config": "zero2"},
             "ZeRO-3, offload, fp32": {"precision": "fp32", "ds_config": "zero3_offload"},
+            "DDP, QLoRA, fp32": {"precision": "fp32", **_LORA, **quantised.NF4},
+            "DDP, LoRA on int8, fp32": {"precision": "fp32", **_LORA, **quantised.INT8},
+            f"ZeRO-3, QLoRA, {half}": {
+                "precision": half,
+                "ds_config": "zero3",
+                **_LORA,
+                **quantised.NF4,
+            },
+            f"ZeRO-2, 8-bit AdamW, {half}": {"precision": half, "ds_config": "zero2", **_IN_8_BITS},
         }
     job = _job(folder)
     found = {name: partial(_agrees, job | options, folder, 1) for name, options in cases.items()}
@@ -62,13 +72,21 @@ def _job(folder: Path) -> dict[str, Any]:
 def _agrees(options: dict[str, Any], folder: Path, ranks: int) -> dict[str, Any]:
     if options.get("ds_config") and not is_installed("deepspeed"):
         return {"skipped": "DeepSpeed is not installed"}
+    is_quantised = options.get("load_in_4bit") or options.get("load_in_8bit")
+    if (is_quantised or options["optim"] != "sgd") and not is_installed("bitsandbytes"):
+        return {"skipped": "bitsandbytes is not installed"}
     run = _train(options, folder, ranks)
     lines = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
     network = transformers.AutoModelForCausalLM.from_pretrained(options["model_name_or_path"])
+    if is_quantised:
+        for module in network.model.layers.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.weight.data = quantised.round_trip(module.weight.data, options)
     if options.get("use_peft"):  # The oracle starts from the adapter that dstrain draws.
         start = _train(options | {"learning_rate": 0, "max_steps": 1}, folder, 1)
         network = peft.PeftModel.from_pretrained(network, start, is_trainable=True)
-    expected = oracle.train(**options, network=network, make_optimizer=torch.optim.SGD)
+    plain = torch.optim.SGD if options["optim"] == "sgd" else None  # The default is AdamW.
+    expected = oracle.train(**options, network=network, make_optimizer=plain)
     wanted, errors = {"loss": expected.losses, "grad_norm": expected.grad_norms}, {}
     for (key, values), tolerance in zip(
         wanted.items(), _TOLERANCES[options["precision"]], strict=True

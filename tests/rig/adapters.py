@@ -35,10 +35,11 @@ def trained_by_peft(network, job, **changes):
     return outcome
 
 
-def expected(train, job):
+def expected(train, job, base=None):
     """Plain peft, from the adapter that dstrain starts with on one plain process."""
     start = train(DDP1, job, learning_rate=0, max_steps=1).output_dir
-    return trained_by_peft(load_adapter(job["model_name_or_path"], start, is_trainable=True), job)
+    network = load_adapter(base or job["model_name_or_path"], start, is_trainable=True)
+    return trained_by_peft(network, job)
 
 
 def assert_merges(base, folder):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.modeling_utils import load_state_dict
@@ -33,9 +34,11 @@ def weights_in(files: Sequence[Path], stored_as: Mapping[str, Any] | None) -> di
     """Return the weights by key. `stored_as` is the quantization_config of the model, if any."""
     tensors: dict[str, LazyTensor] = {}
     for file in files:
-        for key, meta in load_state_dict(file, map_location="meta").items():
+        is_safe = file.suffix == ".safetensors"
+        # transformers lacks some of safetensors' dtypes. No page of the mapped file is touched.
+        listed = load_file(file) if is_safe else load_state_dict(file, map_location="meta")
+        for key, meta in listed.items():
             shape, whole = tuple(meta.shape), [StoredSlice(file, key, 0, meta.numel())]
-            is_safe = file.suffix == ".safetensors"
             tensors[key] = (StoredTensor if is_safe else _Pickled)(shape, meta.dtype, whole)
     if not stored_as:
         return tensors

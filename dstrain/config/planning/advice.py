@@ -20,7 +20,7 @@ _SIZES_BY_STAGE = {
     **dict.fromkeys((1, 2), ("reduce_bucket_size",)),
     3: (
         *("reduce_bucket_size", "sub_group_size", "stage3_param_persistence_threshold"),
-        *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance"),
+        *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance", "stage3_max_live_parameters"),
     ),
 }
 _MAX_DOUBLINGS = 10

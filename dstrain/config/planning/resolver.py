@@ -210,9 +210,14 @@ def _fit_to_quantised(ds: DSConfig, plan: Plan, plan_inputs: PlanInputs) -> None
         largest = min(weights.largest_trained, weights.quantised.smallest_bytes - 1)
         ds.fill(each, largest, "the adapter is left gathered, but no quantised weight")
         ds.fill(total, weights.total, "no limit")
-    if ds.get(path := f"{ZERO}.stage3_max_reuse_distance") == AUTO:
-        distance = 16 * plan_inputs.model.hidden_size**2 * weights.quantised.bytes_per_weight
-        ds.set(path, round(distance), "about a layer's quantised bytes")
+    layer = round(16 * plan_inputs.model.hidden_size**2 * weights.quantised.bytes_per_weight)
+    reuse = (layer, "about a quantised layer, which activation checkpointing runs again")
+    reuse = reuse if plan.tradeoffs.checkpointed_layers else (0, "a quantised base stays sharded")
+    ds.fill(f"{ZERO}.stage3_max_reuse_distance", *reuse)
+    live = reuse[0] + layer // 2
+    ds.fill(
+        f"{ZERO}.stage3_max_live_parameters", live, "bounds the prefetching of a quantised base"
+    )
 
 
 def quantised_collectives(ds: DSConfig) -> list[str]:
@@ -248,7 +253,8 @@ def fill_zero_sizes(ds: DSConfig, model: ModelShape, plan: Plan) -> None:
         "stage3_prefetch_bucket_size": (int(0.9 * width**2), f"0.9 x {squared}"),
         "stage3_param_persistence_threshold": (10 * width, f"10 x hidden size {width}"),
         "allgather_bucket_size": (500_000_000, "DeepSpeed's default"),
-        "stage3_max_live_parameters": (1_000_000_000, "DeepSpeed's default"),
+        # DeepSpeed prefetches another bucket at every module, until this many are gathered.
+        "stage3_max_live_parameters": (32 * width**2, f"about two layers: 32 x {squared}"),
         "stage3_max_reuse_distance": (16 * width**2, f"about a layer: 16 x {squared}"),
         "sub_group_size": (100_000_000, "bounds the optimizer's temporary copy to 400 MB"),
         "stage3_gather_16bit_weights_on_model_save": (False, "dstrain exports without a gather"),

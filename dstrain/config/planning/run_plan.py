@@ -17,6 +17,7 @@ _SIZES = {
     "prefetch_bucket": ("stage3_prefetch_bucket_size", 50_000_000),
     "largest_persistent": ("stage3_param_persistence_threshold", 100_000),
     "all_persistent": ("stage3_model_persistence_threshold", 2**63),
+    "most_live": ("stage3_max_live_parameters", 1_000_000_000),
     "reuse_distance": ("stage3_max_reuse_distance", 1_000_000_000),
 }
 
@@ -37,6 +38,7 @@ class Sharding:
     largest_persistent: int = 0  # ZeRO-3 leaves parameters up to this size gathered,
     all_persistent: int = 0  # as long as their total stays below this.
     reuse_distance: int = 0
+    most_live: int = 0  # ZeRO-3 stops prefetching while this many are gathered.
 
     @classmethod
     def of(cls, ds: DSConfig | None, backend: str) -> Self:

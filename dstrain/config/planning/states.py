@@ -155,8 +155,10 @@ def _gathered_bytes(plan: Plan, weights: Weights, width: int) -> tuple[float, fl
         kept = min(element * sharding.all_persistent, everything)
     elif packed.total and plan.tradeoffs.kept_parameters:
         kept = width * weights.trained
-    # A weight stays gathered if the backward pass needs it within the reuse distance.
-    waiting = element * (sharding.reuse_distance / 2 + sharding.prefetch_bucket)
+    # A weight stays gathered if the backward pass needs it within the reuse distance, and
+    # prefetching runs ahead of the pass as far as it is allowed to.
+    prefetched = sharding.most_live if sharding.prefetch_bucket else 0
+    waiting = element * max(sharding.reuse_distance / 2, prefetched)
     largest = max(width * weights.largest, packed.most_bytes_in_a_module)
     return kept, min(waiting + largest, everything - kept)
 

@@ -1,13 +1,14 @@
 """AdamW whose moments are held in 8 bits, and updated by bitsandbytes' kernel.
 
-This is Dettmers et al. 2021, "8-bit Optimizers via Block-wise Quantization". Its blocks follow the
-tensors that the engine hands it, which under ZeRO are flat shards. A checkpoint therefore holds the
-moments dequantised, as AdamW's, and any layout quantises them into blocks of its own.
+This is Dettmers et al. 2021, "8-bit Optimizers via Block-wise Quantization". Under ZeRO it is
+handed flat shards, and cuts them into the blocks that the parameters have on one process. Only a
+block that two ranks share is rounded differently. A checkpoint holds the moments dequantised.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,12 +22,28 @@ _BLOCK = 256
 # The CPU kernel makes fp32 copies of what it updates, and CUDA's counts elements in 32 bits.
 _CHUNK = {"cpu": 2**18, "cuda": 2**26}
 _IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False}
+_Chunk = tuple[slice, slice]  # What one call of the kernel updates: its elements, and its blocks.
 
 
 class AdamW8bit(Optimizer):
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float) -> None:
         self._update = bitsandbytes("--optim adamw_8bit").optimizer_update_8bit_blockwise
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
+        self._chunks: dict[Tensor, list[_Chunk]] = {}
+
+    def set_pieces(self, flat: Tensor, pieces: Iterable[tuple[int, slice]]) -> None:
+        """Say where each piece of a flat shard starts in its parameter, and where it is here.
+
+        A block that spanned two parameters would round the smaller one's moments away.
+        """
+        size, chunks, count = _CHUNK[flat.device.type], [], 0
+        for start, within in pieces:
+            aligned = min(within.start + -start % _BLOCK, within.stop)
+            bounds = sorted({within.start, *range(aligned, within.stop, size), within.stop})
+            for first, last in itertools.pairwise(bounds):
+                blocks = slice(count, count := count + math.ceil((last - first) / _BLOCK))
+                chunks.append((slice(first, last), blocks))
+        self._chunks[flat] = chunks
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -39,13 +56,13 @@ class AdamW8bit(Optimizer):
         """Return the state that torch's AdamW would have. `quantise_state` restores it exactly."""
         if not (state := self.state.get(weight)):
             return {}
-        moments = {name: torch.empty_like(weight) for name in _IS_SIGNED}
+        moments = {name: torch.zeros_like(weight) for name in _IS_SIGNED}
         for name, moment in moments.items():
             codebook, (codes, scales) = (
                 _checkpoint_codebook(name, weight.device),
                 _parts(state, name),
             )
-            for part, blocks in _chunks(weight):
+            for part, blocks in self._chunks_of(weight):
                 each = scales[blocks].repeat_interleave(_BLOCK)[: len(codes[part])]
                 moment.view(-1)[part] = codebook[codes[part].int()] * each
         return moments | {"step": state["step"]}
@@ -55,8 +72,8 @@ class AdamW8bit(Optimizer):
         state = self.state[weight]
         for name in _IS_SIGNED.keys() & state.keys():
             moment, codebook = state.pop(name).view(-1), _checkpoint_codebook(name, weight.device)
-            codes, scales = _allocate(state, name, weight)
-            for part, blocks in _chunks(weight):
+            codes, scales = self._allocate(state, name, weight)
+            for part, blocks in self._chunks_of(weight):
                 values = moment[part]
                 rows = F.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
                 scales[blocks] = rows.abs().amax(1)
@@ -68,12 +85,12 @@ class AdamW8bit(Optimizer):
         if not state:
             state["step"] = torch.tensor(0.0)
             for name in _IS_SIGNED:
-                _allocate(state, name, weight)
+                self._allocate(state, name, weight)
         count = int(state["step"].add_(1))
         (first, first_scales), (second, second_scales) = (_parts(state, n) for n in _IS_SIGNED)
         assert weight.grad is not None
         values, gradient = weight.view(-1), weight.grad.reshape(-1)
-        for part, blocks in _chunks(weight):
+        for part, blocks in self._chunks_of(weight):
             self._update(
                 "adam",
                 *(gradient[part], values[part], first[part], second[part]),
@@ -82,6 +99,17 @@ class AdamW8bit(Optimizer):
                 *(first_scales[blocks], second_scales[blocks]),
                 weight_decay=group["weight_decay"],
             )
+
+    def _chunks_of(self, weight: Tensor) -> list[_Chunk]:
+        if weight not in self._chunks:
+            self.set_pieces(weight, [(0, slice(0, weight.numel()))])
+        return self._chunks[weight]
+
+    def _allocate(self, state: dict[str, Any], name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = max((blocks.stop for _, blocks in self._chunks_of(weight)), default=0)
+        state[f"{name}_codes"] = weight.new_zeros(weight.numel(), dtype=torch.uint8)
+        state[f"{name}_scales"] = weight.new_zeros(blocks)
+        return _parts(state, name)
 
 
 def state_to_save(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
@@ -97,21 +125,8 @@ def finish_loading(optimizer: Optimizer, weight: Tensor) -> None:
         optimizer.quantise_state(weight)
 
 
-def _allocate(state: dict[str, Any], name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
-    state[f"{name}_codes"] = weight.new_zeros(weight.numel(), dtype=torch.uint8)
-    state[f"{name}_scales"] = weight.new_zeros(math.ceil(weight.numel() / _BLOCK))
-    return _parts(state, name)
-
-
 def _parts(state: dict[str, Any], name: str) -> tuple[Tensor, Tensor]:
     return state[f"{name}_codes"], state[f"{name}_scales"]
-
-
-def _chunks(weight: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Yield each chunk's range of elements, and its range of blocks."""
-    size = _CHUNK[weight.device.type]
-    for start in range(0, weight.numel(), size):
-        yield slice(start, start + size), slice(start // _BLOCK, (start + size) // _BLOCK)
 
 
 @functools.cache

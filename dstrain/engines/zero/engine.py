@@ -24,7 +24,7 @@ from dstrain.core.protocols import Entry, Slice
 from dstrain.core.tensors import LEAF_MODULE
 from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
-from dstrain.engines.optim.eight_bit import finish_loading, state_to_save
+from dstrain.engines.optim.eight_bit import AdamW8bit, finish_loading, state_to_save
 from dstrain.engines.runner import Runner, set_training, uneven_blocks
 from dstrain.engines.zero import internals
 
@@ -69,6 +69,9 @@ class ZeroEngine(BaseEngine):
         kind = internals.PartitionedShards if is_stage_3 else internals.ReplicatedShards
         self._shards = kind(self._engine, self.trained)
         self.optimizer = self._shards.optimizer
+        if isinstance(self.optimizer, AdamW8bit):
+            for flat, pieces in self._shards.partitions(for_writing=False):
+                self.optimizer.set_pieces(flat, [(piece.start, piece.within) for piece in pieces])
         self._held = HeldGradients(self.trained.values()) if plan.tradeoffs.reduces_once else None
         if plan.options.max_grad_value:
             internals.clip_values_before_each_step(self.optimizer, plan.options.max_grad_value)

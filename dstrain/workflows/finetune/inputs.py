@@ -62,9 +62,11 @@ class Inputs:
 
     @functools.cached_property
     def _with_qlora(self) -> Self:
-        changed = self.with_options({"use_peft": True, "load_in_4bit": True, "load_in_8bit": False})
-        source = replace(self.spec.source, quantisation=Quantisation.of_options(changed.options))
-        return replace(changed, spec=replace(changed.spec, source=source))
+        changes = {"use_peft": True, "load_in_4bit": True, "load_in_8bit": False}
+        options = self.options.with_options(changes)
+        source = replace(self.spec.source, quantisation=Quantisation.of_options(options))
+        spec = replace(self.spec, source=source, options=options)
+        return replace(self, settings=replace(self.settings, options=options), spec=spec)
 
     @functools.cached_property
     def _footprint(self) -> TracedFootprint:

@@ -71,7 +71,7 @@ def test_every_auto_is_filled_from_the_options():
         "zero_optimization.stage3_prefetch_bucket_size": 921,
         "zero_optimization.stage3_param_persistence_threshold": 30_000,
         "zero_optimization.stage3_model_persistence_threshold": 30_000,
-        "zero_optimization.stage3_max_live_parameters": 1_000_000_000,
+        "zero_optimization.stage3_max_live_parameters": 32_768,
         "zero_optimization.stage3_max_reuse_distance": 16_384,
         "zero_optimization.stage3_gather_16bit_weights_on_model_save": False,
         "managed_gradient_accumulation": False,

@@ -44,8 +44,9 @@ def start(index=0, count=1):
     library = ctypes.CDLL(str(build()))
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 
-    from tests.rig.cuda import kernels, nccl, runtime
+    from tests.rig.cuda import kernels, nccl, quantisation, runtime
 
+    quantisation.install()
     runtime.install(library, index, count)
     kernels.install()
     nccl.install()
