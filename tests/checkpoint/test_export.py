@@ -91,6 +91,21 @@ def test_what_an_earlier_version_stored_still_resumes(train, tmp_path, layout, n
     )
 
 
+@pytest.mark.bitsandbytes
+@on(DDP2)
+def test_a_stored_adapter_of_a_quantised_base_still_resumes(train, tmp_path, layout):
+    folder = shutil.copytree(FIXTURES / "version-1-qlora", tmp_path / "out")
+    stored, rows = json.loads((folder / "expected.json").read_text()), FIXTURES / "rows.jsonl"
+    dstrain.export(folder, tmp_path / "merged", merge=True, base_model=FIXTURES / "model")
+    assert oracle.eval_loss(tmp_path / "merged", rows) == pytest.approx(
+        stored["merged_loss"], abs=1e-5
+    )
+    inputs = {"model_name_or_path": FIXTURES / "model", "dataset": rows, "output_dir": folder}
+    run = train(layout, stored["options"] | inputs)
+    assert "at step 2" in train.output
+    assert run.metrics["loss"] == pytest.approx(stored["loss"], abs=1e-4)
+
+
 @on(DDP2, ZERO3)
 def test_a_stored_adapter_average_and_references_still_resume(train, tmp_path, layout):
     folder = shutil.copytree(FIXTURES / "version-1-dpo-lora", tmp_path / "out")
