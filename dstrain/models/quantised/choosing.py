@@ -18,8 +18,7 @@ def choose_packings(model: Any, spec: ModelSpec) -> dict[str, Packing]:
         return {}
     from dstrain.models.lora_targets import fused_experts  # peft is slow to import.
 
-    asked = (source.stored_as or {}).get("llm_int8_skip_modules")
-    skipped = HfQuantizer.get_modules_to_not_convert(model, asked, model._keep_in_fp32_modules)
+    skipped = _skipped_modules(model, (source.stored_as or {}).get("llm_int8_skip_modules"))
     names = [
         f"{name}.weight"
         for name, module in model.named_modules()
@@ -31,6 +30,15 @@ def choose_packings(model: Any, spec: ModelSpec) -> dict[str, Packing]:
         name: Packing(source.quantisation, stored_shape(model, name))
         for name in frozen_among(names, model, spec)
     }
+
+
+def _skipped_modules(model: Any, asked: list[str] | None) -> list[str]:
+    skipped = HfQuantizer.get_modules_to_not_convert(model, asked, model._keep_in_fp32_modules)
+    if asked is not None:
+        return skipped
+    # transformers takes the last parameter for the head, and looks before the head is tied.
+    untied, tied = (list(model.named_parameters(remove_duplicate=r))[-1][0] for r in (False, True))
+    return [name for name in skipped if tied == untied or name != tied.removesuffix(".weight")]
 
 
 def frozen_among(names: list[str], model: Any, spec: ModelSpec) -> list[str]:
