@@ -85,7 +85,8 @@ def test_running_out_of_memory_gives_the_estimate_and_what_to_try(train, job):
     with pytest.raises(UserError, match="a rank ran out of memory") as failure:
         train(DDP2, job, [asking_for_too_much])
     assert re.search(r"The estimate for DDP .* was about \d+ MiB of", str(failure.value))
-    assert len(str(failure.value).splitlines()) == 3
+    *_, qlora = lines = str(failure.value).splitlines()
+    assert len(lines) == 4 and re.search(r"QLoRA .*needs about \d+ MiB", qlora)
 
 
 def a_small_disk():
