@@ -26,9 +26,11 @@ _NARROW = {
 }
 _CUT = {
     "smol-6": {"num_hidden_layers": 6},
+    "even-6": {"num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 4},
     "narrow-30": _NARROW,
     "narrow-8": _NARROW | {"num_hidden_layers": 8},
 }
+_MOE = "moe-64"
 _QUESTIONS = "--dataset {data}/gsm8k/test.jsonl --prompt_column question --completion_column answer"
 _CHAT = f"{_QUESTIONS} --wrap_in_chat_template"
 _TEXT = "--dataset {data}/shakespeare/input.txt"
@@ -74,6 +76,13 @@ CASES = {
     "Seq2seq": ("google-t5/t5-small", 1, f"{_QUESTIONS} --global_batch_size 2"),
     "DPO": ("narrow-30", 1, "--dataset {data}/gsm8k/preferences.jsonl --global_batch_size 1"),
     "4,096 tokens, all recompute": ("narrow-8", 1, f"{_BLOCKS} 4096 --gradient_checkpointing"),
+    "Sequence parallel": ("narrow-8", 2, f"{_BLOCKS} 4096 --sequence_parallel_size 2"),
+    "Tensor parallel": ("even-6", 2, f"{_BLOCKS} 1024 --tensor_parallel_size 2"),
+    "Expert parallel": (
+        _MOE,
+        2,
+        f"{_TEXT} --global_batch_size 2 --max_length 512 --expert_parallel_size 2",
+    ),
 }
 LIMITS = ("5GiB", "3200MiB", "2560MiB")
 
@@ -145,13 +154,18 @@ def plan_70b(data: Path, folder: Path) -> None:
 def made(name: str, folder: Path) -> str:
     import transformers
 
-    if name in _CUT and not (folder / name).exists():
-        config = transformers.AutoConfig.from_pretrained(MODEL, **_CUT[name])
+    from benchmarks.architectures import small_moe
+
+    if name not in (*_CUT, _MOE):
+        return name
+    if not (folder / name).exists():
+        config = transformers.AutoConfig.from_pretrained(MODEL, **_CUT.get(name, {}))
+        config = small_moe(config.vocab_size) if name == _MOE else config
         transformers.logging.disable_progress_bar()
         model = transformers.AutoModelForCausalLM.from_config(config)
         model.save_pretrained(folder / name)
         transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / name)
-    return str(folder / name) if name in _CUT else name
+    return str(folder / name)
 
 
 def train(model: str, ranks: int, options: list[str], folder: Path) -> tuple[dict[str, Any], int]:

@@ -78,7 +78,7 @@ def with_gpus():
 
 @pytest.fixture(scope="session")
 def pools(private_cache):
-    pools = {size: Pool(size) for size in (1, 2, 3)}
+    pools = {size: Pool(size) for size in (1, 2, 3, 4)}
     yield pools
     for pool in pools.values():
         pool.close()

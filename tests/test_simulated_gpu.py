@@ -21,8 +21,9 @@ from dstrain.loop.loop import Loop
 from dstrain.models import kernels
 from dstrain.workflows.finetune import prepared
 from tests.models import test_paths
+from tests.models.families import plain
 from tests.models.tasks import test_classification
-from tests.rig import adapters, cuda, modules, oracle, quantised, tiny
+from tests.rig import adapters, cuda, families, modules, oracle, quantised, tiny
 from tests.rig.cuda import counting
 from tests.rig.pool import Pool
 from tests.rig.runs import (
@@ -123,6 +124,17 @@ def test_half_precision_takes_flash_attention(train, job, expected, layout, prec
     run = train(layout, job, precision=precision, gradient_checkpointing=layout.stage == 3)
     assert "packed, chunked loss, fused kernels\nAttention  flash\n" in train.output
     assert_follows(outcome_of(run.output_dir), expected)
+
+
+@on(ZERO3.split(sequence=2), ZERO1.split(tensor=2), ZERO2.split(expert=2))
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_each_axis_with_offloaded_activations(train, job, tmp_path, layout, precision):
+    job = job | {"model_name_or_path": families.save("qwen3_moe", tmp_path / "m"), "max_steps": 2}
+    run = train(layout, job, precision=precision, activation_offloading=True)
+    assert "rank(s) on cuda" in train.output and "parallel x 2" in train.output
+    assert "offloaded" in train.output
+    actual, expected = outcome_of(run.output_dir), oracle.train(**job, loss_of=plain.own_loss)
+    (assert_same if precision == "fp32" else assert_follows)(actual, expected)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,10 @@ def checks(folder: Path, small: bool) -> dict[str, Callable[[], dict[str, Any]]]
             f"ZeRO-1, {half}": {"precision": half, "ds_config": "zero1"},
             "ZeRO-2, fp32": {"precision": "fp32", "ds_config": "zero2"},
             "ZeRO-3, offload, fp32": {"precision": "fp32", "ds_config": "zero3_offload"},
+            "DDP, activations offloaded, fp32": {
+                "precision": "fp32",
+                "activation_offloading": True,
+            },
             "DDP, QLoRA, fp32": {"precision": "fp32", **_LORA, **quantised.NF4},
             "DDP, LoRA on int8, fp32": {"precision": "fp32", **_LORA, **quantised.INT8},
             f"ZeRO-3, QLoRA, {half}": {
@@ -50,13 +54,18 @@ def checks(folder: Path, small: bool) -> dict[str, Callable[[], dict[str, Any]]]
     if (count := torch.cuda.device_count()) > 1:
         for name in (f"DDP, LoRA, {half}", f"ZeRO-3, {half}"):
             found[f"{name}, {count} GPUs"] = partial(_agrees, job | cases[name], folder, count)
+        for axis in ("sequence", "tensor"):
+            split = job | {"precision": half, "ds_config": "zero2", f"{axis}_parallel_size": 2}
+            found[f"ZeRO-2, {axis} parallel, {half}"] = partial(_agrees, split, folder, 2)
     return dict(found)
 
 
 def _job(folder: Path) -> dict[str, Any]:
     """SGD shows each gradient as it is. The rows share a prefix, which is computed once."""
     rows = [row | {"prompt": f"w1 w2 w3 w4 w5 {row['prompt']}"} for row in tiny.pairs(23)]
-    config = tiny.llama_config(hidden_size=64, intermediate_size=96, num_attention_heads=4)
+    config = tiny.llama_config(
+        hidden_size=64, intermediate_size=96, num_attention_heads=4, num_key_value_heads=2
+    )
     return {
         "model_name_or_path": tiny.save_model(folder / "tiny", config),
         "dataset": tiny.write_rows(folder / "tiny.jsonl", rows),

@@ -105,6 +105,8 @@ def _usage(
     head = "import transformers\n\n# `name` is this folder, or its name on the hub."
     if is_adapter:
         lines = _adapter_usage(kind, config, _quantisation_lines(options))
+        if options.get("rope_scaling"):
+            lines += ["# peft ignores the RoPE scaling that it was trained with: merge it first."]
         return "\n".join(["import peft", head, *lines])
     return f"{head}\nmodel = transformers.AutoModelFor{kind}.from_pretrained(name)"
 

@@ -1,7 +1,9 @@
 """Reads and writes the manifest, which lists a checkpoint's contents and their checksums."""
 
+import itertools
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ from dstrain.core.errors import UserError
 from dstrain.core.files import first_unsafe_path, is_intact, sealed, write_atomically
 from dstrain.core.protocols import MODEL
 from dstrain.core.run_files import is_file_description, is_identity
+from dstrain.core.stripes import Stripes
 
 FORMAT = "dstrain-checkpoint"
-VERSION = 1
+VERSION = 2  # It adds striped slices. A checkpoint without any is written as version 1.
 MANIFEST = "manifest.json"
 ASSETS = "assets"
 TENSOR, FLOAT, PAIRS = "$tensor", "$float", "$pairs"
@@ -33,7 +36,7 @@ def optimizer_of(model: str) -> str:
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    manifest = {"format": FORMAT, "version": VERSION, **content}
+    manifest = {"format": FORMAT, "version": 2 if _has_stripes(content) else 1, **content}
     write_atomically(folder / MANIFEST, json.dumps(sealed(manifest)))
 
 
@@ -52,7 +55,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{MANIFEST} is not dstrain's")
     if isinstance(version := manifest.get("version"), int) and version > VERSION:
         fix = "Upgrade dstrain."
-        if is_intact(manifest | {"version": VERSION}):  # Only that number is not as it was written.
+        # It is intact but for that number if one of the known numbers fits its checksum.
+        if any(is_intact(manifest | {"version": known}) for known in range(1, VERSION + 1)):
             fix += f" If no later dstrain wrote it, {MANIFEST} is damaged: remove that checkpoint."
         raise UserError(
             f"{folder} has format version {version}, and this dstrain reads up to {VERSION}\n{fix}"
@@ -77,7 +81,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def describe_tensor(shape: Sequence[int], dtype: torch.dtype, slices: list[Any]) -> dict[str, Any]:
-    """Return a tensor's manifest entry. Each slice is [file, key, start, length]."""
+    """Return a tensor's manifest entry. A slice is [file, key, start, length, stripes?]."""
     return {TENSOR: {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "slices": slices}}
 
 
@@ -107,12 +111,31 @@ def decode(node: Any, files: Mapping[str, Path]) -> Any:
     return {key: decode(value, files) for key, value in node.items()}
 
 
+def _has_stripes(node: Any) -> bool:
+    if not isinstance(node, dict):
+        return False
+    if TENSOR in node:
+        return any(len(part) > 4 for part in node[TENSOR]["slices"])
+    return any(map(_has_stripes, node.values()))
+
+
+def _lies_within(stripes: Stripes, count: int, size: int) -> bool:
+    is_valid = all(type(n) is int for n in stripes) and 0 < stripes.width <= stripes.stride
+    return is_valid and stripes.offset >= 0 and stripes.index(count - 1) < size
+
+
 def _stored_tensor(description: dict[str, Any], files: Mapping[str, Path]) -> StoredTensor:
-    slices = [StoredSlice(files[file], *rest) for file, *rest in description["slices"]]
-    shape, covered = tuple(description["shape"]), 0
+    slices = [
+        StoredSlice(files[file], key, start, length, *itertools.starmap(Stripes, stripes))
+        for file, key, start, length, *stripes in description["slices"]
+    ]
+    shape, ends = tuple(description["shape"]), Counter[Stripes | None]()
     for part in sorted(slices, key=lambda part: part.start):
-        covered += part.length if part.start == covered else 0
-    if covered != math.prod(shape):
+        ends[part.stripes] += part.length if part.start == ends[part.stripes] else 0
+    for stripes, count in ends.items():
+        if stripes and not _lies_within(stripes, count, math.prod(shape)):
+            raise Damaged(f"it has the stripes {list(stripes)} in a tensor of the shape {shape}")
+    if (covered := ends.total()) != math.prod(shape):
         raise Damaged(f"its slices cover {covered} of the {math.prod(shape)} elements of a tensor")
     dtype = getattr(torch, description["dtype"])
     if not isinstance(dtype, torch.dtype) or any(type(n) is not int or n < 0 for n in shape):

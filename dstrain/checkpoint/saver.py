@@ -124,7 +124,7 @@ class Saver(Callback):
         if self.ranks.is_main:
             for name, content in self.contents.assets.items():
                 writer.add_file(f"{ASSETS}/{name}", content)
-        parts = self._writers.gather([writer.tree, writer.files, writer.failure])
+        parts = self._writers.gather_to_main([writer.tree, writer.files, writer.failure])
         self._writers.on_main(lambda: self._publish(parts, step, best))
         self.previous = self.store.path(step)
         seconds = self._longest_step + time.monotonic() - started

@@ -11,20 +11,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dstrain.checkpoint.manifest import TENSOR, VERSION, write_manifest
+from dstrain.checkpoint.manifest import TENSOR, write_manifest
 from dstrain.checkpoint.stored import FROZEN
 from dstrain.checkpoint.writer import PartWriter
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Entry, Slice
+from dstrain.core.stripes import Stripes
 
+VERSION = 1  # of a state in memory, whose tensors are all whole
 _TREE = "tree"
 
 
 def gather_full(part: Slice, ranks: Ranks) -> Tensor:
     """Return the full tensor on the CPU from every rank's slice. Every rank must call this."""
     full = part.values.new_zeros(part.shape, device=ranks.device)
-    full.view(-1)[part.start : part.start + part.values.numel()] = part.values
+    stripes = part.stripes or Stripes(0, max(1, full.numel()), max(1, full.numel()))
+    if not part.is_copy:
+        for place, own in stripes.views(full.view(-1), 0, part.values, part.start):
+            place.copy_(own)
     dist.all_reduce(full)
     return full.cpu()
 

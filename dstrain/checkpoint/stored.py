@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
+from dstrain.core.stripes import Stripes
+
 TRAINED, FROZEN = "rank", "frozen"  # file name prefixes; frozen files are hard-linked
 
 
@@ -18,6 +20,7 @@ class StoredSlice(NamedTuple):
     key: str
     start: int
     length: int
+    stripes: Stripes | None = None  # If it is set, `start` counts only these elements.
 
 
 class LazyTensor(ABC):
@@ -48,20 +51,45 @@ class StoredTensor(LazyTensor):
     def was_trained(self) -> bool:
         return any(part.file.name.startswith(TRAINED) for part in self.slices)
 
-    def read(self, start: int, length: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Return a range of the flattened tensor."""
+    def read(
+        self,
+        start: int,
+        length: int,
+        dtype: torch.dtype | None = None,
+        stripes: Stripes | None = None,
+    ) -> torch.Tensor:
+        """Return a range of the flattened tensor, or of only the elements in `stripes`."""
         values = torch.empty(length, dtype=dtype or self.dtype)
-        for part in self.slices:
-            first, end = max(start, part.start), min(start + length, part.start + part.length)
-            if first < end:
-                # Open it for each read, so that mapped pages do not pile up in this process.
-                with safe_open(part.file, "pt") as file:
-                    mapped = file.get_tensor(part.key).flatten()
-                values[first - start : end - start] = mapped[first - part.start : end - part.start]
+        if stripes is None:
+            for part in self.slices:
+                _read_overlap(part, values, start)
+        elif length:
+            origin, last = stripes.index(start), stripes.index(start + length - 1)
+            around = self.read(origin, last + 1 - origin, dtype)
+            for stored, own in stripes.views(around, origin, values, start):
+                own.copy_(stored)
         return values
 
     def read_full(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.read(0, self.numel, dtype).view(self.shape)
+
+
+def _read_overlap(part: StoredSlice, values: torch.Tensor, start: int) -> None:
+    """Copy what a slice holds of the range that begins at `start` into `values`."""
+    first, end = start, start + len(values)
+    if part.stripes:
+        first, end = map(part.stripes.count_before, (first, end))
+    first, end = max(first, part.start), min(end, part.start + part.length)
+    if first >= end:
+        return
+    # Open it for each read, so that mapped pages do not pile up in this process.
+    with safe_open(part.file, "pt") as file:
+        mapped = file.get_tensor(part.key).flatten()[first - part.start : end - part.start]
+    if part.stripes is None:
+        values[first - start : end - start] = mapped
+        return
+    for wanted, stored in part.stripes.views(values, start, mapped, first):
+        wanted.copy_(stored)
 
 
 def materialise(tree: Any, device: torch.device | str = "cpu") -> Any:

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from dstrain.checkpoint.manifest import FLOAT, PAIRS, describe_tensor
+from dstrain.checkpoint.manifest import FLOAT, PAIRS, describe_tensor, merge
 from dstrain.checkpoint.stored import TRAINED
 from dstrain.core.errors import UserError
 from dstrain.core.files import describe_file, flush_to_disk, share_like_other_files
@@ -50,7 +50,11 @@ class PartWriter:
                 node = self.tree
                 for key in path[:-1]:
                     node = node.setdefault(key, {})
-                node[path[-1]] = self._describe(value, "/".join(path), file_prefix)
+                described = self._describe(value, "/".join(path), file_prefix)
+                if isinstance(value, Slice):  # A rank may hold several slices of one tensor.
+                    merge(node, {path[-1]: described})
+                else:
+                    node[path[-1]] = described
 
     def add_file(self, name: str, content: bytes) -> None:
         self._write(name, lambda path: path.write_bytes(content))
@@ -66,10 +70,12 @@ class PartWriter:
             case torch.Tensor():
                 full = Slice(tuple(value.shape), 0, value.detach().flatten())
                 return self._describe(full, key, prefix)
-            case Slice(shape, start, values):
-                size = len(values)
-                slices = [[self._hold(key, values, prefix), key, start, size]] if size else []
-                return describe_tensor(shape, values.dtype, slices)
+            case Slice(shape, start, values, stripes, is_copy):
+                if is_copy or not len(values):
+                    return describe_tensor(shape, values.dtype, [])
+                key += f"@{stripes.offset}" if stripes else ""
+                part = [self._hold(key, values, prefix), key, start, len(values)]
+                return describe_tensor(shape, values.dtype, [[*part, stripes] if stripes else part])
             case dict() if not all(isinstance(name, str) for name in value):
                 if all(name is None or np.isscalar(name) for name in value):
                     return {PAIRS: self._describe(list(value.items()), key, prefix)}

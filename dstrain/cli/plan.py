@@ -17,10 +17,12 @@ from dstrain.config.planning.advice import describe_tradeoffs, refusal, with_lay
 from dstrain.config.planning.breakdown import PARTS, Pool, size
 from dstrain.config.planning.choosing import Candidate, best_of, best_of_each_layout
 from dstrain.config.planning.facts import Machine, with_gpu
+from dstrain.config.planning.parallelism import option_of
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.step_time import ASSUMED_MFU, step_seconds
 from dstrain.core import limits
+from dstrain.core.distributed.mesh import AXES
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.gpus import GPUS
 from dstrain.core.logs.messages import notice, say
@@ -163,6 +165,7 @@ def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
     return {
         "backend": plan.backend,
         "world_size": plan.mesh.world_size,
+        **{option_of(axis): getattr(plan.mesh, axis).size for axis in AXES},
         "precision": plan.precision,
         "batch": batch,
         "total_steps": _total_steps(plan),
@@ -176,7 +179,7 @@ def _as_json(plan: Plan, candidates: Sequence[Candidate]) -> dict[str, Any]:
         "memory": plan.memory and plan.memory.as_json(),
         "layouts": [
             {
-                "layout": str(one.plan.sharding),
+                "layout": one.plan.layout,
                 "micro_size": one.plan.batch.micro_size,
                 "tradeoffs": asdict(one.plan.tradeoffs),
                 "peak_bytes": one.memory.device.peak,
@@ -196,7 +199,7 @@ def _as_text(plan: Plan, candidates: Sequence[Candidate], plan_inputs: PlanInput
     source = "as --max_length allows" if options.dataset is None else source
     length = f"{plan.total_steps} steps, {plan.warmup_steps} of them warm-up"
     summary = {
-        "Layout": ", ".join([str(plan.sharding), plan.precision, *describe_tradeoffs(plan)]),
+        "Layout": ", ".join([plan.layout, plan.precision, *describe_tradeoffs(plan)]),
         "Why": plan.reason,
         "Memory": memory,
         "Examples": f"planned for up to {longest:,} tokens, {source}",

@@ -42,6 +42,8 @@ def _layout_problems(options: RunConfig) -> Iterator[str]:
     if options.torch_compile and not options.fused_kernels:
         yield "--torch_compile compiles the kernels that --fused_kernels false turns off; keep one"
     asked = options.gradient_checkpointing
+    if options.activation_offloading and options.is_given("gradient_checkpointing") and not asked:
+        yield "--activation_offloading offloads what --gradient_checkpointing keeps; turn that on"
     is_stated = options.is_given("gradient_checkpointing") and asked is not True
     if options.gradient_checkpointing_layers and is_stated:
         yield (

@@ -50,6 +50,7 @@ _batch = _group("Batch", T.LAYOUT)
 _length = _group("Length", T.RESULT)
 _optimizer = _group("Optimizer", T.RESULT)
 _layout = _group("Layout", T.LAYOUT)
+_parallelism = _group("Parallelism", T.LAYOUT | T.FINETUNE)
 _speed = _group("Speed", T.LAYOUT)
 _output = _group("Output", T.OUTPUT)
 _tracking = _group("Tracking", T.OUTPUT | T.NO_DRY_RUN)
@@ -92,6 +93,11 @@ class RunConfig(BaseModel):
     disable_dropout: bool | None = _model(None, "Turn off dropout. Default: only for DPO.")
     router_aux_loss_coef: v.Amount | None = _model(
         None, "The weight of the MoE router auxiliary loss. Default: the model's."
+    )
+    rope_scaling: v.Keywords = _model(
+        {},
+        "RoPE parameters for a longer context, such as rope_type=yarn,factor=4.",
+        T.INFERENCE | T.EXPORTED,
     )
     freeze: v.Words = _model(
         (), "Patterns of parameters to leave untrained, such as *embed*.", T.FIXED | T.TRAINER
@@ -300,6 +306,9 @@ class RunConfig(BaseModel):
     gradient_checkpointing_layers: v.Count | None = _layout(
         None, "Use it in only this many layers."
     )
+    activation_offloading: bool = _layout(
+        False, "Keep the inputs of checkpointed layers in host memory.", T.FINETUNE
+    )
     torch_optimizer: bool = _layout(False, "Use torch's optimizer, not a DeepSpeed kernel.")
     deterministic: bool = _layout(
         False, "Use only deterministic kernels, for exact reruns on GPUs.", T.SCORING
@@ -316,6 +325,16 @@ class RunConfig(BaseModel):
     )
     torch_empty_cache_steps: v.Count | None = _layout(
         None, "Free cached memory every this many steps."
+    )
+
+    sequence_parallel_size: v.Count | None = _parallelism(
+        None, "Split each micro-batch's tokens over this many ranks. Default: 1, or auto's.", T.EVAL
+    )
+    tensor_parallel_size: v.Count | None = _parallelism(
+        None, "Split each layer's heads and MLP over this many ranks. Default: 1, or auto's."
+    )
+    expert_parallel_size: v.Count | None = _parallelism(
+        None, "Spread each layer's experts over this many ranks. Default: 1, or auto's."
     )
 
     fused_kernels: bool = _speed(

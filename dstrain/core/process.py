@@ -47,6 +47,11 @@ def patch_during_calls(patch: _Patch, ranks: Ranks) -> None:
         ranks.on_shutdown.callback(_patches.remove, patch)
 
 
+def when_call_ends(undo: Callable[[], None]) -> None:
+    assert _undo is not None
+    _undo.callback(undo)
+
+
 def override(values: MutableMapping[str, Any], undo: ExitStack, **changes: Any) -> None:
     """Change entries of a mapping, such as `os.environ`, until `undo` closes."""
     undo.callback(values.update, {name: values[name] for name in changes if name in values})

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkabl
 from torch import Tensor, nn
 
 from dstrain.core.errors import UserError, suggest
+from dstrain.core.stripes import Stripes
 
 T = TypeVar("T")
 Metrics = dict[str, float]
@@ -36,6 +37,10 @@ class LazyBatches(Sequence[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
+
+    def pad(self, count: int) -> None:
+        """Add micro-batches without examples, until there are `count`."""
+        self._parts = [*self._parts, *[[]] * (count - len(self))]
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,8 @@ class Slice:
     shape: tuple[int, ...]
     start: int
     values: Tensor
+    stripes: Stripes | None = None  # If it is set, the range is one of only these elements.
+    is_copy: bool = False  # Another rank has the same shard, and speaks for it.
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LEAF_MODULE = "is_zero3_leaf"  # ZeRO-3 gathers a module with this attribute as one unit.
-UNQUANTISED_SHAPE = "unquantised_shape"  # A parameter of packed bytes has this attribute.
+WEIGHT_SHAPE = "weight_shape"  # A parameter has this attribute if it is quantised or split.
 Gather = Callable[[nn.Parameter], AbstractContextManager[Any]]
 
 
@@ -29,8 +29,8 @@ def full_shape(parameter: Tensor) -> torch.Size:
 
 
 def weight_shape(parameter: Tensor) -> torch.Size:
-    """Return the shape of the weight that a parameter holds, even if it is sharded or quantised."""
-    return torch.Size(getattr(parameter, UNQUANTISED_SHAPE, None) or full_shape(parameter))
+    """Return the shape of the weight that a parameter holds, however it is split or stored."""
+    return torch.Size(getattr(parameter, WEIGHT_SHAPE, None) or full_shape(parameter))
 
 
 def to_device(array: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -4,13 +4,16 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
+
+from torch.distributed import ReduceOp
 
 from dstrain.config.planning.facts import Position
+from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.protocols import Callback, CollatingTask, LazyBatches, Progress, Step
 from dstrain.data.examples import unpacked
 from dstrain.data.micro_batches import MicroBatchScheduler
-from dstrain.data.order import Draw, Examples, Sampler
+from dstrain.data.order import WHOLE, Draw, Examples, Sampler
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,30 @@ class StepCollator:
         assigned = [[examples[index] for index in one[self.rank]] for one in assignment]
         batches = LazyBatches(self.task.collate, assigned)
         flops = sum(map(self.count_flops, filter(None, assigned)))
-        # Every rank sees the whole step, so the totals need no collective.
         totals, tokens = self.task.denominators(examples), sum(map(len, examples))
         return Step(number, epoch, batches, totals, tokens, ends_epoch, flops=flops)
+
+
+@dataclass(frozen=True)
+class ReadingGroup:
+    """In a large world, each group of ranks reads and shares out only its own part of a step."""
+
+    ranks: Ranks
+    size: int
+
+    @property
+    def part(self) -> slice:
+        data = self.ranks.mesh.data
+        return slice(data.rank // self.size, None, data.size // self.size)
+
+    def combined(self, step: Step) -> Step:
+        """Give a group's step the totals of all groups, and as many micro-batches as any has."""
+        mesh, batches = self.ranks.mesh, cast(LazyBatches, step.micro_batches)
+        is_first = mesh.is_first_of_its_examples and not mesh.data.rank % self.size
+        own = [value * is_first for value in (step.size, *step.totals.values())]
+        size, *totals = self.ranks.reduce_on_host(own)
+        batches.pad(int(self.ranks.reduce_on_host([len(batches)], ReduceOp.MAX)[0]))
+        return replace(step, size=int(size), totals=dict(zip(step.totals, totals, strict=True)))
 
 
 @dataclass
@@ -45,18 +69,20 @@ class TrainingLoader(Callback):
     batch_size: int
     total_steps: int
     position: Position
+    group: ReadingGroup | None = None  # Without one, every rank reads the whole step.
     _next: Future[tuple[Step, Position] | None] | None = None
 
     def __iter__(self) -> Iterator[Step]:
         remaining = max(0, self.total_steps - self.position.step)
-        draws = itertools.islice(self.sampler.draws(self.position, self.batch_size), remaining)
-        prepared = map(self._prepare, draws)
+        part = self.group.part if self.group else WHOLE
+        draws = self.sampler.draws(self.position, self.batch_size, part)
+        prepared = map(self._prepare, itertools.islice(draws, remaining))
         with ThreadPoolExecutor(1, "dstrain-loader") as worker:
             self._next = worker.submit(next, prepared, None)
             while ready := self._next.result():
                 step, self.position = ready
                 self._next = worker.submit(next, prepared, None)
-                yield step
+                yield self.group.combined(step) if self.group else step
 
     def on_step(self, progress: Progress) -> None:
         # A stream's bad row will end the run at the next step, so save what has been trained.

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from dstrain.config.planning.facts import Position
 from dstrain.data.examples import unpacked
 
+WHOLE = slice(None)
+
 
 class Examples(Protocol):
     def __len__(self) -> int: ...
@@ -29,8 +31,8 @@ class Draw:
 
 
 class Sampler(Protocol):
-    def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
-        """Yield the steps after `start`, without end."""
+    def draws(self, start: Position, batch_size: int, part: slice = WHOLE) -> Iterator[Draw]:
+        """Yield the steps after `start`, without end, each with only this part of its examples."""
 
 
 def permutation(count: int, seed: int | None, *context: int) -> NDArray[np.int64]:
@@ -81,13 +83,13 @@ class Epochs:
     weights: Sequence[float]  # One for each part. Without them, every example is taken once.
     seed: int | None
 
-    def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
+    def draws(self, start: Position, batch_size: int, part: slice = WHOLE) -> Iterator[Draw]:
         step, offset = start.step, start.offset
         for epoch in itertools.count(start.epoch):
             order = self._order(epoch)
             for first in range(offset, len(order), batch_size):
                 step, end = step + 1, min(first + batch_size, len(order))
-                examples = unpacked(self.examples[index] for index in order[first:end])
+                examples = unpacked(self.examples[index] for index in order[first:end][part])
                 position = Position(step, epoch, end)
                 yield Draw(examples, position, epoch + end / len(order), end == len(order))
             offset = 0

@@ -18,7 +18,7 @@ from dstrain.core.logs.messages import notice
 from dstrain.data.counts import nothing_to_train_on, template_remarks
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import unpacked
-from dstrain.data.order import Draw, permutation
+from dstrain.data.order import WHOLE, Draw, permutation
 from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import Bookmark, Row, Text
 from dstrain.data.sources import Shard, Source
@@ -118,7 +118,7 @@ class Streams:
     streams: Sequence[Stream]
     weights: Sequence[float]
 
-    def draws(self, start: Position, batch_size: int) -> Iterator[Draw]:
+    def draws(self, start: Position, batch_size: int, part: slice = WHOLE) -> Iterator[Draw]:
         saved = start.streams or [(0, *Cursor())] * len(self.streams)
         drawn = [entry[0] for entry in saved]
         cursors = [Cursor(*entry[1:]) for entry in saved]
@@ -142,4 +142,4 @@ class Streams:
                 for cursor, stream in zip(cursors, self.streams, strict=True)
             )
             saved = [(count, *cursor) for count, cursor in zip(drawn, cursors, strict=True)]
-            yield Draw(unpacked(examples), Position(step, streams=saved), epoch, ends_epoch)
+            yield Draw(unpacked(examples[part]), Position(step, streams=saved), epoch, ends_epoch)

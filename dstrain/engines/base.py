@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.snapshot import gather_full
 from dstrain.config.planning.run_plan import Plan
+from dstrain.core.distributed.mesh import Axis
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
@@ -20,6 +21,7 @@ from dstrain.core.protocols import GROUP, GROUPS, Engine, Entry, Slice, Update
 from dstrain.core.tensors import full_shape
 from dstrain.engines.average import Average
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.parts import Part
 from dstrain.engines.runner import (
     Runner,
     RunnerInOneBlock,
@@ -41,9 +43,14 @@ class BaseEngine(Engine, ABC):
         self.model = model
         self.ranks = ranks
         self.loss_scale = loss_scale
-        named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-        self.trained = {name: p for name, p in named.items() if p.requires_grad}
-        self.frozen = {name: p for name, p in named.items() if not p.requires_grad}
+        everyone = Axis(ranks.size, ranks.rank)
+        named = model.named_parameters()
+        self._hold({p: Part(plain_name(n), tuple(full_shape(p)), everyone) for n, p in named})
+        self._aliases = {
+            plain_name(name): self.parts[parameter].name
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if plain_name(name) != self.parts[parameter].name
+        }
         may_leave_unused = plan.options.ddp_find_unused_parameters
         self._runner: nn.Module = (RunnerInOneBlock if may_leave_unused else Runner)(model)
         self._undo = list(map(give_every_weight_a_gradient, uneven_blocks(self._runner)))
@@ -100,15 +107,17 @@ class BaseEngine(Engine, ABC):
     def parameter(self, name: str) -> Tensor:
         self._check_name(name, self.trained | self.frozen)
         if name in self.frozen:
-            with self._gather(self.frozen[name]):
-                weight = self.frozen[name].detach().to("cpu", copy=True)
-                return weight.float() if weight.is_floating_point() else weight
-        (full,) = [self._assembled(own) for key, own in self._owned(False) if key == name]
-        return full
+            weight = self._whole(name, self._unsharded)
+            return weight.float() if weight.is_floating_point() else weight
+        first, *others = [self._assembled(own) for key, own in self._owned(False) if key == name]
+        return sum(others, first)
 
     def weights(self) -> dict[str, Tensor]:
         """Return every parameter, unsharded, on the CPU. Every rank must call this."""
-        trained = {name: self._assembled(own) for name, own in self._owned(for_writing=False)}
+        trained: dict[str, Tensor] = {}
+        for name, own in self._owned(for_writing=False):
+            full = self._assembled(own)
+            trained[name] = trained[name] + full if name in trained else full
         return trained | {name: self.parameter(name) for name in self.frozen}
 
     def gradient(self, name: str) -> Tensor:
@@ -118,7 +127,7 @@ class BaseEngine(Engine, ABC):
                 f"the gradient of {name} is not there to be read now\n"
                 "Read it in on_backward, in its model's phase."
             )
-        return self._scaled_gradient(self.trained[name]).float().cpu() / self.loss_scale.value
+        return self._whole(name, self._scaled_gradient).float() / self.loss_scale.value
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -138,26 +147,26 @@ class BaseEngine(Engine, ABC):
         self._check_not_averaged()
         yield from self._trained_state()
         if self._average:
-            for name, own in self._average.slices.items():
-                share = even_share(own.values, self.ranks) if self.is_replicated else own
+            for name, own in self._average.slices:
+                share = (
+                    self.parts[self.trained[name]].share(own.values) if self.is_replicated else own
+                )
                 yield ("average", "parameters", name), share
         scale = self.loss_scale
         yield ("optimizer", "skips_in_a_row"), self._skips_in_a_row
         if scale.is_dynamic:
             yield ("optimizer", "loss_scale"), {"value": scale.value, "clean": scale.clean_updates}
-        first_names: dict[nn.Parameter, str] = {}
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            if first_names.setdefault(parameter, name) != name:
-                yield ("model", "aliases", plain_name(name)), plain_name(first_names[parameter])
+        for alias, name in self._aliases.items():
+            yield ("model", "aliases", alias), name
         for name, buffer in self._persistent_buffers().items():
             yield ("model", "buffers", name), buffer
 
     def frozen_state(self, without: Collection[str] = ()) -> Iterator[Entry]:
         """Yield this rank's shard of each frozen weight. These are saved only once in a run."""
-        for name, parameter in self.frozen.items():
-            if name not in without:
+        for parameter, part in self.parts.items():
+            if part.name in self.frozen and part.name not in without:
                 with self._gather(parameter):
-                    yield ("model", "parameters", name), even_share(parameter, self.ranks)
+                    yield ("model", "parameters", part.name), part.share(parameter)
 
     @torch.no_grad()
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -166,10 +175,10 @@ class BaseEngine(Engine, ABC):
         if optimizer and not optimizer.get("state") and self._has_stepped:
             self.optimizer.state.clear()  # The checkpoint is from before the first step.
         self._load_trained(weights, optimizer.get("state", {}))
-        for name, parameter in self.frozen.items():
-            if name in weights:
+        for parameter, part in self.parts.items():
+            if part.name in self.frozen and part.name in weights:
                 with self._gather(parameter):
-                    parameter.copy_(weights[name].read_full())
+                    parameter.copy_(part.read(weights[part.name], parameter))
         for name, buffer in self._persistent_buffers().items():
             buffer.copy_(state["model"]["buffers"][name].read_full())
         if self._average:
@@ -204,6 +213,25 @@ class BaseEngine(Engine, ABC):
         """Return a context in which the parameter is unsharded and may be written to."""
         return nullcontext()
 
+    def _hold(self, parts: dict[nn.Parameter, Part]) -> None:
+        """Name the parameters. Where a weight is split in two, either half stands for it."""
+        self.parts = parts
+        self.trained = {part.name: p for p, part in parts.items() if p.requires_grad}
+        self.frozen = {part.name: p for p, part in parts.items() if not p.requires_grad}
+
+    def _unsharded(self, parameter: nn.Parameter) -> Tensor:
+        with self._gather(parameter):
+            return parameter.detach().clone()
+
+    def _whole(self, name: str, value_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
+        """Put the values of a weight's parts together on the CPU. Every rank must call this."""
+        one = self.trained[name] if name in self.trained else self.frozen[name]
+        if not self.parts[one].stripes:
+            return value_of(one).cpu()
+        shares = (part.share(value_of(p)) for p, part in self.parts.items() if part.name == name)
+        first, *others = (gather_full(share, self.ranks) for share in shares)
+        return sum(others, first)
+
     def _swap_average(self) -> None:
         assert self._average is not None
         self._average.swap_with(self._owned(for_writing=True))
@@ -227,7 +255,7 @@ class BaseEngine(Engine, ABC):
 
     def _check_fit(self, weights: Mapping[str, Any]) -> None:
         parameters = self.trained | self.frozen
-        shapes = {name: tuple(full_shape(p)) for name, p in parameters.items()}
+        shapes = {part.name: part.shape for part in self.parts.values()}
         for name in (*self.trained, *weights):
             stored = weights[name].shape if name in weights else None
             if stored != shapes.get(name):
@@ -258,13 +286,6 @@ class BaseEngine(Engine, ABC):
             hook.remove()
         names = [name for seen in self.ranks.gather(bad[:1]) for name in seen]
         return f" of {names[0]}" if names else ""
-
-
-def even_share(tensor: Tensor, ranks: Ranks) -> Slice:
-    """Return this rank's shard of a tensor that every rank holds in full."""
-    size = math.ceil(tensor.numel() / ranks.mesh.data.size)
-    start = min(size * ranks.mesh.data.rank, tensor.numel())
-    return Slice(tuple(tensor.shape), start, tensor.detach().flatten()[start : start + size])
 
 
 def plain_scalar(value: Any) -> Any:

@@ -17,7 +17,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Entry, Slice
 from dstrain.core.tensors import DTYPES, Placement
-from dstrain.engines.base import COUNTERS, BaseEngine, even_share, plain_scalar, torch_scalar
+from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.optim.eight_bit import finish_loading, state_to_save
 from dstrain.engines.optim.optimizers import describe_torch_optimizer, torch_optimizer
@@ -100,10 +100,8 @@ class DDPEngine(BaseEngine):
         self._max_norm = plan.options.max_grad_norm
         self._max_value = plan.options.max_grad_value
         self._data = ranks.mesh.data
-        if self._data.size > 1:
-            self._runner = DistributedDataParallel(
-                self._runner, process_group=self._data.group, gradient_as_bucket_view=True
-            )
+        if ranks.size > 1:
+            self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
         self._loss: Tensor | None = None  # this rank's share of the step's loss
 
     def forward(self, compute: Callable[[nn.Module], T], *, last: bool) -> T:
@@ -135,7 +133,7 @@ class DDPEngine(BaseEngine):
     def _check_all_reduced(self) -> None:
         """Refuse an unused weight now; DDP notices a step later, when the ranks have diverged."""
         for name, parameter in self.trained.items():
-            if parameter.grad is None and self._data.size > 1:
+            if parameter.grad is None and self.ranks.size > 1:
                 raise UserError(
                     f"{name} got no gradient on rank {self.ranks.rank}\n"
                     "Freeze it, or set ddp_find_unused_parameters."
@@ -184,10 +182,10 @@ class DDPEngine(BaseEngine):
 
     def _trained_state(self) -> Iterator[Entry]:
         for name, parameter in self.trained.items():
-            yield ("model", "parameters", name), even_share(parameter, self.ranks)
+            yield ("model", "parameters", name), (part := self.parts[parameter]).share(parameter)
             for key, value in state_to_save(self.optimizer, parameter).items():
                 is_sliced = isinstance(value, Tensor) and key not in COUNTERS
-                share = even_share(value, self.ranks) if is_sliced else plain_scalar(value)
+                share = part.share(value) if is_sliced else plain_scalar(value)
                 yield ("optimizer", "state", name, key), share
 
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:

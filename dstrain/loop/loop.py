@@ -121,7 +121,7 @@ class Loop:
     def _accumulate(self, name: str, step: Step) -> tuple[dict[str, Tensor], float]:
         """Backpropagate this rank's micro-batches. Return its share of the sums and the FLOPs."""
         # Random state is derived and never stored, so a resume draws the same dropout masks.
-        rank, device = self.ranks.mesh.data.rank, self.ranks.device
+        rank, device = self.ranks.mesh.sharding.rank, self.ranks.device
         seed_everything(self.seed, step.number, rank, name, device=device)
         module, flops = self.modules[name], 0.0
         shares: dict[str, Tensor] = {}
@@ -149,6 +149,7 @@ class Loop:
     ) -> tuple[dict[str, Outcome], float, list[float] | None]:
         shares = {name: outcome.sums for name, outcome in outcomes.items()}
         flops = step.flops + sum(outcome.flops for outcome in outcomes.values())
+        flops *= self.ranks.mesh.is_first_of_its_examples
         totals, (flops, *agreed) = self._reducer.of_groups(shares, [flops, *(flags or [False] * 3)])
         outcomes = {name: one._replace(sums=totals[name]) for name, one in outcomes.items()}
         return outcomes, flops, agreed if flags else None

@@ -14,6 +14,7 @@ from dstrain.core.errors import Unsupported
 from dstrain.core.tensors import take_rows
 from dstrain.models.layers import decoder_layers
 from dstrain.models.packed_sequences import Block, LocalRule, PackedSequences
+from dstrain.models.parallel.sequence import attend_to_all_tokens
 from dstrain.models.recomputation import recomputable
 from dstrain.models.scores import soft_capped_attention, with_sink_key
 
@@ -76,27 +77,43 @@ def attend_within_documents(
         query = query * query_scales
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     states = [one.to(value.dtype).squeeze(0).transpose(0, 1) for one in (query, key, value)]
-    window = attention_mask.window if attention_mask else None
-    if flash and not (dropout or softcap) and s_aux is None:
-        # Flash attention supports sliding windows, but not chunked attention.
-        is_sliding = window in (None, arguments.get("sliding_window")) or not documents.is_causal
-        if is_sliding and key.shape[3] == value.shape[3] <= _FLASH_MAX_HEAD_DIM:
-            documents.kernels.add("flash")
-            documents.flash_heads.add((query.shape[1], key.shape[1], key.shape[3]))
-            return _flash_varlen(states, documents, window, scaling)[None], None
+    # Flash attention supports sliding windows, but not chunked attention.
+    is_sliding = not attention_mask or attention_mask.window == arguments.get("sliding_window")
+    flash = flash and (is_sliding or not documents.is_causal)
+    attend = partial(_attention, documents, attention_mask, flash, dropout, scaling, softcap)
+    if documents.sequence.size > 1:
+        return attend_to_all_tokens(attend, states, s_aux, documents.sequence)[None], None
+    return attend(states, s_aux)[None], None
+
+
+def _attention(
+    documents: PackedSequences,
+    rule: LocalRule | None,
+    flash: bool,
+    dropout: float,
+    scaling: float | None,
+    softcap: float | None,
+    states: list[Tensor],  # The queries, keys and values, each [tokens, heads, head_dim].
+    sinks: Tensor | None,
+) -> Tensor:
+    query, key, value = states
+    fits_flash = key.shape[2] == value.shape[2] <= _FLASH_MAX_HEAD_DIM
+    if flash and fits_flash and not (dropout or softcap) and sinks is None:
+        documents.kernels.add("flash")
+        documents.flash_heads.add((query.shape[1], key.shape[1], key.shape[2]))
+        return _flash_varlen(states, documents, rule.window if rule else None, scaling)
 
     documents.kernels.add("block")
-    scale = key.shape[3] ** -0.5 if scaling is None else scaling
+    scale = key.shape[2] ** -0.5 if scaling is None else scaling
     kernel = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     if softcap:
         kernel = partial(soft_capped_attention, cap=softcap, dropout_p=dropout, scale=scale)
-    if s_aux is None:
-        return _in_blocks(kernel, states, documents, attention_mask)[None], None
+    if sinks is None:
+        return _in_blocks(kernel, states, documents, rule)
     if softcap:
         raise Unsupported("its attention has both sinks and soft-capping")
-    states = with_sink_key(states, s_aux, scale)
-    output = _in_blocks(kernel, states, documents, attention_mask, has_sink=True)
-    return output[None, ..., : value.shape[3]], None
+    states = with_sink_key(states, sinks, scale)
+    return _in_blocks(kernel, states, documents, rule, has_sink=True)[..., : value.shape[2]]
 
 
 def _flash_varlen(
@@ -180,6 +197,6 @@ def suits_flash_attention(model: torch.nn.Module) -> bool:
 
 
 for _name in (BLOCK_ATTENTION, FLASH_ATTENTION):
-    _attention = partial(attend_within_documents, flash=_name == FLASH_ATTENTION)
-    transformers.AttentionInterface.register(_name, _attention)
+    _interface = partial(attend_within_documents, flash=_name == FLASH_ATTENTION)
+    transformers.AttentionInterface.register(_name, _interface)
     transformers.AttentionMaskInterface.register(_name, _describe_mask)

@@ -48,6 +48,10 @@ class ClassifierProbe(Probe):
         is_pooled_alike = packed.shape == logits.shape and (packed - logits).abs().mean() <= allowed
         return fault or (None if is_pooled_alike else "it pools its tokens in a way of its own")
 
+    def _results(self, path: ForwardPath, model: Any) -> Tensor:
+        rows = [Labelled(one.input_ids, np.zeros(0, np.int32)) for one in self._examples(seed=0)]
+        return PackedInputs.of(rows, model, path, self.ranks.device).logits(model).float()
+
     def _measure(
         self, path: ForwardPath, examples: list[Example], model: Any
     ) -> tuple[Tensor, PackedSequences | None]:
@@ -62,7 +66,7 @@ class ClassifierProbe(Probe):
         with model.base_model.register_forward_hook(lambda _, __, out: seen.append(out[0][0])):
             if path.packed:
                 rows = [Labelled(one.input_ids, np.zeros(0, np.int32)) for one in examples]
-                inputs = PackedInputs.of(rows, model, path.is_causal, device)
+                inputs = PackedInputs.of(rows, model, path, device)
                 logits, places = inputs.logits(model), inputs.places
                 documents = inputs.for_body["documents"]
             else:

@@ -12,8 +12,8 @@ import torch
 from dstrain.data.chat import ChatTemplate
 from dstrain.data.examples import Tokens
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
+from dstrain.models.rope import length_threshold
 from dstrain.models.sampling import Sampling
-from dstrain.models.scheduling import longrope_threshold
 
 # Padding enters the recurrent state of these families, whatever the attention mask says.
 _READ_THEIR_PADDING = ("rwkv", "recurrent_gemma", "xlstm")
@@ -145,7 +145,7 @@ def _longest_in_a_batch(config: Any) -> float:
         return 0
     if getattr(config, "attn_temperature_tuning", False):
         return int(config.floor_scale) - 1  # Llama 4 counts padding when it scales later queries.
-    return longrope_threshold(config)
+    return length_threshold(config)
 
 
 def _stop_at_once(input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

@@ -102,9 +102,26 @@ def checkpoint_activations(model: Any, tradeoffs: Tradeoffs) -> None:
     for stack in _stacks(model):
         for layer in stack[count:]:
             vars(layer)["gradient_checkpointing"] = False
+        if tradeoffs.offloads_activations:
+            for layer in stack[:count]:
+                run = vars(layer)["_gradient_checkpointing_func"]
+                vars(layer)["_gradient_checkpointing_func"] = partial(_with_inputs_on_host, run)
         if tiles > 1:
             for block in filter(None, map(mlp_of, stack[:count])):
                 block.forward = partial(_tiled_mlp, block.forward, tiles)
+
+
+def _with_inputs_on_host(checkpointed: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Run a checkpointed layer, whose inputs are all that it saves for the backward pass."""
+
+    def offload(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        return tensor.to("cpu", non_blocking=True), tensor.device  # The copy is in pinned memory.
+
+    def fetch(saved: tuple[Tensor, torch.device]) -> Tensor:
+        return saved[0].to(saved[1], non_blocking=True)
+
+    with torch.autograd.graph.saved_tensors_hooks(offload, fetch):
+        return checkpointed(*arguments, **named)
 
 
 def _tiled_mlp(forward: Callable[[Tensor], Tensor], count: int, states: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from dstrain.models.fusing import can_fuse
 from dstrain.models.kernels import FUSED
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.packed_sequences import PackedSequences
+from dstrain.models.parallel.sequence import OwnRows, own_rows, shard_row
 from dstrain.models.paths import ForwardPath, lay_out
 
 
@@ -42,11 +43,13 @@ class PackedInputs:
     places: Sequence[Any]  # each [length], an example's positions in the row
     pooled: Tensor  # [examples], the position that stands for each, or for a mean, its length
     owners: Tensor | None  # [tokens], each one's example, if the model takes the mean
+    own: OwnRows | None  # Under sequence parallelism, `pooled` has only the positions here.
 
     @classmethod
     def of(
-        cls, examples: Sequence[Labelled], model: Any, is_causal: bool, device: torch.device
+        cls, examples: Sequence[Labelled], model: Any, path: ForwardPath, device: torch.device
     ) -> "PackedInputs":
+        is_causal, own = path.is_causal, None
         order, documents = lay_out(examples, is_causal)
         in_order = list(zip((examples[i] for i in order), documents.shared_prefixes, strict=True))
         arrays = {
@@ -57,7 +60,7 @@ class PackedInputs:
         if _takes_token_types(model, examples, is_causal):
             types = (_token_types(one)[shared:] for one, shared in in_order)
             arrays["token_type_ids"] = np.concatenate(list(types))
-        for_body = {name: to_device(one[None], device, torch.int64) for name, one in arrays.items()}
+        arrays = {name: one[None] for name, one in arrays.items()}
         places = [documents.rows[index] for index in np.argsort(order)]
 
         owners, pad = None, model.config.get_text_config().pad_token_id
@@ -69,8 +72,12 @@ class PackedInputs:
             owners = to_device(np.repeat(order, documents.lengths), device, torch.int64)
         else:
             pooled = [place[0] for place in places]
+        if path.sequence.size > 1:
+            arrays, documents = shard_row(arrays, documents, path.sequence)
+            _, pooled, own = own_rows(pooled, documents, device)
+        for_body = {name: to_device(one, device, torch.int64) for name, one in arrays.items()}
         keywords = for_body | {"documents": documents, "use_cache": False}
-        return cls(keywords, places, to_device(pooled, device, torch.int64), owners)
+        return cls(keywords, places, to_device(pooled, device, torch.int64), owners, own)
 
     def logits(self, model: Any) -> Tensor:
         """Return [examples, classes]."""
@@ -93,13 +100,14 @@ class PackedInputs:
             elif pooler:
                 pool_input = pooler.register_forward_pre_hook(lambda _, x: self._pool(x[0]))
                 hooks.enter_context(pool_input)
-            one_token = self.pooled.new_ones(len(self.pooled), 1)
+            one_token = self.pooled.new_ones(len(self.places), 1)
             return model(input_ids=one_token, attention_mask=one_token).logits
 
     def _pool(self, states: Tensor) -> Tensor:
         """Turn [1, tokens, hidden] into [examples, 1, hidden]."""
         if self.owners is None:
-            return take_rows(states[0], self.pooled)[:, None]
+            rows = take_rows(states[0], self.pooled)
+            return (self.own.join(rows) if self.own else rows)[:, None]
         sums = states.new_zeros(len(self.pooled), states.shape[2], dtype=torch.float32)
         means = sums.index_add(0, self.owners, states[0].float()) / self.pooled[:, None]
         return means.to(states.dtype)[:, None]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.core.distributed.mesh import Axis
 from dstrain.core.tensors import to_device
 from dstrain.data.balancing import group_by_length
 
@@ -76,6 +77,7 @@ class PackedSequences:
     lengths: Sequence[int]  # They exclude the shared prefixes.
     shared_prefixes: Sequence[int]
     is_causal: bool = True
+    sequence: Axis = Axis()  # noqa: RUF009 - the ranks that each hold an equal shard of the row
     # Attention records what it ran: its kernels, and flash attention's (heads, kv_heads, head_dim).
     kernels: set[str] = field(default_factory=set, compare=False)
     flash_heads: set[tuple[int, int, int]] = field(default_factory=set, compare=False)
@@ -95,9 +97,15 @@ class PackedSequences:
         spans = zip(self.shared_prefixes, self.lengths, strict=True)
         return np.concatenate([np.arange(start, start + length) for start, length in spans])
 
+    @property
+    def own(self) -> slice:
+        """Return this rank's shard of the row."""
+        size = sum(self.lengths) // self.sequence.size
+        return slice(self.sequence.rank * size, (self.sequence.rank + 1) * size)
+
     def positions_on(self, device: torch.device) -> Tensor:
         if (key := ("positions", device)) not in self._cache:
-            self._cache[key] = to_device(self.positions, device)  # [tokens]
+            self._cache[key] = to_device(self.positions[self.own], device)  # [own tokens]
         return self._cache[key]
 
     def padded(self, device: torch.device) -> Padded:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
+from dstrain.core.distributed.mesh import Axis
 from dstrain.core.errors import Unsupported
 from dstrain.core.tensors import take_rows, to_device
 from dstrain.data.costs import shared_length
@@ -24,7 +25,9 @@ from dstrain.models.kernels import FUSED, Kernels
 from dstrain.models.layers import WANTED, body_of, last_mlp, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
 from dstrain.models.packed_sequences import PackedSequences
+from dstrain.models.parallel.sequence import OwnRows, own_rows, shard_row
 from dstrain.models.recomputation import selective_recomputation
+from dstrain.models.rope import scale_by_own_length
 from dstrain.models.router_loss import router_losses
 from dstrain.models.scores import take_over_temperature
 from dstrain.models.sequence_hooks import relay_documents, unreached_attention
@@ -41,6 +44,9 @@ class TokenBatch:
     targets: Tensor  # [targets]
     counts: Tensor  # [examples], each one's number of targets
     places: Sequence[Tensor]  # each [length], an example's positions in the flattened rows
+    own: OwnRows | None = (
+        None  # Under sequence parallelism, the inputs and targets are this rank's.
+    )
 
 
 class Losses(NamedTuple):
@@ -61,6 +67,7 @@ class ForwardPath:
     flash: bool = False  # Layers use flash attention where it can express what they compute.
     is_causal: bool = True
     recomputes: bool = False  # It uses selective recomputation.
+    sequence: Axis = Axis()  # noqa: RUF009 - the ranks over which the packed row is split
 
     @classmethod
     def tuned(cls, model: Any, options: RunConfig, device: str) -> "ForwardPath":
@@ -92,6 +99,7 @@ class ForwardPath:
         take_over_temperature(model, self.packed)
         relay_documents(model, mixers_of(model) + unreached_attention(model) if self.packed else [])
         skip_unwanted_rows(model, self.skips_rows)
+        scale_by_own_length(model, self.sequence)
         ours = FLASH_ATTENTION if self.flash else BLOCK_ATTENTION
         attention = ours if self.packed else self.own_attention
         # A model that has only mixers, such as Mamba, has no attention to replace.
@@ -109,16 +117,21 @@ class ForwardPath:
         labels = np.concatenate([example.labels[1:] for example in examples])
         predictors = np.concatenate([own[:-1] for own in positions])
         on_device = partial(to_device, device=device, dtype=torch.int64)
-        is_target = labels != IGNORED
+        predictors, labels, own = predictors[labels != IGNORED], labels[labels != IGNORED], None
+        if self.sequence.size > 1:
+            arrays, extras["documents"] = shard_row(arrays, extras["documents"], self.sequence)
+            slots, predictors, own = own_rows(predictors, extras["documents"], device)
+            labels = labels[slots]
         if self.skips_rows:  # A dummy batch keeps one row, so that every weight gets a gradient.
-            arrays[WANTED] = np.unique(predictors[is_target]) if is_target.any() else np.zeros(1)
+            arrays[WANTED] = np.unique(predictors) if len(predictors) else np.zeros(1)
         inputs = {name: on_device(array) for name, array in arrays.items()}
         return TokenBatch(
             inputs | extras | {"use_cache": False},
-            on_device(predictors[is_target]),
-            on_device(labels[is_target]),
+            on_device(predictors),
+            on_device(labels),
             on_device(np.array([example.num_targets for example in examples])),
             on_device(np.concatenate(positions)).split(list(map(len, positions))),
+            own,
         )
 
     def losses(
@@ -134,7 +147,11 @@ class ForwardPath:
             logits = take_rows(output.logits.flatten(0, 1), batch.predictors).float()
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
             hits = (logits.argmax(1) == batch.targets).sum()
-        router = router_losses(model, output.router_logits, batch.places) if router_loss else None
+        routed = output.router_logits if router_loss else None
+        if batch.own:
+            losses = batch.own.total(losses) if summed else batch.own.join(losses)
+            hits, routed = batch.own.total(hits), routed and list(map(batch.own.gather, routed))
+        router = router_losses(model, routed, batch.places) if routed else None
         return Losses(losses, hits, router)
 
 

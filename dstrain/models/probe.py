@@ -83,6 +83,28 @@ class Probe:
         path.install(self.model)
         return path
 
+    def split_sequence(self, path: ForwardPath | None) -> ForwardPath:
+        """Install and return the path with its row split over the mesh's sequence axis."""
+        axis, fault = self.ranks.mesh.sequence, "its examples cannot be packed"
+        if path and path.packed:
+            whole, split = (
+                self.engine.infer(partial(self._results, path)),
+                replace(path, sequence=axis),
+            )
+
+            def compare() -> str | None:
+                split.install(self.model)
+                error = (self.engine.infer(partial(self._results, split)) - whole).abs().mean()
+                is_same = error <= TOLERANCE[self.precision] * whole.std() + 1e-5
+                return None if is_same else "its tokens meet outside attention"
+
+            if not (fault := self._on_any_rank(compare, "its code needs the whole row") or ""):
+                return split
+        raise UserError(
+            f"this model cannot run with --sequence_parallel_size {axis.size}: {fault}\n"
+            "Pass --sequence_parallel_size 1."
+        )
+
     def attention_in_training(self, path: ForwardPath) -> str | None:
         """Name the attention that the installed path runs, which dropout can change."""
         if not path.packed:
@@ -166,6 +188,10 @@ class Probe:
         if path.kernels and any(map(is_plain_lora, self.model.modules())):
             gradients.lora()
         return gradients.fault
+
+    def _results(self, path: ForwardPath, model: Any) -> Tensor:
+        """Return what a task would see of a few examples."""
+        return self._measure(path, self._examples(seed=0), model)[0]
 
     def _losses(self, path: ForwardPath, examples: list[Example]) -> Tensor:
         return self.engine.infer(partial(self._measure, path, examples))[0]

@@ -1,6 +1,5 @@
 """How a model's examples are assigned to micro-batches, in training and in the memory plan."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.mixers import chunk_of_mixers
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
+from dstrain.models.rope import length_threshold
 
 
 def scheduler_for(
@@ -26,14 +26,6 @@ def scheduler_for(
         longest,
         cost_model,
         packed=bool(path and path.packed),
-        longest_batchable=longrope_threshold(config),
+        longest_batchable=length_threshold(config),
         limits_padding=bool(path and not path.packed and spec.options.packing),
     )
-
-
-def longrope_threshold(config: Any) -> float:
-    """Return the length past which one example changes its whole micro-batch's frequencies."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return math.inf
-    return float(rope.get("original_max_position_embeddings", config.max_position_embeddings))

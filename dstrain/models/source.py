@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from transformers.utils import cached_file
 
+from dstrain.checkpoint.adapter import ADAPTED_CONFIG
 from dstrain.config.options import RunConfig
 from dstrain.config.quantisation import BITSANDBYTES, Quantisation
 from dstrain.core.errors import UserError
@@ -22,6 +23,7 @@ from dstrain.data.classes import Classes
 from dstrain.models.adapters import Adapter
 from dstrain.models.hub import check_absent, explained
 from dstrain.models.quantised.settling import quantisation_of, take_quantization_config
+from dstrain.models.rope import scaling_factor_of_limit, with_rope_of, with_scaled_rope
 from dstrain.models.tokenizer import adapt_tokenizer
 
 DEFAULT_MAX_LENGTH = 4096
@@ -71,8 +73,15 @@ class ModelSource:
             )
         stored_as = take_quantization_config(config, base, is_read=not options.from_scratch)
         quantised = stored_as, quantisation_of(options, stored_as, adapter, base)
+        published = config
+        if adapter and (adapter.folder / ADAPTED_CONFIG).exists():
+            config = with_rope_of(
+                config, json.loads((adapter.folder / ADAPTED_CONFIG).read_bytes())
+            )
+        if options.rope_scaling:
+            config = with_scaled_rope(config, options.rope_scaling, base)
         origin = (name, base, commit, trusted, options.from_scratch)
-        source = cls(*origin, Path(file), config, config, None, adapter, *quantised)
+        source = cls(*origin, Path(file), config, published, None, adapter, *quantised)
         return source if only_config else replace(source, tokenizer=source._open_tokenizer(options))
 
     @property
@@ -109,6 +118,7 @@ class ModelSource:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not limit or limit < 0:
             return None
+        limit *= scaling_factor_of_limit(self.config.get_text_config())
         return int(limit) - _unusable_positions(self.config) if self.is_encoder else int(limit)
 
     def untied_head(self) -> torch.Tensor | None:
@@ -141,9 +151,10 @@ class ModelSource:
             usual = self.tokenizer.model_max_length if has_usual else None
             return asked or min(usual or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
         if asked and asked > limit:
+            has_rope = bool(getattr(self.config.get_text_config(), "rope_parameters", None))
             raise UserError(
                 f"--max_length is {asked}, but {self.name} has {limit} positions\n"
-                f"Give {limit} or less."
+                f"Give {limit} or less{', or pass --rope_scaling' * has_rope}."
             )
         return asked or min(limit, DEFAULT_MAX_LENGTH)
 

@@ -51,6 +51,10 @@ _EarlyCallback = FolderGuard | Preemption | TrainingLoader
 def build_backend(plan: Plan, ranks: Ranks) -> Backend:
     if plan.options.tf32 and ranks.device.type != "cuda":
         notice("--tf32 needs a GPU; a CPU multiplies in full precision")
+    if plan.options.activation_offloading and ranks.device.type != "cuda":
+        notice(
+            "--activation_offloading needs a GPU; on a CPU activations are in host memory anyway"
+        )
     return (DeepSpeedBackend if plan.backend == "deepspeed" else DDPBackend)(plan, ranks)
 
 
@@ -249,7 +253,7 @@ def _observers(job: Job, work: Workload) -> dict[str, Callback]:
     }
     if not ranks.is_main:  # Its lines go only to its log file.
         return observers | {"console": Console(work.unit, seconds_between_lines=30)}
-    layout = f"{plan.sharding}, {ranks.size} rank(s), {plan.precision}"
+    layout = f"{plan.layout}, {ranks.size} rank(s), {plan.precision}"
     files = [folder / name for name in (METRICS, HISTOGRAMS, SAMPLES)]
     seconds_to_open = min(20, plan.options.ddp_timeout / 4)  # The other ranks wait meanwhile.
     return observers | {

@@ -65,7 +65,7 @@ class Job:
                 notice(f"by the estimate, {first_line(error)}")
         subject, max_time = describe(), plan.options.max_time
         identity, deadline = identify(plan) | subject.fingerprints, max_time and began + max_time
-        return cls(subject, facts, plan, identity, folder, start, ranks, deadline)
+        return cls(subject, facts, plan, identity, folder, start, ranks.on(plan.mesh), deadline)
 
     def check_may_run(self) -> None:
         """Refuse a checkpoint or an output folder that belongs to another run."""

@@ -14,6 +14,7 @@ from dstrain.config.ds.reading import read_ds_config
 from dstrain.config.options import RunConfig
 from dstrain.config.planning.choosing import choose
 from dstrain.config.planning.facts import Machine
+from dstrain.config.planning.parallelism import degrees_of
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings, settle
@@ -60,7 +61,12 @@ def read_settings(
     source = options.ds_config
     if source is None and options.backend == "deepspeed":
         source = "zero2"
+    elif source is None and degrees_of(options).keys() - {"sequence"}:
+        source = "zero3" if options.use_peft else "zero1"  # Frozen experts need stage 3.
     ds = None if source is None else read_ds_config(source)
+    if ds and not trains:  # These need an optimizer's engine; ZeRO-3 alone can shard a model.
+        for section in ("sequence_parallel_size", "tensor_parallel", "expert_parallel"):
+            ds.pop(section)
     settings = settle(options, ds, machine, has_eval_data)
     if trains:  # Inference may be called under no_grad, where the trial step would fail.
         allowed_changes(options)

@@ -38,7 +38,7 @@ def announce(job: Job) -> None:
     name = one_line(plan.options.run_name or str(job.folder.shown))
     row("Run", f"{name}: {job.subject.model_name}")
     row("Devices", f"{kinds} on {host if machines == 1 else f'{machines} machines'}")
-    row("Layout", f"{plan.sharding}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
+    row("Layout", f"{plan.layout}, {ranks.size} rank(s) on {ranks.device.type}, {plan.precision}")
     row("Data", job.subject.data_summary)
     row("Batch", f"{plan.batch}; {plan.total_steps} steps")
     if checkpoint := job.start.checkpoint:

@@ -11,7 +11,7 @@ import transformers
 import dstrain
 from dstrain import UserError
 from tests.rig import oracle
-from tests.rig.runs import DDP1, DDP2, ZERO3, on, outcome_of
+from tests.rig.runs import DDP1, DDP2, ZERO3, assert_same, on, outcome_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WITHOUT_DEEPSPEED = (
@@ -89,6 +89,16 @@ def test_what_an_earlier_version_stored_still_resumes(train, tmp_path, layout, n
     assert oracle.eval_loss(run.output_dir, inputs["dataset"]) == pytest.approx(
         stored["eval_loss"], abs=1e-5
     )
+
+
+@on(DDP2)
+def test_a_stored_checkpoint_of_split_layers_still_resumes(train, tmp_path, layout):
+    folder = shutil.copytree(FIXTURES / "version-2", tmp_path / "out")
+    options = json.loads((folder / "expected.json").read_text())["options"]
+    options |= {"model_name_or_path": FIXTURES / "two-heads", "dataset": FIXTURES / "rows.jsonl"}
+    train(layout, options, output_dir=folder)
+    assert "at step 2" in train.output
+    assert_same(outcome_of(folder), oracle.train(**options))
 
 
 @pytest.mark.bitsandbytes

@@ -5,7 +5,7 @@ import functools
 import json
 import shutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -35,17 +35,23 @@ class Layout:
     ranks: int
     config: str | None = None
     zero: dict = field(default_factory=dict, hash=False)
+    degrees: dict = field(default_factory=dict, hash=False)
 
     @property
     def options(self):
-        return {"ds_config": shipped(self.config, **self.zero)} if self.config else {}
+        sizes = {f"{axis}_parallel_size": size for axis, size in self.degrees.items()}
+        return sizes | ({"ds_config": shipped(self.config, **self.zero)} if self.config else {})
+
+    def split(self, ranks=None, **degrees):
+        return replace(self, ranks=ranks or self.ranks, degrees=degrees)
 
     @property
     def stage(self):
         return int(self.config[4]) if self.config else 0
 
     def __str__(self):
-        return "-".join([f"{self.config or 'ddp'}x{self.ranks}", *self.zero])
+        degrees = (f"{axis}{size}" for axis, size in self.degrees.items())
+        return "-".join([f"{self.config or 'ddp'}x{self.ranks}", *self.zero, *degrees])
 
 
 DDP1, DDP2, DDP3 = Layout(1), Layout(2), Layout(3)

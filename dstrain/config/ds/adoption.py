@@ -38,7 +38,7 @@ class Claim:
 
 def adopt(ds: DSConfig, options: RunConfig) -> tuple[RunConfig, dict[str, str]]:
     """Return the options with the config's literals added, and the key that each came from."""
-    claims = [*_batch_claims(ds), *_precision_claims(ds)]
+    claims = [*_batch_claims(ds), *_parallel_claims(ds), *_precision_claims(ds)]
     claims += _claims_at(ds, "gradient_clipping", "max_grad_norm")
     claims += _claims_at(ds, "deterministic_mode", "deterministic")
     claims += _optimizer_claims(ds, options)
@@ -95,6 +95,15 @@ def _batch_claims(ds: DSConfig) -> Iterator[Claim]:
     for path, option in BATCH_KEYS.items():
         is_rounded = path == "train_batch_size" and ds.literal(TRUE_BATCH_KEY)
         yield from _claims_at(ds, TRUE_BATCH_KEY if is_rounded else path, option)
+
+
+def _parallel_claims(ds: DSConfig) -> Iterator[Claim]:
+    yield from _claims_at(ds, "sequence_parallel_size", "sequence_parallel_size")
+    for key in ("autotp_size", "tp.tp_size", "tensor_parallel.tp_size"):
+        if parse_scalar(ds.literal(f"tensor_parallel.{key}")) not in (0, 1):  # Either means off.
+            yield from _claims_at(ds, f"tensor_parallel.{key}", "tensor_parallel_size")
+    if ds.literal("expert_parallel.enabled"):
+        yield from _claims_at(ds, "expert_parallel.autoep_size", "expert_parallel_size")
 
 
 def _precision_claims(ds: DSConfig) -> Iterator[Claim]:

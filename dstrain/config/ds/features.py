@@ -17,17 +17,24 @@ def _is_off(value: Any) -> bool:
 
 
 LOWEST_STAGE_TO_OFFLOAD = {"optimizer": 1, "param": 3}
-_ONLY_DP = "is not supported: dstrain uses only data parallelism"
+_ROUTING = (
+    *("top_k", "route_norm", "route_scale", "score_func", "score_apply", "routed_scaling_factor"),
+    *("num_expert_groups", "num_limited_groups", "load_balance_coeff", "expert_activation"),
+)
 _NEEDS_FP32 = "dstrain keeps master weights and optimizer state in fp32"
 _CANNOT_SAVE = "dstrain's checkpoints cannot reach the optimizer state that it holds"
 _NEEDS_NORM = "dstrain needs it to log the gradient norm and to skip a non-finite update"
 _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "tensor_parallel.autotp_size": (_above_one, f"tensor parallelism {_ONLY_DP}"),
-    "tensor_parallel.tp.tp_size": (_above_one, f"tensor parallelism {_ONLY_DP}"),
-    "tensor_parallel.tensor_parallel.tp_size": (_above_one, f"tensor parallelism {_ONLY_DP}"),
-    "pipeline.stages": (_above_one, f"pipeline parallelism {_ONLY_DP}"),
-    "expert_parallel.enabled": (is_on, f"expert parallelism {_ONLY_DP}"),
-    "sequence_parallel_size": (_above_one, f"sequence parallelism {_ONLY_DP}"),
+    "pipeline.stages": (_above_one, "dstrain has no pipeline parallelism"),
+    "expert_parallel.expert_tensor_parallel_size": (_above_one, "AutoEP cannot split an expert"),
+    "use_data_before_expert_parallelism": (is_on, "an expert group's ranks must be neighbours"),
+    **{
+        f"expert_parallel.{key}": (
+            lambda value: value != AUTO,
+            "the model's own config says how tokens are routed",
+        )
+        for key in _ROUTING
+    },
     "hybrid_engine.enabled": (is_on, "the hybrid engine replaces the model's layers"),
     "data_efficiency.enabled": (is_on, "it changes which examples and tokens a step holds"),
     "quantization": (is_on, "quantised training would not give the same updates"),
@@ -52,12 +59,9 @@ _NO_EFFECT = {
         "DeepSpeed would log one rank's share of the loss; see metrics.jsonl or use --report_to",
     ),
     **dict.fromkeys(("checkpoint", "datastates"), "dstrain writes checkpoints of its own"),
-    **dict.fromkeys(
-        ("tensor_parallel", "hybrid_engine", "data_efficiency", "quantization"), "it is off"
-    ),
+    **dict.fromkeys(("hybrid_engine", "data_efficiency", "quantization"), "it is off"),
     "weight_quantization": "it is off",
-    "data_parallel_size": "every rank is a data-parallel rank",
-    "sequence_parallel_size": "it is off",
+    "data_parallel_size": "it follows from the number of ranks",
     "autotuning": "dstrain does not run DeepSpeed's autotuner",
     "dataloader_drop_last": "dstrain never drops an example",
     "activation_checkpointing": (

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dstrain.config.ds.ds_config import AUTO, ZERO
 from dstrain.config.planning.breakdown import size
 from dstrain.config.planning.choosing import best_of, best_of_each_layout
 from dstrain.config.planning.layouts import layouts, with_any_layout
+from dstrain.config.planning.parallelism import option_of
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan, Sharding
 from dstrain.core.errors import UserError
@@ -34,6 +35,7 @@ def describe_tradeoffs(plan: Plan) -> list[str]:
     phrases = {
         f"activation checkpointing in {layers} layer(s)": layers,
         f"{tradeoffs.feed_forward_tiles} MLP tiles": tradeoffs.feed_forward_tiles > 1,
+        "activations are offloaded": tradeoffs.offloads_activations,
         "gradients are reduced once a step": tradeoffs.reduces_once,
         f"{tradeoffs.kept_parameters:,} weights stay gathered": tradeoffs.kept_parameters,
         "freed memory goes back to the system": not tradeoffs.reuses_memory,
@@ -69,7 +71,7 @@ def advice_after_oom(plan: Plan, plan_inputs: PlanInputs) -> str:
     """Return the advice after an OOM: the estimate, and a layout that needs clearly less."""
     assert plan.memory is not None
     smaller = round(min(plan.memory.device.peak, plan_inputs.limit) * _SHRINK_AFTER_OOM)
-    tighter = _with_options(plan_inputs, {"memory_limit": smaller})
+    tighter = plan_inputs.with_options({"memory_limit": smaller})
     advice = _smallest_change(plan, tighter, [f"--memory_limit {smaller // 2**20 + 1}MiB"])
     return f"  The estimate for {_label(plan)} was {plan.memory}.\n{advice}{_qlora(tighter)}"
 
@@ -79,7 +81,7 @@ def with_layout_open(plan_inputs: PlanInputs) -> PlanInputs:
 
 
 def _label(plan: Plan) -> str:
-    return f"{plan.sharding} at micro-batch size {plan.batch.micro_size}"
+    return f"{plan.layout} at micro-batch size {plan.batch.micro_size}"
 
 
 def _smallest_change(plan: Plan, plan_inputs: PlanInputs, further: list[str]) -> str:
@@ -113,7 +115,7 @@ def _qlora(plan_inputs: PlanInputs) -> str:
     flags = "--load_in_4bit" if options.use_peft else "--use_peft --load_in_4bit"
     flags += " in place of --load_in_8bit" * options.load_in_8bit
     try:
-        quantised = _with_options(plan_inputs.with_qlora(), {"memory_limit": options.memory_limit})
+        quantised = plan_inputs.with_qlora().with_options({"memory_limit": options.memory_limit})
         as_given = best_of(best_of_each_layout(quantised)).plan
     except UserError:  # This model or this config cannot be quantised.
         return ""
@@ -132,11 +134,11 @@ def _qlora(plan_inputs: PlanInputs) -> str:
 
 def _relaxations(plan_inputs: PlanInputs) -> Iterator[tuple[PlanInputs, bool]]:
     """Yield the inputs with ever fewer constraints, and whether the user's layout is dropped."""
-    yield (leaner := _with_options(plan_inputs, {"per_device_eval_batch_size": None})), False
+    yield (leaner := plan_inputs.with_options({"per_device_eval_batch_size": None})), False
     yield (leaner := _with_micro_size_open(leaner)), False
     if not plan_inputs.is_users_module:
         auto = {"gradient_checkpointing": "auto", "gradient_checkpointing_layers": None}
-        yield (leaner := _with_options(leaner, auto)), False
+        yield (leaner := leaner.with_options(auto)), False
     yield (opened := with_layout_open(leaner)), True
     machine = plan_inputs.machine
     for factor in (2**doublings for doublings in range(1, _MAX_DOUBLINGS + 1)):
@@ -159,6 +161,10 @@ def _changes(old: Plan, new: Plan, plan_inputs: PlanInputs) -> Iterator[str]:
     evaluated = (options.per_device_eval_batch_size or 0) * data.longest_in_evaluation
     if evaluated > max(new.batch.micro_size * data.longest, data.longest_in_evaluation):
         yield "--per_device_eval_batch_size left out"
+    for axis, degree in sorted(new.mesh.degrees.items() - old.mesh.degrees.items()):
+        yield f"--{option_of(axis)} {degree}"
+    if new.tradeoffs.offloads_activations and not options.activation_offloading:
+        yield "--activation_offloading"
     layers, asked = new.tradeoffs.checkpointed_layers, options.gradient_checkpointing
     is_stage_open = settings.ds and settings.ds.leaves_stage_open
     is_implied = is_stage_open and not options.is_given("gradient_checkpointing")
@@ -194,13 +200,8 @@ def _layout_changes(new: Plan, plan_inputs: PlanInputs) -> list[str]:
 def _with_micro_size_open(plan_inputs: PlanInputs) -> PlanInputs:
     size, ds = plan_inputs.global_batch[0], plan_inputs.settings.ds
     unset = dict.fromkeys(("per_device_train_batch_size", "gradient_accumulation_steps"))
-    changed = _with_options(plan_inputs, unset | {"global_batch_size": size})
+    changed = plan_inputs.with_options(unset | {"global_batch_size": size})
     if ds:
         ds = ds.copy()
         ds.pop("train_micro_batch_size_per_gpu")
     return replace(changed, settings=replace(changed.settings, ds=ds))
-
-
-def _with_options(plan_inputs: PlanInputs, changes: Mapping[str, object]) -> PlanInputs:
-    options = plan_inputs.settings.options.model_copy(update=changes)
-    return replace(plan_inputs, settings=replace(plan_inputs.settings, options=options))

@@ -4,14 +4,17 @@ import math
 from dataclasses import dataclass
 
 from dstrain.config.ds.adoption import TRUE_BATCH_KEY
-from dstrain.config.planning.facts import Machine, Position
+from dstrain.config.planning.facts import Position
 from dstrain.config.planning.settings import Settings
 from dstrain.core import limits
+from dstrain.core.distributed.mesh import Mesh
 from dstrain.core.errors import UserError
 
 DEFAULT_GLOBAL_BATCH = 32
 # Beyond this many tokens a micro-batch costs more memory and runs no faster.
 _SATURATING_TOKENS = {"cpu": 4096, "cuda": 16384}
+# More ranks would balance their work better, but each would read and pack more of the step.
+_MOST_READERS = 64
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Batch:
     def capacity(self) -> int:
         return self.micro_size * self.accumulation * self.data_size
 
+    @property
+    def reading_group(self) -> int:
+        """Return how many data-parallel ranks read the same examples, and share them out."""
+        return max(size for size in range(1, _MOST_READERS + 1) if self.data_size % size == 0)
+
     def __str__(self) -> str:
         split = f"{self.data_size} rank(s) x {self.accumulation} micro-batch(es)"
         split += f" x {self.micro_size}"
@@ -33,20 +41,25 @@ class Batch:
         return f"{self.global_size} examples a step, split unevenly into {split}"
 
 
-def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> tuple[int, str]:
-    """Return the global batch size and its origin. `kept` is that of a resumed checkpoint."""
-    options = settings.options
+def global_batch_size(settings: Settings, mesh: Mesh, kept: int | None) -> tuple[int, str]:
+    """Return the global batch size and its origin. `kept` is that of a resumed checkpoint.
+
+    An implied one counts every rank, so that no degree of parallelism changes it.
+    """
+    options, ranks = settings.options, mesh.world_size
     stated = options.global_batch_size
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if kept and stated in (None, kept):
         return kept, "kept from the checkpoint"
-    implied = micro * accumulation * data_size if micro and accumulation else None
+    implied = micro * accumulation * ranks if micro and accumulation else None
+    if implied and stated == implied // ranks * mesh.data.size:  # as other trainers count it
+        implied = stated
     # DeepSpeed's three batch numbers may have been rounded up so that they multiply out.
     is_rounded = settings.ds and settings.ds.literal(TRUE_BATCH_KEY)
     if stated and implied and (implied < stated if is_rounded else implied != stated):
         names = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
         raise UserError.listing(
-            f"the batch sizes contradict each other: {micro} x {accumulation} x {data_size} "
+            f"the batch sizes contradict each other: {micro} x {accumulation} x {ranks} "
             f"rank(s) is {implied}, not {stated}",
             [f"{settings.origin(name)} is {getattr(options, name)}" for name in names],
             'Leave out the accumulation steps, or make them "auto": they follow from the others.',
@@ -55,7 +68,7 @@ def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> t
         return stated, settings.origin("global_batch_size")
     if implied and implied > limits.BATCH_SIZE:
         raise UserError(
-            f"{micro} x {accumulation} x {data_size} rank(s) is {implied:,} examples a step, and "
+            f"{micro} x {accumulation} x {ranks} rank(s) is {implied:,} examples a step, and "
             f"the limit is {limits.BATCH_SIZE:,}\nLower --gradient_accumulation_steps."
         )
     if implied:
@@ -63,14 +76,16 @@ def global_batch_size(settings: Settings, data_size: int, kept: int | None) -> t
     return DEFAULT_GLOBAL_BATCH, "the default global batch"
 
 
-def micro_sizes(global_size: int, settings: Settings, longest: int, machine: Machine) -> list[int]:
+def micro_sizes(
+    global_size: int, settings: Settings, longest: int, device: str, mesh: Mesh
+) -> list[int]:
     """Return the micro-batch sizes to choose from, the fastest first."""
     options = settings.options
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    per_rank = math.ceil(global_size / machine.mesh.data.size)
+    per_rank = math.ceil(global_size / mesh.data.size)
     if micro or accumulation:
         return [micro or math.ceil(per_rank / (accumulation or 1))]
-    sizes = [min(per_rank, max(1, _SATURATING_TOKENS[machine.device] // longest))]
+    sizes = [min(per_rank, max(1, _SATURATING_TOKENS[device] * mesh.sequence.size // longest))]
     while sizes[-1] > 1:
         sizes.append(sizes[-1] * 3 // 4)
     return sizes

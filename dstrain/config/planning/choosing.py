@@ -11,6 +11,7 @@ from dstrain.config.planning.batch import micro_sizes
 from dstrain.config.planning.breakdown import MARGIN, Memory, size
 from dstrain.config.planning.estimate import estimate, saves_on_the_way
 from dstrain.config.planning.layouts import CHOSEN, layouts
+from dstrain.config.planning.parallelism import degrees_of, degrees_to_try, option_of
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.resolver import leaves_persistence_open, resolve
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
@@ -20,6 +21,8 @@ _TILE_TOKENS = {"cpu": 2048, "cuda": 8192}
 # When activations are only guessed, a copy made for speed may take this share of the memory.
 _SHARE_FOR_COPIES = 1 / 8
 _MEMORY_TIE = 1.01  # Plans within this factor of the least memory count as equal.
+_LONG = 8192  # Shorter examples gain little from more ranks each, or from offloaded activations.
+_PARALLEL_MUST_GAIN = 1.1  # The estimate of a step's time is rough, so a tie goes to plain ZeRO.
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,45 @@ def choose(plan_inputs: PlanInputs) -> Plan:
 
 
 def best_of_each_layout(plan_inputs: PlanInputs) -> list[Candidate]:
-    return [
-        best_of(list(_candidates(replace(plan_inputs, settings=settings))))
-        for settings in layouts(plan_inputs.settings, plan_inputs.machine)
-    ]
+    """Return the best plan of each ZeRO layout, and of each degree of parallelism worth trying."""
+    candidates = _by_stage(plan_inputs)
+    settings, best = plan_inputs.settings, best_of(candidates)
+    if not (settings.ds and settings.ds.leaves_stage_open) or plan_inputs.is_users_module:
+        return candidates
+    plan, must_fit = best.plan, not best.fits_with_margin
+    is_short_of_memory = plan.sharding.stage == 3 or plan.tradeoffs.checkpointed_layers
+    is_idle = plan.batch.global_size < plan.mesh.data.size and plan_inputs.data.longest >= _LONG
+    if must_fit or is_short_of_memory or is_idle:
+        for changes in _parallel_options(plan_inputs, must_fit):
+            tried = best_of(_by_stage(plan_inputs.with_options(changes)))
+            candidates.append(replace(tried, seconds=tried.seconds * _PARALLEL_MUST_GAIN))
+    return candidates
+
+
+def _parallel_options(plan_inputs: PlanInputs, must_fit: bool) -> Iterator[dict[str, Any]]:
+    """Yield the degrees that are left open, and offloaded activations if they may be needed."""
+    options, machine = plan_inputs.settings.options, plan_inputs.machine
+    has_engine = plan_inputs.settings.backend == "deepspeed"
+    tries: list[dict[str, Any]] = [{}]
+    for degrees in (
+        [] if degrees_of(options) else degrees_to_try(machine, plan_inputs.splitting, must_fit)
+    ):
+        changes = {option_of(axis): size for axis, size in degrees.items()}
+        is_open = not any(getattr(options, name) for name in changes)
+        tries += [changes] * (is_open and (has_engine or set(degrees) == {"sequence"}))
+    yield from tries[1:]
+    may_offload = not any(
+        map(options.is_given, ("activation_offloading", "gradient_checkpointing"))
+    )
+    if must_fit and machine.device != "cpu" and may_offload and plan_inputs.data.longest >= _LONG:
+        yield from (one | {"activation_offloading": True} for one in tries)
+
+
+def _by_stage(plan_inputs: PlanInputs) -> list[Candidate]:
+    allowed = layouts(plan_inputs.settings, plan_inputs.machine)
+    if plan_inputs.splitting.needs_stage_3(plan_inputs.mesh):
+        allowed = [one for one in allowed if one.ds and one.ds.stage == 3] or allowed
+    return [best_of(list(_candidates(replace(plan_inputs, settings=one)))) for one in allowed]
 
 
 def best_of(candidates: Sequence[Candidate]) -> Candidate:
@@ -62,9 +100,17 @@ def _candidates(plan_inputs: PlanInputs) -> Iterator[Candidate]:
     """Yield a plan per micro-batch size, with the fewest checkpointed layers that fit."""
     machine, counts = plan_inputs.machine, _checkpointed_layer_counts(plan_inputs)
     global_size, longest = plan_inputs.global_batch[0], plan_inputs.data.longest
-    for micro_size in micro_sizes(global_size, plan_inputs.settings, longest, machine):
+    offloads = plan_inputs.settings.options.activation_offloading and machine.device != "cpu"
+    sizes = micro_sizes(
+        global_size, plan_inputs.settings, longest, machine.device, plan_inputs.mesh
+    )
+    for micro_size in sizes:
         for reuses_memory in (True, False) if machine.device == "cpu" else (True,):
-            base = Tradeoffs(reuses_memory=reuses_memory, saves_in_background=False)
+            base = Tradeoffs(
+                offloads_activations=offloads,
+                reuses_memory=reuses_memory,
+                saves_in_background=False,
+            )
             fitting = _fewest_checkpointed(plan_inputs, micro_size, base, counts)
             if not fitting.fits_with_margin:
                 yield fitting
@@ -79,7 +125,11 @@ def _candidates(plan_inputs: PlanInputs) -> Iterator[Candidate]:
 def _checkpointed_layer_counts(plan_inputs: PlanInputs) -> range:
     options, ds = plan_inputs.settings.options, plan_inputs.settings.ds
     layers, asked = plan_inputs.layers, options.gradient_checkpointing
-    if options.gradient_checkpointing_layers or asked is True:
+    if (
+        options.gradient_checkpointing_layers
+        or asked is True
+        or (options.activation_offloading and not asked)
+    ):
         count = min(options.gradient_checkpointing_layers or layers, layers)
         return range(count, count + 1)
     is_stage_chosen = ds and ds.origins.get(f"{ZERO}.stage") == CHOSEN
@@ -92,7 +142,8 @@ def _checkpointed_layer_counts(plan_inputs: PlanInputs) -> range:
 def _fewest_checkpointed(
     plan_inputs: PlanInputs, micro_size: int, base: Tradeoffs, counts: range
 ) -> Candidate:
-    tile, longest = _TILE_TOKENS[plan_inputs.machine.device], plan_inputs.data.longest
+    tile = _TILE_TOKENS[plan_inputs.machine.device]
+    longest = plan_inputs.data.longest / plan_inputs.mesh.sequence.size
     tiles = math.ceil(micro_size * longest / tile) if longest >= 2 * tile else 1
 
     def with_layers(layers: int) -> Candidate:
@@ -134,7 +185,7 @@ def _speedups(plan_inputs: PlanInputs, candidate: Candidate) -> Iterator[list[di
     plan, weights = candidate.plan, plan_inputs.footprint.weights
     is_guess = candidate.memory.rough_because
     is_affordable = not is_guess or 4 * weights.total < plan_inputs.limit * _SHARE_FOR_COPIES
-    if plan.mesh.data.size > 1 and is_affordable:
+    if plan.mesh.sharding.size > 1 and is_affordable:
         if plan.sharding.shards_weights and leaves_persistence_open(plan_inputs.settings):
             # A quantised base was chosen to save memory, so only its adapter stays gathered.
             counts = [weights.total // parts for parts in (1, 2, 4, 8)]
@@ -167,5 +218,5 @@ def _why(best: Candidate, candidates: Sequence[Candidate]) -> str | None:
     )
     if too_large := [one for one in others if not one.fits_with_margin]:
         first = too_large[0]
-        reason += f"; {first.plan.sharding} needs {size(first.memory.device.peak)} and a margin"
+        reason += f"; {first.plan.layout} needs {size(first.memory.device.peak)} and a margin"
     return reason

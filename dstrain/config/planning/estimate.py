@@ -28,19 +28,29 @@ _EXPORT_FILE_BYTES = 2 * 10**9
 
 
 def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
-    machine, weights = plan_inputs.machine, plan_inputs.footprint.weights
+    machine, whole, splitting = (
+        plan_inputs.machine,
+        plan_inputs.footprint.weights,
+        plan_inputs.splitting,
+    )
+    weights = splitting.held(whole, plan.mesh)
     activations = plan_inputs.footprint.activations(
         plan.precision, plan.casts_weights, plan.casts_frozen
     )
+    activations = splitting.activations(activations, plan.mesh, machine.device)
     load = plan_inputs.load(plan)
-    on_device, offloaded = states_of(plan, weights, machine.device)
+    sharded = whole if plan.mesh.expert.size > 1 else weights  # Other ranks have other experts.
+    on_device, offloaded = states_of(plan, weights, sharded, machine.device)
     device = _training(plan, on_device, activations, load, weights)
     if plan_inputs.settings.evaluates:
         evaluating = _evaluating(plan, on_device, activations, load, plan_inputs.data)
         device["evaluation"] = _added(_between_steps(on_device), evaluating)
     host = {phase: _between_steps(offloaded) for phase in device}
-    for phase, usage in _file_io(plan, weights, machine).items():
+    for phase, usage in _file_io(plan, whole, machine).items():
         host[phase] = _added(host[phase], usage)
+    if plan.tradeoffs.offloads_activations:
+        share = min(1.0, plan.tradeoffs.checkpointed_layers / plan_inputs.layers)
+        host["forward"]["activations"] = share * activations.layer_inputs * load.tokens
 
     if plan.tradeoffs.reuses_memory:
         for usage in device.values():
@@ -48,8 +58,9 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
             usage["allocator"] = _FRAGMENTATION[machine.device] * max(0, freed)
     runtime = _RUNTIME["host"] + _RUNTIME["deepspeed"] * bool(plan.sharding.stage)
     if not plan_inputs.is_users_module:  # Every rank holds this step's examples and the next's.
-        tokens = load.step_tokens * plan.mesh.data.size
-        runtime += 2 * (_EXAMPLE_BYTES * plan.batch.global_size + _TOKEN_BYTES * tokens)
+        readers = plan.batch.reading_group
+        examples = plan.batch.global_size * readers // plan.mesh.data.size
+        runtime += 2 * (_EXAMPLE_BYTES * examples + _TOKEN_BYTES * load.step_tokens * readers)
     if machine.device == "cpu":
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
         device_pool, host_pool = _pool(merged, runtime, plan_inputs.limit), None
@@ -61,13 +72,13 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
         host_pool = _pool(host, runtime + _HOST_RUNTIME_FOR_CUDA, machine.host_memory_per_rank)
         mapped, ranks = host_pool.phases["loading"]["files"], machine.world_size / machine.nodes
         host_pool = replace(host_pool, mapped=mapped, ranks=math.ceil(ranks))
-    frozen_bytes = weights.stored_frozen * (2 if plan.casts_frozen else 4)
+    frozen_bytes = whole.stored_frozen * (2 if plan.casts_frozen else 4)
     return Memory(
         device=device_pool,
         host=host_pool,
         model_states=round(on_device.total + offloaded.total),
-        checkpoint_bytes=_checkpoint_bytes(plan, weights),
-        other_disk_bytes=_export_bytes(plan, weights) + frozen_bytes,
+        checkpoint_bytes=_checkpoint_bytes(plan, whole),
+        other_disk_bytes=_export_bytes(plan, whole) + frozen_bytes,
         rough_because=activations.untraced_because or (_UNKNOWN_LENGTHS if load.is_bound else None),
     )
 
@@ -110,7 +121,7 @@ def _training(
         }
 
     # The optimizer's moments do not exist until the first update.
-    owners = plan.mesh.data.size if plan.sharding.stage else 1
+    owners = plan.mesh.sharding.size if plan.sharding.stage else 1
     unallocated = min(states.optimizer, moment_bytes(plan.options) * weights.trained / owners)
     first = forward(*load.first_step) | {"optimizer": -unallocated}
     most_tokens = max(load.tokens, load.first_step[0])
@@ -134,6 +145,7 @@ def _evaluating(
     """Return evaluation's memory: it saves no activations, but its rows may be longer."""
     longest, size = data.longest_in_evaluation, plan.options.per_device_eval_batch_size
     tokens = size * longest if size else max(plan.batch.micro_size * data.longest, longest)
+    tokens = math.ceil(tokens / plan.mesh.sequence.size)
     targets = tokens if activations.logit_rows else round(tokens * load.share_of_targets)
     return {
         "weights": states.gathered,
@@ -147,7 +159,8 @@ def _activation_bytes(
 ) -> tuple[float, float]:
     """Return the bytes saved for the backward pass, and a layer's temporary bytes on top."""
     checkpointed = min(1.0, plan.tradeoffs.checkpointed_layers / max(1, weights.layers))
-    kept = (1 - checkpointed) * activations.layers + checkpointed * activations.layer_inputs
+    inputs = 0 if plan.tradeoffs.offloads_activations else activations.layer_inputs
+    kept = (1 - checkpointed) * activations.layers + checkpointed * inputs
     # Autocast caches its copies of trained weights; those of frozen ones go with the activations.
     frozen = 1 - weights.trained / weights.total
     copies = activations.weight_copies * (1 - checkpointed * frozen)
@@ -166,25 +179,27 @@ def _dequantised_moments(plan: Plan, weights: Weights) -> float:
     """Return the bytes of 8-bit moments that are in fp32 at once while they are saved or loaded."""
     if not OPTIMIZERS[plan.options.optim].is_8bit or plan.sharding.optimizer_offload:
         return 0
-    share = weights.trained / plan.mesh.data.size
+    share = weights.trained / plan.mesh.sharding.size
     by_stage = {0: weights.largest_trained, 3: min(share, plan.sharding.sub_group)}
     return 8 * by_stage.get(plan.sharding.stage, share)
 
 
 def _unreduced(plan: Plan, weights: Weights) -> int:
     """Return the extra bytes of full gradients held until the step's last micro-batch."""
-    is_beside_buckets = not plan.sharding.stage and plan.mesh.data.size > 1
+    is_beside_buckets = not plan.sharding.stage and plan.mesh.sharding.size > 1
     return 4 * weights.trained if plan.tradeoffs.reduces_once or is_beside_buckets else 0
 
 
 def _file_io(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
     """Return the host memory that loading the model and writing checkpoints take."""
     width = 2 if plan.casts_weights or (plan.casts_frozen and plan.options.use_peft) else 4
-    is_staged = machine.device != "cpu" and not plan.sharding.shards_weights
+    is_staged = (
+        machine.device != "cpu" or plan.mesh.splits_weights
+    ) and not plan.sharding.shards_weights
     # A machine holds a mapped file once, though it counts in full in each rank's resident size.
     is_by_process = machine.device == "cpu" and plan.options.memory_limit
     mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
-    share = _checkpoint_bytes(plan, weights) / plan.mesh.data.size
+    share = _checkpoint_bytes(plan, weights) / plan.mesh.world_size
     exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
     staged = width * (weights.total - weights.quantised.total)  # The others go to the device.
     phases: _Phases = {

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dstrain.core.distributed.mesh import Axis, Mesh
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.gpus import GPUS
 
@@ -23,10 +22,6 @@ class Machine:
     nodes: int = 1
     host_memory_per_rank: int | None = None  # beside a GPU, if it is known
     gpu: str = ""  # its key in GPUS, if it has one
-
-    @property
-    def mesh(self) -> Mesh:
-        return Mesh(data=Axis(self.world_size))
 
 
 @dataclass(frozen=True)

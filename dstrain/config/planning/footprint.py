@@ -1,7 +1,7 @@
 """A footprint gives the memory estimate a model's weights, activations and token counts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 from dstrain.config.planning.batch import Batch
@@ -96,6 +96,14 @@ class Load:
     def share_of_targets(self) -> float:
         tokens, targets = max((self.tokens, self.targets), self.first_step)
         return targets / tokens
+
+    def split(self, ranks: int) -> Self:
+        """Return the load of one of the ranks that share each micro-batch's tokens."""
+        tokens, first = (math.ceil(count / ranks) for count in (self.tokens, self.first_step[0]))
+        first_step = first, min(first, self.first_step[1])
+        return replace(
+            self, tokens=tokens, targets=min(tokens, self.targets), first_step=first_step
+        )
 
     @classmethod
     def at_most(cls, batch: Batch, longest: int) -> Self:

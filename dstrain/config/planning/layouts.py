@@ -8,6 +8,7 @@ from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, automatic
 from dstrain.config.ds.features import LOWEST_STAGE_TO_OFFLOAD
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.planning.facts import Machine
+from dstrain.config.planning.parallelism import degrees_of
 from dstrain.config.planning.settings import Backend, Settings
 
 CHOSEN = "chosen to fit"
@@ -48,7 +49,8 @@ def _stages(settings: Settings, ds: DSConfig, machine: Machine) -> Iterator[int]
     if not ds.leaves_stage_open:
         yield ds.stage
         return
-    lowest = int(settings.options.backend == "deepspeed")
+    splits_weights = degrees_of(settings.options).keys() - {"sequence"}
+    lowest = int(settings.options.backend == "deepspeed" or bool(splits_weights))
     for what, stage in LOWEST_STAGE_TO_OFFLOAD.items():
         if device := ds.offload_device(what):
             lowest = max(lowest, 3 if device == "nvme" else stage)

@@ -10,6 +10,7 @@ from dstrain.config.ds.ds_config import AUTO, ZERO, DSConfig, leaves
 from dstrain.config.optimizer_kinds import OPTIMIZERS
 from dstrain.config.planning.batch import split_batch
 from dstrain.config.planning.facts import ModelShape
+from dstrain.config.planning.parallel_config import fill_parallelism
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan, Sharding, Tradeoffs
 from dstrain.config.planning.settings import Settings
@@ -36,8 +37,8 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
         options=options,
         backend=settings.backend,
         precision=settings.precision,
-        mesh=plan_inputs.machine.mesh,
-        batch=split_batch(global_size, micro_size, settings, plan_inputs.machine.mesh.data.size),
+        mesh=plan_inputs.mesh,
+        batch=split_batch(global_size, micro_size, settings, plan_inputs.mesh.data.size),
         total_steps=steps,
         warmup_steps=options.warmup_steps or math.ceil(steps * options.warmup_ratio),
         ds=None,
@@ -54,6 +55,7 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
     _fill_precision(ds, plan, settings)
     _fill_optimizer(ds, plan, settings)
     _fill_scheduler(ds, plan, settings)
+    fill_parallelism(ds, plan, plan_inputs)
     _fit_to_quantised(ds, plan, plan_inputs)
     fill_zero_sizes(ds, model, plan)
     _set_engine_requirements(ds, plan)
@@ -65,10 +67,11 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
 def _fill_batch(ds: DSConfig, plan: Plan, settings: Settings, origin: str) -> None:
     batch, size = plan.batch, plan.batch.global_size
     ds.pop("dstrain")
-    if batch.capacity != size:
+    capacity = batch.micro_size * batch.accumulation * plan.mesh.world_size
+    if capacity != size:
         ds.set(TRUE_BATCH_KEY, size, origin)
         origin = f"DeepSpeed needs the product of the next two; a step still has {size}"
-    ds.rewrite("train_batch_size", batch.capacity, origin)
+    ds.rewrite("train_batch_size", capacity, origin)
     micro_origin = settings.origins.get("per_device_train_batch_size", "chosen to fit")
     ds.fill("train_micro_batch_size_per_gpu", batch.micro_size, micro_origin)
     ds.rewrite("gradient_accumulation_steps", batch.accumulation, "enough for the global batch")
@@ -180,7 +183,7 @@ def _set_engine_requirements(ds: DSConfig, plan: Plan) -> None:
         turn_off(f"{ZERO}.offload_optimizer.{key}", "saving swaps in a group at a time")
     if ds.stage == 1:
         turn_off(f"{ZERO}.overlap_comm", f"stage 1 cannot overlap when {varying}")
-    if plan.mesh.data.size % (ds.literal(f"{ZERO}.zero_hpz_partition_size") or 1):
+    if plan.mesh.sharding.size % (ds.literal(f"{ZERO}.zero_hpz_partition_size") or 1):
         ds.rewrite(f"{ZERO}.zero_hpz_partition_size", 1, "it must divide the number of ranks")
     if quantised := quantised_collectives(ds):
         ds.note(f"{' and '.join(quantised)}: int8 messages make results depend on the layout")

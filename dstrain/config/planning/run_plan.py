@@ -76,6 +76,7 @@ class Tradeoffs:
 
     checkpointed_layers: int = 0  # the first this many use activation checkpointing
     feed_forward_tiles: int = 1  # the tiles in which those layers run their MLP
+    offloads_activations: bool = False  # the inputs of those layers wait in host memory
     reduces_once: bool = False  # ZeRO-2 and 3 hold full gradients until a step's last micro-batch
     kept_parameters: int = 0  # the elements that ZeRO-3 leaves gathered all through a step
     reuses_memory: bool = True  # a CPU rank keeps what it frees, instead of giving it back
@@ -102,6 +103,11 @@ class Plan:
     @property
     def ds_config(self) -> dict[str, Any] | None:
         return self.ds.tree if self.ds else None
+
+    @property
+    def layout(self) -> str:
+        """Return how the model is sharded and split, in words."""
+        return ", ".join(filter(None, (str(self.sharding), str(self.mesh))))
 
     @property
     def casts_weights(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from dstrain.config.consistency import check_consistency
 from dstrain.config.ds.adoption import adopt
-from dstrain.config.ds.ds_config import DSConfig
+from dstrain.config.ds.ds_config import ZERO, DSConfig
 from dstrain.config.ds.features import screen_features
 from dstrain.config.ds.legacy import translate
 from dstrain.config.ds.schema import check_keys
@@ -15,6 +15,7 @@ from dstrain.config.planning.facts import Machine
 from dstrain.core.errors import UserError
 
 Backend = Literal["deepspeed", "ddp"]
+_BY_DEEPSPEED = ("tensor_parallel_size", "expert_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,15 @@ def settle(
     if options.max_steps and options.is_given("num_train_epochs"):
         notices.append("--max_steps sets the length of the run, in place of --num_train_epochs")
 
+    splitting = {name: None for name in _BY_DEEPSPEED if (getattr(options, name) or 1) > 1}
+    if splitting and ds and not (ds.stage or ds.leaves_stage_open):
+        ds.rewrite(f"{ZERO}.stage", 1, "dstrain runs AutoTP and AutoEP from stage 1 on")
     backend, reason = _choose_backend(options, ds, machine)
     notices += filter(None, [reason])
+    if splitting and backend == "ddp":
+        flags = " and ".join(f"--{name}" for name in splitting)
+        notices.append(f"without DeepSpeed's engine the run goes on without {flags}")
+        options = options.model_copy(update=splitting)
     kind = OPTIMIZERS[options.optim]
     if backend == "deepspeed" and ds and kind.needs_full_tensors:
         raise UserError(

@@ -35,14 +35,17 @@ class States:
         return self.weights + self.optimizer + self.gradients + self.gradient_store
 
 
-def states_of(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
-    """Return the model states on the device, and those offloaded to the host."""
+def states_of(plan: Plan, weights: Weights, sharded: Weights, device: str) -> tuple[States, States]:
+    """Return the model states on the device, and those offloaded to the host.
+
+    `weights` are those in a rank's model, and `sharded` those of all the ranks that ZeRO spans.
+    """
     if not plan.sharding.stage:
         on_device, on_host = _replicated(plan, weights, device), States()
     elif plan.sharding.stage == 3:
-        on_device, on_host = _stage_3(plan, weights)
+        on_device, on_host = _stage_3(plan, weights, sharded)
     else:
-        on_device, on_host = _stages_1_and_2(plan, weights, device)
+        on_device, on_host = _stages_1_and_2(plan, weights, sharded, device)
     dequantised = (2 if plan.casts_frozen else 4) * weights.quantised.largest
     return replace(on_device, gathered=on_device.gathered + dequantised), on_host
 
@@ -62,7 +65,7 @@ def moment_bytes(options: RunConfig) -> float:
 
 def _replicated(plan: Plan, weights: Weights, device: str) -> States:
     options, trained, largest = plan.options, 4 * weights.trained, 4 * weights.largest_trained
-    has_buckets = plan.mesh.data.size > 1
+    has_buckets = plan.mesh.sharding.size > 1
     if device == "cpu":
         update = 2 * largest  # the norm is summed in fp64
     else:  # torch's other optimizers work on all tensors at once
@@ -78,9 +81,11 @@ def _replicated(plan: Plan, weights: Weights, device: str) -> States:
     )
 
 
-def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, States]:
+def _stages_1_and_2(
+    plan: Plan, weights: Weights, sharded: Weights, device: str
+) -> tuple[States, States]:
     width, summed = _element_bytes(plan)
-    trained, share = weights.trained, weights.trained / plan.mesh.data.size
+    trained, share = weights.trained, sharded.trained / plan.mesh.sharding.size
     bucket = plan.sharding.reduce_bucket
     if device == "cpu":  # where pages that are never written take no memory
         bucket = min(bucket, trained)
@@ -114,14 +119,14 @@ def _stages_1_and_2(plan: Plan, weights: Weights, device: str) -> tuple[States, 
     return replace(on_device, optimizer=0, gradients=held, update=0), on_host
 
 
-def _stage_3(plan: Plan, weights: Weights) -> tuple[States, States]:
+def _stage_3(plan: Plan, weights: Weights, sharded: Weights) -> tuple[States, States]:
     width, summed = _element_bytes(plan)
-    ranks = plan.mesh.data.size
-    share = weights.trained / ranks
+    ranks = plan.mesh.sharding.size
+    share = sharded.trained / ranks
     sub_group = min(share, plan.sharding.sub_group + weights.largest_trained / ranks)
     kept, gathered = _gathered_bytes(plan, weights, width)
     on_device = States(
-        weights=weights.bytes_at(width) / ranks,
+        weights=sharded.bytes_at(width) / ranks,
         optimizer=_optimizer_bytes_per_weight(plan) * share,
         gradient_store=summed * share,
         buckets=summed * min(plan.sharding.reduce_bucket, weights.trained),

@@ -29,7 +29,8 @@ _ZERO_HOOKS = 0.01  # of a step, for each stage
 
 
 def step_seconds(plan: Plan, plan_inputs: PlanInputs) -> float:
-    weights, sharding, ranks = plan_inputs.footprint.weights, plan.sharding, plan.mesh.data.size
+    weights = plan_inputs.splitting.held(plan_inputs.footprint.weights, plan.mesh)
+    sharding, ranks = plan.sharding, plan.mesh.sharding.size
     rates, micro_batches = _rates(plan, plan_inputs), plan_inputs.load(plan).micro_batches
     compute = _compute_seconds(plan, plan_inputs, rates)
 
@@ -59,7 +60,7 @@ def step_seconds(plan: Plan, plan_inputs: PlanInputs) -> float:
         offloading += share / _HOST_UPDATES_PER_SECOND
     if place := sharding.param_offload:
         offloading += width * gathered / ranks / _HOST_BYTES_PER_SECOND[place]
-    return compute + communication + offloading
+    return compute + communication + offloading + _activation_seconds(plan, plan_inputs, rates)
 
 
 def _compute_seconds(plan: Plan, plan_inputs: PlanInputs, rates: _Rates) -> float:
@@ -70,9 +71,37 @@ def _compute_seconds(plan: Plan, plan_inputs: PlanInputs, rates: _Rates) -> floa
     flops = 2 * weights.active_share * (weights.total * (2 + checkpointed) + weights.trained)
     length = load.step_tokens * plan.mesh.data.size / plan.batch.global_size
     flops += 2 * plan_inputs.layers * plan_inputs.model.hidden_size * length * (3 + checkpointed)
-    seconds = flops * (load.step_tokens + load.micro_batches * rates.overhead_tokens) / rates.flops
+    tokens = _tokens_of_busiest(plan, plan_inputs) / plan.mesh.tensor.size
+    seconds = flops * (tokens + load.micro_batches * rates.overhead_tokens) / rates.flops
     slowdown = _ZERO_HOOKS * plan.sharding.stage + _PAGE_FAULTS * (not tradeoffs.reuses_memory)
     return seconds * (1 + slowdown)
+
+
+def _tokens_of_busiest(plan: Plan, plan_inputs: PlanInputs) -> float:
+    load, has_idle_ranks = plan_inputs.load(plan), plan.batch.global_size < plan.mesh.data.size
+    return max(load.step_tokens / plan.mesh.sequence.size, load.tokens * has_idle_ranks)
+
+
+def _activation_seconds(plan: Plan, plan_inputs: PlanInputs, rates: _Rates) -> float:
+    """Return the time in which activations go to other ranks or to the host. None is overlapped."""
+    mesh, machine = plan.mesh, plan_inputs.machine
+    checkpointed = plan.tradeoffs.checkpointed_layers / plan_inputs.layers
+    vector = plan_inputs.model.hidden_size * (4 if plan.precision == "fp32" else 2)
+    per_layer = vector * plan_inputs.layers * _tokens_of_busiest(plan, plan_inputs)
+    # These are the hidden states that a layer sends for each token, in all of its passes.
+    sent = {
+        "sequence": 2.5 * (2 + checkpointed) / mesh.tensor.size,
+        "tensor": 2 * (7 + 2 * checkpointed),
+        "expert": 2 * plan_inputs.splitting.experts_per_token * (2 + checkpointed),
+    }
+    seconds = 0.0
+    for axis, size in mesh.degrees.items():
+        span = size * (mesh.tensor.size if axis == "sequence" else 1)
+        is_local = span <= machine.world_size / machine.nodes
+        link = rates.within_node if is_local else rates.between_nodes
+        seconds += sent[axis] * (1 - 1 / size) * per_layer / link
+    offloaded = 2 * checkpointed * per_layer * plan.tradeoffs.offloads_activations
+    return seconds + offloaded / _HOST_BYTES_PER_SECOND["cpu"]
 
 
 def _rates(plan: Plan, plan_inputs: PlanInputs) -> _Rates:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from dstrain.core.distributed.mesh import Mesh
 
 # Control groups wait out downloads, tokenisation and disks. The watchdog detects a lost rank.
 _CONTROL_TIMEOUT = timedelta(days=7)
@@ -17,9 +20,28 @@ _control_groups: set[Any] = set()
 
 def new_control_group(on_shutdown: ExitStack) -> Any:
     """Return a new gloo group with a long time-out, which `on_shutdown` destroys."""
-    _control_groups.add(group := dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT))
+    group = dist.new_group(backend=None if is_fake() else "gloo", timeout=_CONTROL_TIMEOUT)
+    _control_groups.add(group)
     on_shutdown.callback(destroy, group)
     return group
+
+
+def is_fake() -> bool:
+    """Return whether this is torch's fake process group, in which no other rank exists."""
+    return bool(dist.get_backend() == "fake")
+
+
+def with_groups(mesh: Mesh, on_shutdown: ExitStack) -> Mesh:
+    """Return the mesh with the groups of its data and sequence axes. Every rank must call this."""
+    grid = torch.arange(mesh.world_size).view(mesh.data.size, mesh.sequence.size, mesh.tensor.size)
+    axes = {}
+    for dimension, name in enumerate(("data", "sequence")):
+        if 1 < (axis := getattr(mesh, name)).size < mesh.world_size:
+            members = grid.movedim(dimension, -1).reshape(-1, axis.size).tolist()
+            group, _ = dist.new_subgroups_by_enumeration(members)
+            on_shutdown.callback(destroy, group)
+            axes[name] = replace(axis, group=group)
+    return replace(mesh, **axes)
 
 
 def exists(group: Any) -> bool:
@@ -36,7 +58,7 @@ def destroy(group: Any) -> None:
 def timing_out(timeout: timedelta) -> Iterator[None]:
     """Set the time-out of all but the control groups. DeepSpeed's would keep torch's default."""
     with ExitStack() as stack:
-        for group in _world_sized_groups() - _control_groups:
+        for group in set(c10d._world.pg_map) - _control_groups:
             for backend in map(group._get_backend, group._device_types):
                 with suppress(AttributeError):  # The backend is neither gloo nor NCCL.
                     stack.callback(backend._set_default_timeout, backend.options._timeout)
@@ -55,11 +77,10 @@ def collectives_begun() -> int:
 
 def close_connections() -> None:
     """Make the other ranks' collectives fail: gloo closes a connection when a wait times out."""
-    peers = set(range(dist.get_world_size())) - {dist.get_rank()}
-    for group in _world_sized_groups():
+    for group in list(c10d._world.pg_map):
         if dist.get_backend(group) != "gloo":
             continue
-        for peer in peers:
+        for peer in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
             with suppress(RuntimeError):
                 request: Any = dist.irecv(torch.zeros(1), peer, group, tag=_UNUSED_TAG)
                 request.wait(timedelta(milliseconds=1))

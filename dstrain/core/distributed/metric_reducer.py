@@ -1,4 +1,4 @@
-"""Sums named metrics over the data-parallel ranks."""
+"""Sums named metrics over the ranks, counting those that have the same examples once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class MetricReducer:
     _sizes: dict[str, int] = field(default_factory=dict)
 
     def __call__(self, sums: Mapping[str, Tensor]) -> dict[str, list[float]]:
-        if self.ranks.mesh.data.size == 1:
+        if self.ranks.size == 1:
             return {name: sums[name].flatten().double().tolist() for name in sorted(sums)}
         new_sizes = {name: sums[name].numel() for name in sums.keys() - self._sizes.keys()}
         sizes = [1, *self._sizes.values()]  # The first element counts the ranks with new names.
@@ -28,9 +28,9 @@ class MetricReducer:
         any_new, *parts = flat.split(sizes)
         any_new.fill_(bool(new_sizes))
         for name, part in zip(self._sizes, parts, strict=True):
-            if name in sums:
+            if name in sums and (self.ranks.mesh.is_first_of_its_examples or name == _NUMBERS):
                 part.copy_(sums[name].detach().flatten())
-        dist.all_reduce(flat, group=self.ranks.mesh.data.group)
+        dist.all_reduce(flat)
         any_new, *parts = flat.cpu().split(sizes)
         if not any_new:
             return {name: part.tolist() for name, part in zip(self._sizes, parts, strict=True)}
@@ -41,7 +41,7 @@ class MetricReducer:
     def of_groups(
         self, groups: Mapping[str, Mapping[str, Tensor]], numbers: Sequence[float]
     ) -> tuple[dict[str, dict[str, list[float]]], list[float]]:
-        """Sum several groups of named tensors, and some plain numbers, in one all-reduce."""
+        """Sum groups of named tensors, and every rank's plain numbers, in one all-reduce."""
         sums = {
             f"{index}/{name}": value
             for index, group in enumerate(groups.values())

@@ -10,10 +10,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import torch
@@ -53,6 +53,7 @@ class Ranks:
     watchdog: Watchdog
     _control_group: Any
     _is_background: bool = False
+    _by_degrees: dict[Any, "Ranks"] = field(default_factory=dict, compare=False)
 
     @property
     def is_main(self) -> bool:
@@ -68,6 +69,18 @@ class Ranks:
         group = groups.new_control_group(self.on_shutdown)
         return replace(self, _control_group=group, _is_background=True)
 
+    def on(self, mesh: Mesh) -> "Ranks":
+        """Return these ranks laid out with the sizes of a plan's mesh."""
+        degrees = tuple(mesh.degrees.items())
+        if not degrees:
+            return self
+        if degrees not in self._by_degrees:
+            own = groups.with_groups(
+                Mesh.of(self.size, self.rank, **mesh.degrees), self.on_shutdown
+            )
+            self._by_degrees[degrees] = replace(self, mesh=own)
+        return self._by_degrees[degrees]
+
     def all_reduce(self, values: Sequence[Any], axis: Axis | None = None) -> list[float]:
         """Sum each number, or one-element tensor, over a mesh axis or else all ranks."""
         if (axis or self).size == 1:
@@ -75,6 +88,14 @@ class Ranks:
         scalars = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
         totals = torch.stack(scalars)
         dist.all_reduce(totals, group=axis and axis.group)
+        return totals.tolist()
+
+    def reduce_on_host(self, values: Sequence[float], op: Any = dist.ReduceOp.SUM) -> list[float]:
+        """All-reduce numbers without the device, waiting as long as the slowest rank takes."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            with self._untimed(), self.watchdog.naming_lost_ranks():
+                dist.all_reduce(totals, op, self._control_group)
         return totals.tolist()
 
     def barrier(self) -> None:
@@ -85,10 +106,17 @@ class Ranks:
         """All-gather a JSON value, waiting as long as the slowest rank takes."""
         if self.size == 1:
             return [json.loads(json.dumps(value))]
-        encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        sizes = [int(size) for size in self._all_gather(torch.tensor([len(encoded)]))]
-        padded = torch.nn.functional.pad(encoded, (0, max(sizes) - len(encoded)), value=ord(" "))
-        return [json.loads(text.numpy().tobytes()) for text in self._all_gather(padded)]
+        return list(map(_decoded, self._all_gather(self._encoded(value))))
+
+    def gather_to_main(self, value: Any) -> list[Any]:
+        """Return every rank's JSON value on rank 0, and an empty list on the others."""
+        if self.size == 1:
+            return self.gather(value)
+        text = self._encoded(value)
+        texts = [text.clone() for _ in range(self.size * self.is_main)]
+        with self._untimed(), self.watchdog.naming_lost_ranks():
+            dist.gather(text, texts or None, 0, self._control_group)
+        return list(map(_decoded, texts))
 
     def gather_objects(self, value: T) -> list[T]:
         """All-gather a picklable object, waiting as long as the slowest rank takes."""
@@ -110,16 +138,16 @@ class Ranks:
         except UserError as error:
             failure = str(error)
         except Exception as error:
-            self.gather(f"rank {self.rank} failed: {type(error).__name__}: {first_line(error)}")
+            self._first_of(f"rank {self.rank} failed: {type(error).__name__}: {first_line(error)}")
             raise
-        if failures := list(filter(None, self.gather(failure))):
-            raise UserError(failures[0])
+        if first := self._first_of(failure):
+            raise UserError(first)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its JSON result."""
         with self.sync_errors():
             result = work() if self.is_main else None
-        return self.gather(result)[0]
+        return cast(T, self._broadcast(result, 0))
 
     def one_first(self, work: Callable[[], T]) -> T:
         """Run `work` on one rank of each machine, to fill a cache, and then on the others."""
@@ -150,6 +178,24 @@ class Ranks:
             return False
         return True
 
+    def _first_of(self, failure: str | None) -> str | None:
+        """Return the failure of the lowest rank that has one."""
+        (first,) = self.reduce_on_host([self.rank if failure else self.size], dist.ReduceOp.MIN)
+        return self._broadcast(failure, int(first)) if first < self.size else None
+
+    def _broadcast(self, value: Any, source: int) -> Any:
+        text = self._encoded(value if self.rank == source else None)
+        if self.size > 1:
+            with self._untimed(), self.watchdog.naming_lost_ranks():
+                dist.broadcast(text, source, self._control_group)
+        return _decoded(text)
+
+    def _encoded(self, value: Any) -> torch.Tensor:
+        """Return the value as JSON, padded to the same length on every rank."""
+        text = json.dumps(value).encode()
+        (size,) = self.reduce_on_host([len(text)], dist.ReduceOp.MAX)
+        return torch.frombuffer(bytearray(text.ljust(int(size))), dtype=torch.uint8)
+
     def _untimed(self) -> AbstractContextManager[None]:
         return self.watchdog.armed() if self._is_background else self.watchdog.untimed()
 
@@ -158,6 +204,10 @@ class Ranks:
         with self._untimed(), self.watchdog.naming_lost_ranks():
             dist.all_gather(gathered, tensor, group=self._control_group)
         return gathered
+
+
+def _decoded(text: torch.Tensor) -> Any:
+    return json.loads(text.numpy().tobytes())
 
 
 def join() -> Ranks:
@@ -262,9 +312,9 @@ def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     watchdog = Watchdog(rank, local.local_rank)
     watchdog.hosts = hosts
     device = claim_device(local, has_own_gpu=bool(gpus[rank]) and gpus.count(gpus[rank]) == 1)
-    mesh = Mesh(data=Axis(size, rank))
+    mesh = Mesh.of(size, rank)
     ranks = Ranks(rank, size, local, device, mesh, _on_shutdown, watchdog, control_group)
-    if size > 1:
+    if size > 1 and not groups.is_fake():
         _start_watchdog(ranks)
     if device.type == "cuda":  # NCCL can hang or warn at exit if its group is still there.
         atexit.register(_shut_down_at_exit, watchdog)

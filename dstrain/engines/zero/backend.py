@@ -71,7 +71,7 @@ class DeepSpeedBackend:
             with self._ranks.sync_errors():
                 return load_model(dtype)
         # transformers keeps only a weak reference, so this name must outlive the load.
-        sharding = _ShardAsLoaded(copy.deepcopy(self._ds.tree))
+        sharding = _ShardAsLoaded(self._config_for_loading())
         hf_deepspeed.set_hf_deepspeed_config(sharding)
         try:
             return load_model(dtype)
@@ -87,7 +87,7 @@ class DeepSpeedBackend:
 
         if not self._plan.sharding.shards_weights:
             return Placement(self._ranks.device)
-        return Placement(self._ranks.device, gather, Sharder(self._ds.tree))
+        return Placement(self._ranks.device, gather, Sharder(self._config_for_loading()))
 
     def inference(self, model: nn.Module) -> Inference:
         from dstrain.engines.zero.engine import ShardedInference
@@ -109,7 +109,20 @@ class DeepSpeedBackend:
     def place(self, model: nn.Module) -> nn.Module:
         return model  # DeepSpeed moves it to the device.
 
-    def make_optimizer(self, model: nn.Module) -> Optimizer:
+    def _config_for_loading(self) -> dict[str, Any]:
+        """AutoTP splits a model that has been loaded, which transformers need not know."""
+        config = copy.deepcopy(self._ds.tree)
+        config.pop("tensor_parallel", None)
+        return config
+
+    def make_optimizer(self, model: nn.Module) -> Any:
+        """Return the optimizer, or a function that makes it once DeepSpeed has split the model."""
+        from dstrain.engines.zero.splits import with_expert_groups
+
+        if self._plan.mesh.expert.size > 1:
+            return lambda _: with_expert_groups(self._kernel.make(model))
+        if self._plan.mesh.tensor.size > 1:
+            return lambda _: self._kernel.make(model)
         return self._kernel.make(model)
 
     def engine(self, model: nn.Module, optimizer: Optimizer, loss_scale: LossScale) -> BaseEngine:

@@ -14,19 +14,19 @@ from typing import Any, TypeVar
 import deepspeed
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from dstrain.checkpoint.stored import StoredTensor
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
+from dstrain.core.process import when_call_ends
 from dstrain.core.protocols import Entry, Slice
 from dstrain.core.tensors import LEAF_MODULE
 from dstrain.engines.base import COUNTERS, BaseEngine, plain_scalar, torch_scalar
 from dstrain.engines.loss_scale import LossScale
 from dstrain.engines.optim.eight_bit import AdamW8bit, finish_loading, state_to_save
 from dstrain.engines.runner import Runner, set_training, uneven_blocks
-from dstrain.engines.zero import internals
+from dstrain.engines.zero import internals, splits
 
 T = TypeVar("T")
 
@@ -61,18 +61,27 @@ class ZeroEngine(BaseEngine):
     is_replicated = False
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, plan: Plan, ranks: Ranks, scale: LossScale
+        self, model: nn.Module, optimizer: Any, plan: Plan, ranks: Ranks, scale: LossScale
     ) -> None:
+        """If the mesh splits weights, `optimizer` is a function that DeepSpeed then calls."""
         super().__init__(model, plan, ranks, scale)
-        self._engine = _initialize(self._runner, optimizer, copy.deepcopy(plan.ds_config))
+        self._buffer_names: Mapping[str, Any] | None = None
+        if plan.mesh.splits_weights:
+            self._split_and_initialize(optimizer, plan)
+        else:
+            self._engine = _initialize(self._runner, optimizer, copy.deepcopy(plan.ds_config))
         is_stage_3 = plan.sharding.shards_weights
         kind = internals.PartitionedShards if is_stage_3 else internals.ReplicatedShards
-        self._shards = kind(self._engine, self.trained)
+        self._shards = kind(self._engine, self.parts, ranks.mesh)
         self.optimizer = self._shards.optimizer
         if isinstance(self.optimizer, AdamW8bit):
             for flat, pieces in self._shards.partitions(for_writing=False):
                 self.optimizer.set_pieces(flat, [(piece.start, piece.within) for piece in pieces])
-        self._held = HeldGradients(self.trained.values()) if plan.tradeoffs.reduces_once else None
+        self._held = (
+            HeldGradients(p for p in self.parts if p.requires_grad)
+            if plan.tradeoffs.reduces_once
+            else None
+        )
         if plan.options.max_grad_value:
             internals.clip_values_before_each_step(self.optimizer, plan.options.max_grad_value)
 
@@ -98,14 +107,30 @@ class ZeroEngine(BaseEngine):
         internals.finish_writes()
 
     def close(self) -> None:
-        super().close()
         if self._held:
             self._held.close()
         self._engine.destroy()
+        super().close()
+
+    def _split_and_initialize(self, make_optimizer: Any, plan: Plan) -> None:
+        before = {part.name: part for part in self.parts.values()}
+        self._buffer_names = dict.fromkeys(self._persistent_buffers())
+        self._hold({})  # The weights that DeepSpeed replaces must be freed as it goes.
+        self._undo.append(restore := internals.keeping_parallel_state())
+        when_call_ends(restore)
+        vars(self._runner)["config"] = self.model.config  # It reads the heads and experts there.
+        self._engine = _initialize(self._runner, make_optimizer, copy.deepcopy(plan.ds_config))
+        internals.skip_input_check(self._engine)
+        self._hold(splits.parts_of(self.model, before, self.ranks.mesh))
+
+    def _persistent_buffers(self) -> dict[str, Tensor]:
+        if self._buffer_names is None:
+            return super()._persistent_buffers()
+        return splits.buffers_of(self.model, self._buffer_names)
 
     def _owned(self, for_writing: bool) -> Iterator[tuple[str, Slice]]:
         for flat, pieces in self._shards.partitions(for_writing):
-            yield from ((piece.name, _slice(flat, piece)) for piece in pieces)
+            yield from ((piece.part.name, _slice(flat, piece)) for piece in pieces)
 
     def _scaled_gradient(self, parameter: nn.Parameter) -> Tensor:
         return internals.full_gradient(self._engine, parameter)
@@ -129,17 +154,17 @@ class ZeroEngine(BaseEngine):
         for flat, pieces in self._shards.partitions(for_writing=False):
             state = state_to_save(self.optimizer, flat)
             for piece in pieces:
-                yield ("model", "parameters", piece.name), _slice(flat, piece)
+                yield ("model", "parameters", piece.part.name), _slice(flat, piece)
                 for key, value in state.items():
                     is_sliced = isinstance(value, Tensor) and value.shape == flat.shape
                     share = _slice(value, piece) if is_sliced else plain_scalar(value)
-                    yield ("optimizer", "state", piece.name, key), share
+                    yield ("optimizer", "state", piece.part.name, key), share
 
     def _load_trained(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         for flat, pieces in self._shards.partitions(for_writing=True):
             for piece in pieces:
-                flat[piece.within].copy_(weights[piece.name].read(piece.start, piece.length))
-                for key, stored in state.get(piece.name, {}).items():
+                flat[piece.within].copy_(_read(weights[piece.part.name], piece))
+                for key, stored in state.get(piece.part.name, {}).items():
                     self._load_piece(flat, piece, key, stored)
             finish_loading(self.optimizer, flat)
         internals.replay_adam_steps(self.optimizer)
@@ -153,7 +178,7 @@ class ZeroEngine(BaseEngine):
         else:
             if key not in state:
                 state[key] = torch.zeros_like(flat)
-            state[key][piece.within].copy_(stored.read(piece.start, piece.length))
+            state[key][piece.within].copy_(_read(stored, piece))
 
 
 class ShardedInference:
@@ -161,7 +186,7 @@ class ShardedInference:
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         config = copy.deepcopy(plan.ds_config or {})
-        for section in ("optimizer", "scheduler"):
+        for section in ("optimizer", "scheduler", "tensor_parallel", "expert_parallel"):
             config.pop(section, None)
         config["zero_optimization"].pop("offload_optimizer", None)
         self._engine = _initialize(Runner(model.eval()), None, config)
@@ -175,7 +200,7 @@ def gather(parameter: nn.Parameter) -> AbstractContextManager[Any]:
     return context
 
 
-def _initialize(runner: Any, optimizer: Optimizer | None, config: Any) -> Any:
+def _initialize(runner: Any, optimizer: Any, config: Any) -> Any:
     for block in uneven_blocks(runner):
         # Gather the block as one unit, or ranks that call different experts would disagree.
         deepspeed.utils.set_z3_leaf_module(block, True)
@@ -236,4 +261,9 @@ def _infer(engine: Any, compute: Callable[[nn.Module], T]) -> T:
 
 
 def _slice(flat: Tensor, piece: internals.Piece) -> Slice:
-    return Slice(piece.shape, piece.start, flat.detach()[piece.within])
+    part, values = piece.part, flat.detach()[piece.within]
+    return Slice(part.shape, piece.start, values, part.stripes, piece.is_copy)
+
+
+def _read(stored: StoredTensor, piece: internals.Piece) -> Tensor:
+    return stored.read(piece.start, piece.length, stripes=piece.part.stripes)

@@ -1,5 +1,6 @@
 """Only this module uses DeepSpeed's private attributes. pyproject.toml bounds its version."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from deepspeed.runtime.fp16.loss_scaler import LossScaler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dstrain.core.distributed.mesh import Mesh
 from dstrain.core.errors import UserError
 from dstrain.core.process import override
+from dstrain.engines.parts import Part
 from dstrain.engines.zero import gloo
 
 
@@ -21,11 +24,11 @@ from dstrain.engines.zero import gloo
 class Piece:
     """A piece is the range of one parameter that lies in one of this rank's flat partitions."""
 
-    name: str
-    shape: tuple[int, ...]
+    part: Part
     start: int  # in the flattened parameter
     length: int  # 0 if this rank holds none of it
     offset: int  # in the partition
+    is_copy: bool  # Another tensor-parallel rank holds the same range of the same weight.
 
     @property
     def within(self) -> slice:
@@ -36,10 +39,13 @@ Partition = tuple[Tensor, list[Piece]]
 
 
 class _Shards:
-    def __init__(self, engine: Any, trained: Mapping[str, nn.Parameter]) -> None:
-        self._zero = engine.optimizer
-        self._names = {parameter: name for name, parameter in trained.items()}
+    def __init__(self, engine: Any, parts: Mapping[nn.Parameter, Part], mesh: Mesh) -> None:
+        self._zero, self._parts, self._mesh = engine.optimizer, parts, mesh
         self.optimizer: Optimizer = engine.optimizer.optimizer
+
+    def _is_copy(self, part: Part, group: Any) -> bool:
+        spans_all = dist.get_world_size(group) == self._mesh.world_size
+        return bool(self._mesh.tensor.rank) and not (part.stripes or spans_all)
 
 
 class ReplicatedShards(_Shards):
@@ -53,22 +59,22 @@ class ReplicatedShards(_Shards):
         else:
             groups, ranges = zero.bit16_groups, zero.parallel_partitioned_bit16_groups
         for index, group in enumerate(self.optimizer.param_groups):
-            own = ranges[index][dist.get_rank()]
-            yield group["params"][0], [self._piece(parameter, own) for parameter in groups[index]]
+            own = ranges[index][dist.get_rank(ranks := zero.real_dp_process_group[index])]
+            yield group["params"][0], [self._piece(one, own, ranks) for one in groups[index]]
         if for_writing:
             zero.update_lp_params()
 
-    def _piece(self, parameter: nn.Parameter, own: Tensor) -> Piece:
+    def _piece(self, parameter: nn.Parameter, own: Tensor, group: Any) -> Piece:
         """Return the overlap of a parameter and this rank's range, two views of one flat buffer.
 
         DeepSpeed's own `_hp_mapping` is wrong under round_robin_gradients.
         """
-        name, shape = self._names[parameter], tuple(parameter.shape)
+        part = self._parts[parameter]
         lead = int(own.storage_offset() - parameter.storage_offset())
         start, end = max(0, lead), min(parameter.numel(), lead + own.numel())
         if start >= end:
-            return Piece(name, shape, 0, 0, 0)
-        return Piece(name, shape, start, end - start, start - lead)
+            return Piece(part, 0, 0, 0, is_copy=False)
+        return Piece(part, start, end - start, start - lead, self._is_copy(part, group))
 
 
 class PartitionedShards(_Shards):
@@ -96,9 +102,10 @@ class PartitionedShards(_Shards):
 
     def _piece(self, parameter: Any) -> Piece:
         _, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        start = min(size * dist.get_rank(), parameter.ds_numel)
+        part, group = self._parts[parameter], parameter.ds_process_group
+        start = min(size * dist.get_rank(group), parameter.ds_numel)
         length = min(size, parameter.ds_numel - start)
-        return Piece(self._names[parameter], tuple(parameter.ds_shape), start, length, offset)
+        return Piece(part, start, length, offset, self._is_copy(part, group))
 
 
 def finish_writes() -> None:
@@ -164,6 +171,34 @@ def join_process_group(undo: ExitStack, on_shutdown: ExitStack) -> None:
     if dist.get_backend() == "gloo":  # DeepSpeed hands these host copies of a GPU's tensors.
         override(vars(comm.cdb), undo, reduce_scatter_function=gloo.reduce_scatter)
         override(vars(comm.cdb), undo, all_gather_function=gloo.all_gather)
+
+
+def keeping_parallel_state() -> Callable[[], None]:
+    """Return a function that removes the groups which AutoTP and AutoEP leave in DeepSpeed."""
+    state = vars(deepspeed.utils.groups)
+    names = [name for name in state if re.search("^mpu$|^_.*_PARALLEL_|^expert_tensor_", name)]
+    before = {name: dict(one) if isinstance(one := state[name], dict) else one for name in names}
+
+    def restore() -> None:
+        state.update(before)
+        deepspeed.set_autotp_mode(training=False)
+
+    return restore
+
+
+def skip_input_check(engine: Any) -> None:
+    """Stop AutoTP from pickling the first input to compare it across ranks. Ours is a function."""
+    if hook := getattr(engine, "first_dataloader_check", None):
+        hook.remove()
+
+
+def tensor_parallel_sizes(layer: Any) -> tuple[int, ...]:
+    """Return each rank's rows or columns of a layer that AutoTP has split."""
+    return tuple(layer._partition_sizes)
+
+
+def is_autoep_block(module: nn.Module) -> bool:
+    return getattr(module, "_is_autoep_layer", False)
 
 
 def fix_loss_scale(engine: Any, value: float) -> None:

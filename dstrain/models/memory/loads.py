@@ -32,6 +32,7 @@ def heaviest_load(
     count = min(total_steps, max(1, _EXAMPLES_SAMPLED // global_size))
     is_sample = count * global_size < corpus.shape.examples and count < total_steps
     is_too_large = min(global_size, corpus.shape.examples) > _LARGEST_STEP_SAMPLED
+    is_too_large |= batch.reading_group < batch.data_size  # No rank reads a whole step then.
     if options.streaming or is_too_large or (is_sample and not options.shuffle):
         return replace(bound, is_bound=True)
 

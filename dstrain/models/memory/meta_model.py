@@ -1,7 +1,9 @@
 """A model on the meta device, prepared in the same way as the real one."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from dstrain.core.logs.messages import muted
 from dstrain.core.tensors import full_shape
 from dstrain.models.converters import Conversion, convert
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.packed_classifier import classifier_path
+from dstrain.models.paths import ForwardPath
 from dstrain.models.quantised.choosing import choose_packings
 
 _PACKING = "packing"
@@ -34,6 +38,23 @@ def trainable_meta_model(spec: ModelSpec) -> Any:
     # It is muted because the real model gives the same notices.
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"), muted():
         return convert(marked_meta_model(spec), Conversion(spec, is_meta=True)).train()
+
+
+def fastest_path(spec: ModelSpec, model: Any, device: str) -> ForwardPath | None:
+    """Install the fastest path that installs. The probe, which needs weights, may reject it."""
+    if spec.task.is_classifier and (packed := classifier_path(spec, model)):
+        with contextlib.suppress(Exception):
+            packed.install(model)
+            return packed
+    if not spec.task.is_decoder:
+        return None
+    tuned = replace(ForwardPath.tuned(model, spec.options, device), skips_rows=False)
+    for path in (tuned, replace(tuned, packed=False)):
+        with contextlib.suppress(Exception):
+            path.install(model)
+            return path
+    (plain := ForwardPath(False, False, tuned.own_attention)).install(model)
+    return plain
 
 
 def count_weights(model: nn.Module) -> Weights:

@@ -1,6 +1,5 @@
 """The memory footprint of a Hugging Face model, traced through the code that will train it."""
 
-import contextlib
 import functools
 import traceback
 from dataclasses import replace
@@ -18,11 +17,10 @@ from dstrain.data.corpus import Corpus
 from dstrain.models import head
 from dstrain.models.flops import active_share
 from dstrain.models.memory.loads import heaviest_load
-from dstrain.models.memory.meta_model import count_weights, trainable_meta_model
+from dstrain.models.memory.meta_model import count_weights, fastest_path, trainable_meta_model
 from dstrain.models.memory.tracing import Tracer
 from dstrain.models.model_spec import ModelSpec
-from dstrain.models.packed_classifier import classifier_path
-from dstrain.models.paths import ForwardPath
+from dstrain.models.parallel.splitting import splitting_of
 from dstrain.models.scheduling import scheduler_for
 
 _WORTH_TRACING = 2**23  # Below this many bytes of activations, the rule of thumb will do.
@@ -49,7 +47,8 @@ class TracedFootprint:
         self.weights = replace(
             weights, file_bytes=file_bytes, stored_frozen=stored_frozen, active_share=active
         )
-        self._path = self._choose_path()
+        self._path = fastest_path(spec, self._meta_model, device)
+        self.splitting = splitting_of(self._meta_model, spec, self._path)
         self._activations: dict[tuple[str, bool, bool], Activations] = {}
         self._loads: dict[tuple[Batch, int], Load] = {}
 
@@ -72,25 +71,6 @@ class TracedFootprint:
     @functools.cached_property
     def _tracer(self) -> Tracer:
         return Tracer(self._meta_model, self._shape.hidden_size, self._device)
-
-    def _choose_path(self) -> ForwardPath | None:
-        """Return the fastest path that installs. The probe, which needs weights, may reject it."""
-        if self._spec.task.is_classifier and (
-            packed := classifier_path(self._spec, self._meta_model)
-        ):
-            with contextlib.suppress(Exception):
-                packed.install(self._meta_model)
-                return packed
-        if not self._spec.task.is_decoder:
-            return None
-        tuned = ForwardPath.tuned(self._meta_model, self._spec.options, self._device)
-        tuned = replace(tuned, skips_rows=False)
-        for path in (tuned, replace(tuned, packed=False)):
-            with contextlib.suppress(Exception):
-                path.install(self._meta_model)
-                return path
-        (plain := ForwardPath(False, False, tuned.own_attention)).install(self._meta_model)
-        return plain
 
     def _trace_or_guess(
         self, dtype: torch.dtype, casts_weights: bool, casts_frozen: bool

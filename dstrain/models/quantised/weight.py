@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from dstrain.checkpoint.adapter import plain_name
 from dstrain.checkpoint.base.packing import Packing
-from dstrain.core.tensors import UNQUANTISED_SHAPE
+from dstrain.core.tensors import WEIGHT_SHAPE
 
 _SUFFIX = "_quantised"
 
@@ -72,7 +72,7 @@ def install(
 
     The weight is a parameter until `unregister`, so that peft finds what it is used to.
     """
-    setattr(packed, UNQUANTISED_SHAPE, like.shape)
+    setattr(packed, WEIGHT_SHAPE, like.shape)
     module.register_parameter(name + _SUFFIX, packed)
     # Going through the module lets ZeRO-3 notice when a parent reads the weight, as DoRA does.
     weight = QuantisedWeight(packing, partial(getattr, module, name + _SUFFIX), like, packed.device)
@@ -104,6 +104,10 @@ def _with_buffer(
     finally:
         experts._buffers.pop(name, None)
         vars(experts)[name] = weight
+
+
+def is_packed(parameter_name: str) -> bool:
+    return parameter_name.endswith(_SUFFIX)
 
 
 def quantised_weights(model: nn.Module) -> Iterator[tuple[str, QuantisedWeight]]:

@@ -71,7 +71,7 @@ class _Labelling(CollatingTask):
     def _inputs(self, examples: Sequence[Labelled]) -> PackedInputs | dict[str, Tensor]:
         rows, pad = examples or [self.dummy], self.model.config.pad_token_id
         if self.path:
-            return PackedInputs.of(rows, self.model, self.path.is_causal, self.device)
+            return PackedInputs.of(rows, self.model, self.path, self.device)
         inputs = masked_inputs([row.input_ids for row in rows], pad, self.device)
         if len(self.dummy.token_type_ids):
             inputs["token_type_ids"] = padded([row.token_type_ids for row in rows], 0, self.device)
@@ -212,7 +212,7 @@ class ClassificationSpec(TaskSpec):
             if path is None:
                 return _run(model, masked_inputs([ids], 0, cpu)).sum()
             example = Labelled(ids, ids[:0])
-            return _run(model, PackedInputs.of([example], model, path.is_causal, cpu)).sum()
+            return _run(model, PackedInputs.of([example], model, path, cpu)).sum()
 
         return loss, len(ids), 1
 

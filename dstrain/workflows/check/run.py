@@ -54,7 +54,7 @@ def check(config: Described = None, /, *, layers: int | None = None, **options: 
             say(f"{title:11}{environment[title]}")
         with open_dry_run("check", given, ranks, must_fit=False) as dry_run:
             # This gives every rank several examples, and leaves one with a dummy batch.
-            size = max(_FEWEST_EXAMPLES, 2 * ranks.mesh.data.size + 1)
+            size = max(_FEWEST_EXAMPLES, 2 * dry_run.job.plan.mesh.data.size + 1)
             batch = replace(dry_run.job.plan.batch, global_size=size)
             dry_run = dry_run.shortened(_STEPS, batch=batch)
             with ranks.sync_errors():

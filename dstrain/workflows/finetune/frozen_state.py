@@ -7,9 +7,9 @@ from typing import Any
 from dstrain.checkpoint.base.referring import checksums
 from dstrain.checkpoint.hub_weights import refer_to_hub
 from dstrain.core.protocols import Entry
-from dstrain.core.tensors import UNQUANTISED_SHAPE
 from dstrain.engines.base import BaseEngine
 from dstrain.models.converters import Conversion
+from dstrain.models.quantised.weight import is_packed
 
 
 def frozen_state(engine: BaseEngine, conversion: Conversion, described: Any) -> Iterator[Entry]:
@@ -20,7 +20,7 @@ def frozen_state(engine: BaseEngine, conversion: Conversion, described: Any) -> 
     referred: set[str] = set()
     if conversion.base and conversion.adapter and is_as_in_files:
         yield ("model", "base"), (base := _describe_base(engine, conversion))
-        packed = {name for name, one in engine.frozen.items() if hasattr(one, UNQUANTISED_SHAPE)}
+        packed = {name for name in engine.frozen if is_packed(name)}
         referred = packed | base["weights"].keys()
     elif engine.frozen and source.commit and is_as_in_files and not source.is_streamed:
         names, prefix = engine.frozen.keys() - conversion.new, str(engine.model.base_model_prefix)

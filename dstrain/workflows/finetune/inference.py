@@ -90,6 +90,7 @@ def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
     spec, sets = ranks.one_first(lambda: _open_to_evaluate(selection))
     longest = max(one.longest for one in sets.values())
     plan = plan_to_score(spec, longest, ranks)
+    ranks = ranks.on(plan.mesh)
     backend, references = build_backend(plan, ranks), References()
     everything = Joined([one.examples for one in sets.values()])
 
@@ -202,7 +203,11 @@ def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | Non
     where = (
         {name: trained.get(name) for name in reference_pass.TOKENIZER_OPTIONS} if trained else {}
     )
-    where |= {name: trained[name] for name in options_in("Quantisation") if trained.get(name)}
+    where |= {
+        name: trained[name]
+        for name in (*options_in("Quantisation"), "rope_scaling")
+        if trained.get(name)
+    }
     names = (spec.options.ref_model, *map(trained.get, ("ref_model", "load_weights_from")))
     if name := next(filter(None, names), None):
         where |= {"model_name_or_path": name}

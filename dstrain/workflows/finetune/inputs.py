@@ -1,6 +1,7 @@
 """A run's model and data, opened as far as they can be without loading weights."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,20 +11,28 @@ from dstrain.config.consistency import check_fit_train
 from dstrain.config.options import RunConfig, given_options, options_in
 from dstrain.config.planning.facts import DataShape, Machine
 from dstrain.config.planning.footprint import RoughFootprint
+from dstrain.config.planning.parallelism import Splitting
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings
 from dstrain.config.quantisation import Quantisation
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import notice
 from dstrain.core.process import quiet_transformers
 from dstrain.data.classes import Classes
 from dstrain.data.corpus import Corpus, open_corpus, tokens_in
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.order import Epochs, Joined
-from dstrain.models.memory.meta_model import count_weights, marked_meta_model
+from dstrain.models.memory.meta_model import (
+    count_weights,
+    fastest_path,
+    marked_meta_model,
+    trainable_meta_model,
+)
 from dstrain.models.memory.traced_footprint import TracedFootprint
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.parallel.splitting import splitting_of
 from dstrain.models.source import ModelSource
 from dstrain.models.tasks.guessing import infer_task
 from dstrain.models.tasks.task_spec import check_options_fit, task_named
@@ -57,7 +66,12 @@ class Inputs:
         may_quantise = not (options.load_in_4bit or source.is_prequantised or source.from_scratch)
         with_qlora = (lambda: self._with_qlora.plan_inputs(start)) if may_quantise else None
         return PlanInputs(
-            self.settings, *facts, start.position, start.batch_size, with_qlora=with_qlora
+            self.settings,
+            *facts,
+            start.position,
+            start.batch_size,
+            splitting=self._footprint.splitting,
+            with_qlora=with_qlora,
         )
 
     @functools.cached_property
@@ -148,12 +162,21 @@ def plan_to_score(spec: ModelSpec, longest: int, ranks: Ranks) -> Plan:
     read = ("ds_config", "backend", "precision", "tf32", "task", *options_in("Preferences"))
     with ranks.sync_errors():
         kept = RunConfig(**given_options(options, read), gradient_checkpointing=False)
+        splitting = Splitting()
+        if asked := options.sequence_parallel_size:  # It may be that of a run on more ranks.
+            if (size := math.gcd(asked, ranks.size)) != asked:
+                notice(f"on {ranks.size} rank(s), --sequence_parallel_size is {size}, not {asked}")
+            kept = kept.with_options({"sequence_parallel_size": size})
+            splitting = splitting_of(
+                meta := trainable_meta_model(spec), spec, fastest_path(spec, meta, machine.device)
+            )
         model, data = spec.shape(), DataShape(1, longest)
         weights = count_weights(marked_meta_model(spec).requires_grad_(False))
         # Without a backward pass, only one layer's activations exist at a time.
         footprint = RoughFootprint(weights, replace(model, num_layers=1), data, "it is only run")
         settings = read_settings(kept, machine, trains=False)
-        plan = plan_for(PlanInputs(settings, model, data, machine, footprint), trains=False)
+        facts = PlanInputs(settings, model, data, machine, footprint, splitting=splitting)
+        plan = plan_for(facts, trains=False)
     size = options.per_device_eval_batch_size or plan.batch.micro_size
     return replace(plan, batch=replace(plan.batch, micro_size=size))
 

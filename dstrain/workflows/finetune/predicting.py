@@ -58,6 +58,7 @@ def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Gen
     samples = asks_to_sample(options)
     if samples is None and follows_model:
         samples = model.generation_config.do_sample
+    plan = prepared.plan
     longest_prompt, new_tokens = source.generation_limits(options)
     return Generator(
         source.tokenizer,
@@ -65,7 +66,8 @@ def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Gen
         longest_prompt,
         prepared.ranks.device,
         model.config._attn_implementation,
-        in_lockstep=prepared.plan.sharding.shards_weights and prepared.ranks.size > 1,
+        in_lockstep=(plan.sharding.shards_weights or plan.mesh.expert.size > 1)
+        and prepared.ranks.size > 1,
         sampling=Sampling.of(options, model.generation_config) if samples else None,
     )
 

@@ -54,6 +54,8 @@ class PreparedModel:
             self.path = probe.try_packing(tuned, libraries)
         if self.path:
             self._attention = probe.attention_in_training(self.path)
+        if self.ranks.mesh.sequence.size > 1:
+            self.path = probe.split_sequence(self.path)
         return spec.task.build(TaskContext(spec, self.model, device, self.path, references))
 
     def announce(self) -> None:

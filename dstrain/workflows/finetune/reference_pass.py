@@ -30,7 +30,7 @@ TOKENIZER_OPTIONS = ("added_tokens", "chat_template_path", "tokenizer_name_or_pa
 
 def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:
     """Open the model that the options in `where` name. The other options are the policy's."""
-    shared = ["task", "packing", "trust_remote_code", *TOKENIZER_OPTIONS]
+    shared = ["task", "packing", "trust_remote_code", "rope_scaling", *TOKENIZER_OPTIONS]
     shared += filter(policy.options.is_changed, options_in("Quantisation"))
     options = RunConfig(**{key: getattr(policy.options, key) for key in shared} | dict(where))
     try:

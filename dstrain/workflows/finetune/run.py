@@ -23,8 +23,8 @@ from dstrain.core.logs.messages import say
 from dstrain.core.process import library_call
 from dstrain.core.protocols import MODEL, Callback, TrainModule, callback_problems
 from dstrain.data.examples import unpacked
-from dstrain.data.loader import EvaluationLoader, StepCollator, TrainingLoader
-from dstrain.data.order import Subset
+from dstrain.data.loader import EvaluationLoader, ReadingGroup, StepCollator, TrainingLoader
+from dstrain.data.order import Sampler, Subset
 from dstrain.engines.optim.schedules import make_schedule
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.adapters import LoraTargets
@@ -153,9 +153,9 @@ def build_workload(
     scheduler = prepared.scheduler(corpus.shape.longest)
     longest = corpus.longest_in_evaluation or scheduler.longest
     eval_scheduler = for_evaluation(scheduler, longest, options.per_device_eval_batch_size)
-    rank, size = ranks.mesh.data.rank, plan.batch.global_size
+    rank = ranks.mesh.data.rank
     collator = StepCollator(task, scheduler, rank, prepared.flop_counter(), unpacked_step)
-    loader = TrainingLoader(corpus.training, collator, size, plan.total_steps, job.start.position)
+    loader = _training_loader(job, corpus.training, collator)
     eval_collator = StepCollator(task, eval_scheduler, rank)
     eval_loaders = {name: EvaluationLoader(rows, eval_collator) for name, rows in tests.items()}
     evaluation = Evaluation(task, engine, eval_loaders, ranks, engine.averaged)
@@ -168,6 +168,18 @@ def build_workload(
     frozen = partial(frozen_state, engine, conversion, source)
     module = TrainModule(task, engine, make_schedule(plan, *monitored_metric(job)), frozen)
     return Workload({MODEL: module}, loader, evaluation, assets, extras, callbacks)
+
+
+def _training_loader(job: Job, sampler: Sampler, collator: StepCollator) -> TrainingLoader:
+    batch, group = job.plan.batch, None
+    if (size := batch.reading_group) < batch.data_size:
+        group, scheduler = (
+            ReadingGroup(job.ranks, size),
+            replace(collator.scheduler, data_size=size),
+        )
+        collator = replace(collator, scheduler=scheduler, rank=collator.rank % size)
+    steps, start = job.plan.total_steps, job.start.position
+    return TrainingLoader(sampler, collator, batch.global_size, steps, start, group)
 
 
 def _with_earlier_lora_targets(inputs: Inputs, resumed: Checkpoint | None, ranks: Ranks) -> Inputs:

@@ -46,7 +46,10 @@ def _for_data(plan: Plan) -> str:
 
 def _for_idling(profile: Profile, plan: Plan) -> str:
     if plan.batch.global_size < plan.mesh.data.size:
-        return f"Some ranks get no example: lower --nproc, or give {_LARGER_STEP}."
+        return (
+            "Some ranks get no example: lower --nproc, pass --sequence_parallel_size, or give "
+            f"{_LARGER_STEP}."
+        )
     slowest = min(range(len(profile.ranks)), key=lambda rank: profile.ranks[rank]["idle"])
     return (
         f"Rank {slowest} waits least. If it does so in every profile, its device is slow or "
@@ -68,7 +71,7 @@ def _for_optimizer(plan: Plan) -> str:
         return f"It is offloaded: try --ds_config zero{plan.sharding.stage} if memory allows."
     if plan.sharding.stage and plan.options.torch_optimizer:
         return "Without --torch_optimizer it would use a fused kernel."
-    if not plan.sharding.stage and plan.mesh.data.size > 1:
+    if not plan.sharding.stage and plan.mesh.sharding.size > 1:
         return "Every rank repeats the full update; --ds_config zero1 would shard it."
     return f"Its cost is the same for any batch, so it would be less with {_LARGER_STEP}."
 

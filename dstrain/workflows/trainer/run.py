@@ -16,7 +16,6 @@ from torch import nn
 
 from dstrain.checkpoint import snapshot
 from dstrain.checkpoint.adapter import plain_name
-from dstrain.checkpoint.manifest import VERSION
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.identity import default_output_dir
@@ -194,7 +193,7 @@ class ModuleRun:
             own = {name: part.state_dict() for name, part in self._statefuls.items()}
             parts = self._ranks.gather_objects(own)[0]
         frozen = entries_of({name: engine.frozen_state for name, engine in engines.items()})
-        head = {"version": VERSION, "step": self._progress.step, "run": self._job.identity}
+        head = {"version": snapshot.VERSION, "step": self._progress.step, "run": self._job.identity}
         return head | state | {"state": parts, FROZEN: snapshot.gather_tree(frozen, self._ranks)}
 
     def restore(self, state: Mapping[str, Any]) -> None:

@@ -18,6 +18,7 @@ from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.resolver import resolve
 from dstrain.config.planning.run_plan import Plan, Tradeoffs
 from dstrain.config.planning.settings import Settings
+from dstrain.core.distributed.mesh import Mesh
 from dstrain.core.errors import UserError
 from dstrain.core.tensors import full_shape
 from dstrain.models.memory.meta_model import count_weights
@@ -74,7 +75,8 @@ class ModulePlanner:
         every = sys.maxsize if options.gradient_checkpointing else 0
         tradeoffs = Tradeoffs(checkpointed_layers=options.gradient_checkpointing_layers or every)
         least = replace(plan_inputs, settings=layouts(self.settings, self.machine)[0])
-        (micro_size, *_) = micro_sizes(least.global_batch[0], least.settings, 1, self.machine)
+        size, device = least.global_batch[0], self.machine.device
+        (micro_size, *_) = micro_sizes(size, least.settings, 1, device, least.mesh)
         return resolve(least, micro_size, tradeoffs)
 
     def measure(self, model: nn.Module) -> None:
@@ -88,7 +90,9 @@ class ModulePlanner:
         return self._plan_inputs(start.position, start.batch_size)
 
     def _plan_inputs(self, start: Position, kept_batch_size: int | None) -> PlanInputs:
-        size, _ = global_batch_size(self.settings, self.machine.mesh.data.size, kept_batch_size)
+        size, _ = global_batch_size(
+            self.settings, Mesh.of(self.machine.world_size), kept_batch_size
+        )
         steps = [split.count_steps(size) or 1 for split in self.splits] or [1]
         # To the resolver, an epoch of several splits is one of as many full steps.
         (index,) = start.streams or (0,)

@@ -1,0 +1,1 @@
+"""Splitting a model's work between ranks: along the sequence, within layers, or by expert."""
