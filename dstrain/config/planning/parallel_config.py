@@ -49,13 +49,14 @@ def _fill_expert(ds: DSConfig, size: int, origin: str, splitting: Splitting) -> 
 
 
 def _check_runnable(ds: DSConfig, plan: Plan, splitting: Splitting) -> None:
-    if splitting.needs_stage_3(plan.mesh) and not plan.sharding.shards_weights:
+    if splitting.needs_stage_3(plan.mesh) and ds.stage < 3:
         raise UserError(
-            f"DeepSpeed's stage {plan.sharding.stage} cannot run frozen experts with {plan.mesh}\n"
+            f"DeepSpeed's stage {ds.stage} cannot run frozen experts with {plan.mesh}\n"
             "Pass --ds_config zero3, or leave --expert_parallel_size out."
         )
     unusable = ["NVMe offload"] * ("nvme" in map(ds.offload_device, ("optimizer", "param")))
-    keys = ("zero_quantized_gradients", "zero_quantized_weights", "round_robin_gradients")
+    keys = ["zero_quantized_gradients", "zero_quantized_weights"]
+    keys += ["round_robin_gradients"] * (plan.mesh.expert.size > 1)
     unusable += [key for key in keys if ds.literal(f"{ZERO}.{key}")]
     unusable += ["zero_hpz_partition_size"] * (
         (ds.literal(f"{ZERO}.zero_hpz_partition_size") or 1) > 1

@@ -86,7 +86,7 @@ def test_without_the_engine_only_the_sequence_is_split(train, job, tmp_path):
 
 def test_a_users_module_is_not_split():
     with pytest.raises(UserError, match="sequence_parallel_size"):
-        dstrain.Trainer(torch.nn.Linear(2, 2), sequence_parallel_size=2)
+        dstrain.Trainer(torch.nn.Linear(2, 2), config=dstrain.RunConfig(sequence_parallel_size=2))
 
 
 @deepspeed

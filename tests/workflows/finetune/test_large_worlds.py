@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import torch
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 - it registers the backend
 
 from dstrain.config.planning import batch
 from dstrain.core.distributed.ranks import Ranks
@@ -34,7 +33,9 @@ def test_groups_that_read_their_own_part_follow_the_oracle(train, job, layout, s
 
 def as_first_of_1024(options):
     """Return how many examples this rank reads a step, and the most bytes that it all-gathers."""
-    torch.distributed.init_process_group("fake", rank=0, world_size=1024, store=FakeStore())
+    torch.distributed.init_process_group(
+        "fake", rank=0, world_size=1024, store=torch.distributed.HashStore()
+    )
     with (
         mock.patch.object(
             Ranks, "_all_gather", autospec=True, side_effect=Ranks._all_gather
@@ -50,11 +51,14 @@ def as_first_of_1024(options):
     )
 
 
+@pytest.mark.deepspeed
 def test_one_rank_of_1024_steps_and_saves_without_everyones_data(job, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(2048))
     job = job | {"dataset": rows, "global_batch_size": 2048, "output_dir": tmp_path / "run"}
     with contextlib.closing(Pool(1)) as pool:
-        [(examples, gathered)] = pool.call(as_first_of_1024, job | {"memory_limit": "8GiB"})
+        [(examples, gathered)] = pool.call(
+            as_first_of_1024, job | {"memory_limit": "8GiB", "ds_config": "zero3"}
+        )
     assert examples == 2048 // 16 and gathered < 256
     assert len(metrics(tmp_path / "run")) == 1
     assert (tmp_path / "run" / "checkpoint-1" / "manifest.json").is_file()
@@ -91,11 +95,12 @@ def test_an_elastic_run_goes_on_when_a_node_joins_and_when_it_is_lost(sgd_job, t
         *agent.split(),
         json.dumps(options, default=str),
     ]
-    with launch.start(command, {}, tmp_path) as first:
+    own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # docs/clusters.md says why.
+    with launch.start(command, {}, tmp_path, own_store) as first:
         launch.wait_until(lambda: "11" in worlds.read_text() or first.poll() is not None)
-        with launch.start(command, {}, tmp_path) as second:
+        with launch.start(command, {}, tmp_path, own_store) as second:
             launch.wait_until(lambda: "222" in worlds.read_text() or first.poll() is not None)
-            assert first.poll() is None and psutil.pid_exists(second.pid)
+            assert first.poll() is None and second.poll() is None
         (tmp_path / "hurry").touch()  # Leaving the block has killed the second node.
         assert first.wait(launch.TIMEOUT_SECONDS) == 0
     assert worlds.read_text().endswith("1")
