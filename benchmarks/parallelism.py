@@ -4,6 +4,7 @@ python -m benchmarks.parallelism [--part sequence] [--tokens 32768]
 """
 
 import argparse
+import ctypes
 import json
 import os
 import random
@@ -25,12 +26,31 @@ _MIB = 2**20
 _VOCABULARY = 101
 
 
+def allocated_bytes() -> int:
+    """Return the bytes that glibc has handed out and not got back, whatever its fragmentation."""
+
+    class MallocInfo(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    (mallinfo2 := ctypes.CDLL(None).mallinfo2).restype = MallocInfo
+    counts = mallinfo2().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks
+
+
 class Meter(dstrain.Callback):
     """This measures the last step: its seconds, the loopback's bytes, and the growth of memory."""
 
     def on_start(self, progress: dstrain.Progress) -> None:
         self._resident = psutil.Process().memory_info().rss
-        self._marks = [self._mark()]
+        self._marks, allocated = [self._mark()], allocated_bytes()
+        engine: Any = progress.engines["model"]
+        backward = engine.backward
+
+        def counting(loss: Any) -> None:
+            self.activations = allocated_bytes() - allocated
+            backward(loss)
+
+        engine.backward = counting
 
     def on_step(self, progress: dstrain.Progress) -> None:
         self._marks.append(self._mark())
@@ -41,9 +61,9 @@ class Meter(dstrain.Callback):
         return time.perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
 
-def measure(options: dict[str, Any]) -> tuple[float, float, float, float]:
+def measure(options: dict[str, Any]) -> tuple[float, ...]:
     loss = dstrain.train(**options, callbacks=[meter := Meter()]).metrics["loss"]
-    return meter.seconds, meter.sent / _MIB, meter.growth / _MIB, loss
+    return meter.seconds, meter.sent / _MIB, meter.activations / _MIB, meter.growth / _MIB, loss
 
 
 def run(job: dict[str, Any], ranks: int, **options: Any) -> list[float]:
@@ -67,11 +87,13 @@ def sequence(tokens: int, folder: Path) -> list[str]:
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": tokens}
     config = transformers.LlamaConfig(vocab_size=_VOCABULARY, **sizes, **heads)
     job = random_job(config, 1, tokens, folder) | {"max_steps": 1}
-    lines = [f"| {tokens:,} tokens | Seconds a step | Memory of a step, MiB a rank | Loss |"]
-    lines.append("|---|---|---|---|")
+    lines = [f"| {tokens:,} tokens | Seconds a step | Activations, MiB | Peak growth, MiB | Loss |"]
+    lines.append("|---|---|---|---|---|")
     for ranks in (1, 2):
-        seconds, _, growth, loss = run(job, ranks, sequence_parallel_size=ranks)
-        lines.append(f"| {ranks} rank(s) | {seconds:.1f} | {growth:,.0f} | {loss:.6f} |")
+        seconds, _, held, growth, loss = run(job, ranks, sequence_parallel_size=ranks)
+        lines.append(
+            f"| {ranks} rank(s) | {seconds:.1f} | {held:,.0f} | {growth:,.0f} | {loss:.6f} |"
+        )
     return lines
 
 
@@ -80,7 +102,7 @@ def expert(tokens: int, folder: Path) -> list[str]:
     lines = [f"| {tokens:,} tokens a rank | MiB sent a step | Seconds a step | Loss |"]
     lines.append("|---|---|---|---|")
     for title, size in (("ZeRO-3", 1), ("ZeRO-3, expert parallel", 2)):
-        seconds, sent, _, loss = run(job, 2, ds_config="zero3", expert_parallel_size=size)
+        seconds, sent, _, _, loss = run(job, 2, ds_config="zero3", expert_parallel_size=size)
         lines.append(f"| {title} | {sent:,.0f} | {seconds:.2f} | {loss:.6f} |")
     return lines
 

@@ -237,12 +237,12 @@ def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
     host = ["Host, a machine"] if best.memory.host else []
     yield "Layout", "Micro-batch", "Checkpointed layers", "Peak", *host, "Fits", "Time"
     for one in candidates:
-        plan, memory = one.plan, one.memory
+        plan, memory, layers = one.plan, one.memory, one.plan.tradeoffs.checkpointed_layers
         time = f"{one.seconds / best.seconds:.2f}x{' (fastest)' * (one is best)}"
         yield (
-            str(plan.sharding),
+            plan.layout,
             str(plan.batch.micro_size),
-            str(plan.tradeoffs.checkpointed_layers),
+            f"{layers}, offloaded" if plan.tradeoffs.offloads_activations else str(layers),
             *(size(pool.of_machine.peak) for pool in (memory.device, memory.host) if pool),
             "yes" if one.fits_with_margin else "barely" if memory.fits() else "no",
             time if memory.fits() else "-",
@@ -251,5 +251,8 @@ def _layout_rows(candidates: Sequence[Candidate]) -> Iterator[Sequence[str]]:
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
     table = list(rows)
-    widths = [min(64, max(map(len, column))) for column in zip(*table, strict=True)]
+    widths = [
+        min(88 if index == 0 else 64, max(map(len, column)))
+        for index, column in enumerate(zip(*table, strict=True))
+    ]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -46,7 +46,7 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
         evaluating = _evaluating(plan, on_device, activations, load, plan_inputs.data)
         device["evaluation"] = _added(_between_steps(on_device), evaluating)
     host = {phase: _between_steps(offloaded) for phase in device}
-    for phase, usage in _file_io(plan, whole, machine).items():
+    for phase, usage in _file_io(plan, whole, sharded, machine).items():
         host[phase] = _added(host[phase], usage)
     if plan.tradeoffs.offloads_activations:
         share = min(1.0, plan.tradeoffs.checkpointed_layers / plan_inputs.layers)
@@ -190,7 +190,7 @@ def _unreduced(plan: Plan, weights: Weights) -> int:
     return 4 * weights.trained if plan.tradeoffs.reduces_once or is_beside_buckets else 0
 
 
-def _file_io(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
+def _file_io(plan: Plan, weights: Weights, sharded: Weights, machine: Machine) -> _Phases:
     """Return the host memory that loading the model and writing checkpoints take."""
     width = 2 if plan.casts_weights or (plan.casts_frozen and plan.options.use_peft) else 4
     is_staged = (
@@ -199,7 +199,7 @@ def _file_io(plan: Plan, weights: Weights, machine: Machine) -> _Phases:
     # A machine holds a mapped file once, though it counts in full in each rank's resident size.
     is_by_process = machine.device == "cpu" and plan.options.memory_limit
     mapped = weights.file_bytes * (1 if is_by_process else machine.nodes / machine.world_size)
-    share = _checkpoint_bytes(plan, weights) / plan.mesh.world_size
+    share = _checkpoint_bytes(plan, sharded) / plan.mesh.sharding.size
     exported = min(_export_bytes(plan, weights), _EXPORT_FILE_BYTES) + 4 * weights.largest_trained
     staged = width * (weights.total - weights.quantised.total)  # The others go to the device.
     phases: _Phases = {

@@ -124,6 +124,8 @@ def degrees_to_try(machine: Machine, splitting: Splitting, must_fit: bool) -> li
     """
     local = machine.world_size // machine.nodes
     found = [{axis: size} for axis, size in _single_axes(local, splitting)]
+    if machine.device == "cpu" and not must_fit:  # AutoEP's loop over the experts is slow there.
+        found = [one for one in found if "expert" not in one]
     sequences = [
         one for one in found if one.get("sequence", splitting.heads + 1) <= splitting.heads
     ]
