@@ -173,7 +173,7 @@ def test_the_other_commands_work(train, pools, evaluate, moe_job, tmp_path, layo
     options = moe_job | layout.options
     result, _ = pools[2].call(dstrain.check, **options)
     assert result.passed, result.failures
-    profile, _ = pools[2].call(dstrain.profile, **options, output_dir=tmp_path / "profile")
+    profile, _ = pools[2].call(dstrain.profile, **options, trace=tmp_path / "trace.json")
     assert len(profile.ranks) == 2 and 0 < profile.utilisation < 1
     samples = {"eval_dataset": moe_job["dataset"], "eval_samples": 3, "max_new_tokens": 4}
     run = train(layout, moe_job | samples, ema_decay=0.5, max_steps=2)
