@@ -70,6 +70,8 @@ def train_with_dstrain(precision: str, **options: Any) -> Steps:
 
 def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_SIZES) -> Any:
     """What every TRL config is given. Stage 0 is DDP."""
+    import torch
+
     let_accelerate_see_cpu_ranks()
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     ds_config = dict.fromkeys((*batch, "gradient_clipping"), "auto") | {
@@ -80,6 +82,7 @@ def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_
         "deepspeed": ds_config if stage else None,
         "ddp_find_unused_parameters": False,
         "bf16": precision == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
         "logging_steps": 1,
         "save_strategy": "no",
     }
@@ -111,7 +114,7 @@ def train_with_trl(trainer: Any, stage: int) -> Steps:
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" in logs:
                 seconds = time.perf_counter() - self.last
-                steps.add(float(logs["loss"]), logs["num_tokens"], seconds, pulse.take())
+                steps.add(float(logs["loss"]), logs.get("num_tokens", 0), seconds, pulse.take())
                 self.last = time.perf_counter()
 
     trainer.add_callback(Clock())

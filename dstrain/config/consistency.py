@@ -11,7 +11,7 @@ from dstrain.core.logs.messages import notice
 
 _BEST_MODEL_OPTIONS = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
 _EVAL_OPTIONS = (
-    *("eval_steps", "eval_strategy", "eval_on_start", "eval_samples"),
+    *("eval_steps", "eval_strategy", "eval_on_start", "eval_samples", "eval_metrics"),
     *("per_device_eval_batch_size", "max_eval_batches"),
 )
 FILTERS = ("temperature", "top_p", "top_k")
@@ -65,8 +65,14 @@ def _task_problems(options: RunConfig) -> Iterator[str]:
     names = options.class_names
     if names and (len(names) < 2 or len(set(names)) < len(names)):
         yield "--class_names needs two classes or more, each named once"
-    if not options.eval_samples:
-        for name in filter(options.is_changed, ("max_new_tokens", *SAMPLING)):
+    rewards, weights = options.reward_funcs, options.reward_weights
+    if weights and len(weights) != len(rewards):
+        yield f"--reward_weights has {len(weights)} for {len(rewards)} reward(s); give one each"
+    if rewards and (options.do_sample is False or options.temperature == 0):
+        yield "greedy completions of a prompt would all be the same; give a --temperature above 0"
+    if not (options.eval_samples or options.eval_metrics):
+        unused = ("max_new_tokens",) if rewards else ("max_new_tokens", *SAMPLING)
+        for name in filter(options.is_changed, unused):
             yield f"--{name} is for --eval_samples and `dstrain predict`; leave it out"
     yield from sampling_problems(options)
 

@@ -1,7 +1,7 @@
 """RunConfig declares every option once. The flags and docs/options.md are generated from it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -16,8 +16,12 @@ from dstrain.core.errors import UserError
 
 # Each has a module of its name in models/tasks/, and the first is the default.
 TASK_NAMES = ["causal_lm", "dpo", "classification", "seq2seq"]
+TASK_NAMES += ["kto", "orpo", "simpo", "reward", "distillation", "grpo"]
 Precision = Literal["fp32", "bf16", "fp16"]
-PreferenceLoss = Annotated[Literal["sigmoid", "ipo", "hinge", "sft"], v.FoldCase]
+PreferenceLoss = Annotated[
+    Literal["sigmoid", "ipo", "hinge", "sft", "dapo", "grpo", "dr_grpo"], v.FoldCase
+]
+Scorers = Annotated[tuple[str | Callable[..., Any], ...], v.Commas]
 Tracker = Annotated[Literal["none", "wandb", "tensorboard"], v.FoldCase]
 ProblemType = Annotated[Literal["single_label_classification", "regression"], v.FoldCase]
 
@@ -41,6 +45,8 @@ _model = _group("Model", T.RESULT | T.FINETUNE)
 _lora = _group("LoRA", T.RESULT | T.FINETUNE)
 _quantisation = _group("Quantisation", T.RESULT | T.FINETUNE | T.INFERENCE | T.FIXED | T.EXPORTED)
 _preferences = _group("Preferences", T.RESULT | T.EVAL | T.FINETUNE)
+_distillation = _group("Distillation", T.RESULT | T.EVAL | T.FINETUNE)
+_grpo = _group("GRPO", T.RESULT | T.FINETUNE)
 _classification = _group("Classification", T.RESULT | T.FINETUNE | T.FIXED)
 _generation = _group("Generation", T.OUTPUT | T.NO_DRY_RUN | T.FINETUNE)
 _decoding = _group("Generation", T.OUTPUT | T.NO_DRY_RUN | T.FINETUNE | T.PREDICT | T.CHAT)
@@ -90,7 +96,7 @@ class RunConfig(BaseModel):
     tokenizer_name_or_path: v.Location | None = _model(
         None, "Default: the model's.", T.INFERENCE | T.PATH | T.EXPORTED
     )
-    disable_dropout: bool | None = _model(None, "Turn off dropout. Default: only for DPO.")
+    disable_dropout: bool | None = _model(None, "Turn off dropout. Default: in post-training.")
     router_aux_loss_coef: v.Amount | None = _model(
         None, "The weight of the MoE router auxiliary loss. Default: the model's."
     )
@@ -132,9 +138,12 @@ class RunConfig(BaseModel):
         True, "Double quantisation: quantise the 4-bit scales too, saving 0.4 bits a weight."
     )
 
-    beta: v.Positive = _preferences(0.1, "The higher, the closer DPO stays to the reference.")
+    beta: v.Amount = _preferences(
+        0.1, "Scales the rewards. Distillation: 0.5, from forward (0) to reverse KL (1). GRPO: 0."
+    )
     loss_type: Annotated[tuple[PreferenceLoss, ...], Field(min_length=1), v.Commas] = _preferences(
-        ("sigmoid",), "One loss or several to add up; sft is the chosen answer's cross-entropy."
+        ("sigmoid",),
+        "DPO's loss, or several to add up. GRPO takes dapo (its default), grpo or dr_grpo.",
     )
     loss_weights: Annotated[tuple[v.Amount, ...], v.Commas] = _preferences(
         (), "A weight for each loss. Default: 1."
@@ -144,6 +153,49 @@ class RunConfig(BaseModel):
     )
     ref_model: v.Location | None = _preferences(
         None, "Default: the starting weights; for eval, the reference of training.", T.FIXED
+    )
+
+    desirable_weight: v.Amount = _preferences(1.0, "KTO's weight for the loss of a good reply.")
+    undesirable_weight: v.Amount = _preferences(1.0, "KTO's weight for that of a bad one.")
+    simpo_gamma: v.Amount = _preferences(0.5, "SimPO's target margin between the two rewards.")
+    cpo_alpha: v.Amount = _preferences(0.0, "SimPO adds this much of the chosen answer's loss.")
+    center_rewards_coefficient: v.Amount = _preferences(
+        0.0, "The weight of a penalty that keeps a reward model's scores around 0, such as 0.01."
+    )
+
+    teacher_model_name_or_path: v.Location | None = _distillation(
+        None, "The model to distil, which must have the same tokenizer.", T.FIXED
+    )
+    teacher_load_in_4bit: bool = _distillation(False, "Quantise the teacher to NF4.", T.FIXED)
+    kd_temperature: v.Positive = _distillation(1.0, "Divide both models' logits by this.")
+    kd_ce_alpha: v.Fraction = _distillation(
+        0.0, "The share of the loss that is the usual cross-entropy; the rest is the divergence."
+    )
+
+    reward_funcs: Scorers = _grpo(
+        (), "exact_match, last_number, file.py:function, or a reward model.", T.EVAL
+    )
+    reward_weights: Annotated[tuple[v.Amount, ...], v.Commas] = _grpo(
+        (), "A weight for each reward. Default: 1.", T.EVAL
+    )
+    reward_timeout: v.Seconds = _grpo(
+        600.0, "The run ends if a call of a reward or a metric takes this long.", T.OUTPUT | T.EVAL
+    )
+    num_generations: Annotated[v.Count, Field(ge=2, le=limits.GENERATIONS)] = _grpo(
+        8, "Completions for each prompt. The global batch counts prompts."
+    )
+    max_completion_length: v.Length = _grpo(512, "Most tokens in a completion.", T.EVAL)
+    num_iterations: v.Count = _grpo(1, "Steps to take on each rollout.", T.FIXED)
+    epsilon: v.Fraction = _grpo(0.2, "How far the importance ratio may move before it is clipped.")
+    epsilon_high: v.Amount | None = _grpo(None, "The same, upwards. Default: --epsilon.")
+    importance_sampling_level: Annotated[Literal["token", "sequence"], v.FoldCase] = _grpo(
+        "token", "An importance ratio for each token, or one for a completion, as in GSPO."
+    )
+    scale_rewards: Annotated[Literal["group", "batch", "none"], v.FoldCase] = _grpo(
+        "group", "Whose standard deviation an advantage is divided by."
+    )
+    mask_truncated_completions: bool = _grpo(
+        False, "Do not train on a completion that was cut off."
     )
 
     class_names: v.Words = _classification(
@@ -167,6 +219,9 @@ class RunConfig(BaseModel):
         None, "Sample from this many of the likeliest tokens, or list this many classes; 0 is all."
     )
     eval_samples: v.Natural = _generation(0, "Generate for this many rows at each evaluation.")
+    eval_metrics: Scorers = _generation(
+        (), "Score generated text at each evaluation: exact_match, last_number or file.py:function."
+    )
 
     dataset: v.Sources = _data(
         None, "Training files, folders, globs or hub names, with commas between.", T.PATH | T.STREAM
@@ -210,7 +265,7 @@ class RunConfig(BaseModel):
     chosen_column: str | None = _examples(None, "The column of preferred answers.")
     rejected_column: str | None = _examples(None, "The column of the other answers.")
     text_pair_column: str | None = _examples(None, "The column of a classifier's second text.")
-    label_column: str | None = _examples(None, "The column of a classifier's labels.")
+    label_column: str | None = _examples(None, "The column of a classifier's or KTO's labels.")
     wrap_in_chat_template: bool = _examples(
         False, "Train a prompt and a completion that are strings as a user and an assistant turn."
     )
@@ -257,7 +312,9 @@ class RunConfig(BaseModel):
         "adamw", "The optimizer, such as adamw, adamw_8bit, sgd, lion or muon.", T.FIXED
     )
     optim_args: v.Keywords = _optimizer({}, "Its further arguments, such as momentum=0.9.", T.FIXED)
-    learning_rate: v.Amount = _optimizer(2e-5, "The peak learning rate; DPO's default is 1e-6.")
+    learning_rate: v.Amount = _optimizer(
+        2e-5, "The peak learning rate; 1e-6 for preferences, and 1e-4 for a reward model."
+    )
     weight_decay: v.Amount = _optimizer(0.0, "Never applied to biases and norms.")
     adam_beta1: v.Beta | None = _optimizer(None, "Default: 0.9.")
     adam_beta2: v.Beta | None = _optimizer(None, "Default: 0.999; 0.99 for Lion.")
@@ -435,9 +492,15 @@ class RunConfig(BaseModel):
         return type(self)(**given_options(self) | usual_spelling(options))
 
     def as_json(self) -> dict[str, Any]:
-        """Return every option as JSON data, with a `datasets` object reduced to its class name."""
-        options = json.dumps(dict(self), default=lambda value: type(value).__name__)
+        """Return every option as JSON data, with a function or a `datasets` object as a name."""
+        options = json.dumps(dict(self), default=_name_of)
         return dict(json.loads(options))
+
+
+def _name_of(value: Any) -> str:
+    if name := getattr(value, "__qualname__", None):
+        return f"{value.__module__}:{name}"
+    return type(value).__name__
 
 
 def given_options(options: RunConfig, names: Iterable[str] | None = None) -> dict[str, Any]:

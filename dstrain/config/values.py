@@ -50,7 +50,7 @@ def _words(value: Any) -> Any:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return [value]
     if not isinstance(value, str):
-        return value
+        return [value] if callable(value) else value
     if re.match(r'\s*\[\s*["\d\]]', value):  # a JSON list, unlike the token [PAD]
         return _json(value)
     return [word.strip() for word in value.split(",") if word.strip()]

@@ -9,6 +9,7 @@ TEMPLATE_SECONDS = 10  # to render one conversation once
 WORLD_SIZE = 2**16
 PROCESSES = 1024  # that one option starts on a machine
 BATCH_SIZE = 2**20  # examples
+GENERATIONS = 1024  # of one prompt
 LORA_RANK = 2**14
 TOKENS = 2**24  # in one example or one reply
 COUNT = 10**9  # of epochs, and of what a command's own flags count

@@ -176,6 +176,22 @@ class CollatingTask(Task, Protocol):
         """Return a micro-batch, or for no examples a dummy batch whose losses are zero."""
 
 
+class ModelMap(Protocol):
+    """Runs `work(model, micro_batch)` without gradients, and gives all ranks each JSON result."""
+
+    def __call__(
+        self, work: Callable[[Any, list[Any]], Sequence[Any]], examples: Sequence[Any]
+    ) -> list[Any]: ...
+
+
+@runtime_checkable
+class StagedTask(Protocol):
+    """This task runs a model before a step's loss. Its batches are collated in the main thread."""
+
+    def stage(self, run: ModelMap, examples: list[Any]) -> list[Any]:
+        """Return the examples to train on. Every rank calls this with the whole step's."""
+
+
 class Inference(Protocol):
     """Runs a distributed model. Under ZeRO-3 every rank must run it equally often."""
 

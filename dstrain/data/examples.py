@@ -188,6 +188,68 @@ class Preference(Item):
 
 
 @dataclass(frozen=True)
+class Ranked(Preference):
+    """This is a reward model's pair, whose scores should differ by at least the margin."""
+
+    margin: float = 0.0
+
+    @property
+    def num_targets(self) -> int:
+        return 1
+
+    @property
+    def replies(self) -> Sequence[Example]:
+        return ()
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        return *super().to_arrays(), np.array([self.margin], np.float32).view(np.int32)
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        return cls(Example(*arrays[:2]), Example(*arrays[2:4]), arrays[4].view(np.float32).item())
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"margin": self.margin}
+
+
+@dataclass(frozen=True)
+class Judged(Example):
+    """This is a reply that is known to be good or bad, for KTO."""
+
+    is_desirable: bool = True
+    baseline: float = 0.0  # The KL baseline of its step, once that has been estimated.
+
+    def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
+        return (
+            None,
+            "Desirable:\n" if self.is_desirable else "Undesirable:\n",
+        ), *super().segments()
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"label": self.is_desirable}
+
+
+@dataclass(frozen=True)
+class Judgements(Turns):
+    """This holds a row's judged replies: one, or both of a pair."""
+
+    examples: tuple[Judged, ...]
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        return ",".join(str(one.is_desirable).lower() for one in self.examples)
+
+    def to_arrays(self) -> Sequence[Tokens]:
+        verdicts = [-1 - one.is_desirable for one in self.examples]  # They are negative, as above.
+        return *super().to_arrays(), np.array(verdicts, np.int32)
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
+        replies = zip(Turns.from_arrays(arrays).examples, arrays[3].tolist(), strict=True)
+        return cls(tuple(Judged(one.input_ids, one.labels, code < -1) for one, code in replies))
+
+
+@dataclass(frozen=True)
 class Labelled(Item):
     """This is a classifier's example. The label stays text, since its index depends on all rows."""
 

@@ -15,6 +15,9 @@ from dstrain.data.examples import unpacked
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.data.order import WHOLE, Draw, Examples, Sampler
 
+# It does the work that needs the model before a step's loss, and returns the examples to train on.
+Stage = Callable[[list[Any]], list[Any]]
+
 
 @dataclass(frozen=True)
 class StepCollator:
@@ -70,7 +73,8 @@ class TrainingLoader(Callback):
     total_steps: int
     position: Position
     group: ReadingGroup | None = None  # Without one, every rank reads the whole step.
-    _next: Future[tuple[Step, Position] | None] | None = None
+    stage: Stage | None = None
+    _next: Future[tuple[Step | None, Draw] | None] | None = None
 
     def __iter__(self) -> Iterator[Step]:
         remaining = max(0, self.total_steps - self.position.step)
@@ -80,8 +84,11 @@ class TrainingLoader(Callback):
         with ThreadPoolExecutor(1, "dstrain-loader") as worker:
             self._next = worker.submit(next, prepared, None)
             while ready := self._next.result():
-                step, self.position = ready
-                self._next = worker.submit(next, prepared, None)
+                (step, draw), self._next = ready, worker.submit(next, prepared, None)
+                if step is None:  # Collectives must stay in this thread.
+                    assert self.stage is not None
+                    step = self._collated(replace(draw, examples=self.stage(draw.examples)))
+                self.position = draw.position
                 yield self.group.combined(step) if self.group else step
 
     def on_step(self, progress: Progress) -> None:
@@ -89,9 +96,11 @@ class TrainingLoader(Callback):
         if self._next and self._next.exception():
             progress.save_requested = True
 
-    def _prepare(self, draw: Draw) -> tuple[Step, Position]:
-        step = self.collate_step(draw.examples, draw.position.step, draw.epoch, draw.ends_epoch)
-        return step, draw.position
+    def _prepare(self, draw: Draw) -> tuple[Step | None, Draw]:
+        return None if self.stage else self._collated(draw), draw
+
+    def _collated(self, draw: Draw) -> Step:
+        return self.collate_step(draw.examples, draw.position.step, draw.epoch, draw.ends_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.position)
@@ -106,13 +115,16 @@ class EvaluationLoader:
 
     examples: Examples
     collate_step: StepCollator
+    stage: Stage = list
 
     def __iter__(self) -> Iterator[Step]:
         done, count = 0, len(self.examples)
         groups = in_groups(self.examples, self.collate_step.scheduler.group_size)
         for number, group in enumerate(groups, start=1):
             done += len(group)
-            yield self.collate_step(unpacked(group), number, done / count, done == count)
+            yield self.collate_step(
+                self.stage(unpacked(group)), number, done / count, done == count
+            )
 
 
 def in_groups(examples: Examples, size: int) -> Iterator[list[Any]]:

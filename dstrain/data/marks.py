@@ -38,7 +38,7 @@ def pop_mark(turn: Fields, field: str) -> bool | None:
                 f"{field}.{key} marks characters, but a turn is trained whole or not at all\n"
                 'Mark the turn with "train": true or false instead.'
             )
-        if (number := _as_number(value)) not in (0, 1):
+        if (number := as_number(value)) not in (0, 1):
             raise BadRow(
                 f"{field}.{key} is {value!r:.40}, but a turn is either trained or not\n"
                 "Write 1 or true to train it, and 0 or false to keep it as context."
@@ -59,7 +59,7 @@ def check_marks(fields: Fields, marks: frozenset[str], read: tuple[str | None, .
 def _check_column(column: str, value: Any) -> None:
     ignore = f"pass --ignore_columns {column}"
     if column in _MEDIA:
-        if _as_number(value) is None:  # A number is only a count or a flag.
+        if as_number(value) is None:  # A number is only a count or a flag.
             raise BadRow(
                 f"the column {column} holds media, and dstrain reads only text\n"
                 f"To use the text without it, {ignore}."
@@ -70,16 +70,16 @@ def _check_column(column: str, value: Any) -> None:
             f"Pass --task dpo. To fine-tune on the preferred answers alone, {ignore}."
         )
     elif column in ("label", "kto_tag"):
-        if column == "kto_tag" or _as_number(value) in (0, 1):
+        if column == "kto_tag" or as_number(value) in (0, 1):
             raise BadColumns(
-                f"the column {column} marks a reply as good or bad, as for KTO, which dstrain "
-                "does not have\nTo fine-tune on the good replies, keep only their rows and remove "
-                f"the column. To train every row whatever it says, {ignore}."
+                f"the column {column} marks a reply as good or bad, but the task is not kto\n"
+                "Pass --task kto. To fine-tune on the good replies, keep only their rows and "
+                f"remove the column. To train every row whatever it says, {ignore}."
             )
     elif column == "margin":
-        if _as_number(value) != 0:
+        if as_number(value) != 0:
             raise BadColumns(
-                "the column margin shifts each pair's loss, which dstrain cannot do\n"
+                "the column margin shifts each pair's loss, which only --task reward can do\n"
                 f"To train without margins, {ignore}."
             )
     elif column == "rejected_tools":
@@ -87,7 +87,7 @@ def _check_column(column: str, value: Any) -> None:
             "the column rejected_tools gives the two answers different prompts\n"
             f"To give both the row's tools, {ignore}."
         )
-    elif any(_as_number(weight) not in (1, None) for weight in listed(from_json(value))):
+    elif any(as_number(weight) not in (1, None) for weight in listed(from_json(value))):
         raise BadColumns(
             f"the column {column} weights a row or its tokens, which dstrain cannot do\n"
             "Weight whole sources with --dataset_weights, and mask tokens with labels of -100. "
@@ -95,7 +95,7 @@ def _check_column(column: str, value: Any) -> None:
         )
 
 
-def _as_number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     """Return the number that a cell stands for, where true is 1. A CSV holds these as text."""
     try:
         return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)

@@ -21,6 +21,7 @@ class Evaluation:
     loaders: Mapping[str, BatchLoader]  # by the prefix of their metrics
     ranks: Ranks
     weights: Callable[[], AbstractContextManager[Any]] = nullcontext  # swaps in other weights
+    of_text: Callable[[], Metrics] = dict  # It scores generated text.
 
     def __call__(self, progress: Progress, callbacks: Sequence[Callback] = ()) -> Metrics:
         def call_hook(hook: str, *arguments: Any) -> None:
@@ -36,6 +37,7 @@ class Evaluation:
                 for prefix, loader in self.loaders.items()
                 for name, value in self._score(loader, call_hook).items()
             }
+            metrics |= self.of_text()
             call_hook("on_evaluate", metrics)
         return metrics
 

@@ -1,8 +1,9 @@
 """Generating text so that a reply does not depend on the other prompts in its batch."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -12,11 +13,19 @@ import torch
 from dstrain.data.chat import ChatTemplate
 from dstrain.data.examples import Tokens
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
+from dstrain.models.decoding import Decoded, Decoder, cache_argument
 from dstrain.models.rope import length_threshold
 from dstrain.models.sampling import Sampling
 
 # Padding enters the recurrent state of these families, whatever the attention mask says.
 _READ_THEIR_PADDING = ("rwkv", "recurrent_gemma", "xlstm")
+# A generation config with only these settings needs nothing that our own decoding loop lacks.
+_PLAIN_SETTINGS = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
+    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+    *("_from_model_config", "transformers_version"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,15 +54,28 @@ class Generator:
 
     def __call__(self, model: Any, examples: Sequence[Request]) -> list[dict[str, Any]]:
         """Return a prediction for each request. Given none, it only joins the collectives."""
-        criteria = [] if examples else [_stop_at_once]
-        replies = self._generate(model, examples or [_DUMMY], stopping_criteria=criteria)
-        return [{"prediction": self._text(reply)} for reply in replies[: len(examples)]]
+        return [{"prediction": self._text(reply)} for reply in self._replies(model, examples)]
 
     def stream(self, model: Any, request: Request, write: Callable[[str], None]) -> bool:
         """Pass the reply to `write` piece by piece. Return whether it ended before the limit."""
         streamer = _Streamer(self._text, self._stop_ids(model), write)
-        (reply,) = self._generate(model, [request], streamer=streamer, num_beams=1)
+        (reply,) = self._replies(model, [request], streamer)
+        streamer.end()
         return len(reply) < self.max_new_tokens
+
+    def roll_out(self, model: Any, requests: Sequence[Request], **more: Any) -> list[Decoded]:
+        """Complete each request from the model's own distribution, whatever its generation config.
+
+        Given no request, it only joins the collectives.
+        """
+        distinct = {one.prompt.tobytes(): one.prompt for one in requests or [_DUMMY]}
+        places = {key: place for place, key in enumerate(distinct)}
+        prompts, mask = self._padded(list(distinct.values()), on_the_left=True)
+        limits = self._stop_ids(model), self.max_new_tokens, self.in_lockstep
+        decoder = Decoder(model, str(cache_argument(model)), self.sampling, *limits, **more)
+        with self._with_own_attention(model):
+            sources = [places[one.prompt.tobytes()] for one in requests]
+            return decoder(prompts, mask, sources, [one.row for one in requests])
 
     def describe(self) -> str:
         return f"{self.sampling or 'without sampling'}, up to {self.max_new_tokens:,} tokens"
@@ -63,19 +85,31 @@ class Generator:
         longest = max(map(len, requests), default=0) + self.max_new_tokens
         return longest <= _longest_in_a_batch(model.config.get_text_config())
 
-    def _generate(self, model: Any, requests: Sequence[Request], **more: Any) -> list[list[int]]:
+    def _replies(
+        self, model: Any, requests: Sequence[Request], streamer: "_Streamer | None" = None
+    ) -> list[list[int]]:
         """Return the tokens of each reply, without its EOS token."""
-        prompts = [request.prompt[-self.longest_prompt :] for request in requests]
+        requests = [replace(one, prompt=one.prompt[-self.longest_prompt :]) for one in requests]
+        more: dict[str, Any]
+        if _needs_transformers(model):
+            more = {"streamer": streamer, "num_beams": 1} if streamer else {}
+            more |= {} if requests else {"stopping_criteria": [_stop_at_once]}
+            return self._by_transformers(model, requests or [_DUMMY], **more)[: len(requests)]
+        more = {"repetition_penalty": model.generation_config.repetition_penalty or 1.0}
+        more |= {"on_tokens": streamer.put} if streamer else {}
+        replies = self.roll_out(model, requests, **more)
+        return [one.tokens[: len(one.tokens) - one.has_stopped] for one in replies]
+
+    def _by_transformers(
+        self, model: Any, requests: Sequence[Request], **more: Any
+    ) -> list[list[int]]:
+        prompts = [request.prompt for request in requests]
         is_seq2seq, stops = model.config.is_encoder_decoder, self._stop_ids(model)
         input_ids, mask = self._padded(prompts, on_the_left=not is_seq2seq)
         if self.sampling:
             processors = self.sampling.processors([request.row for request in requests])
             more |= {"logits_processor": processors, "num_beams": 1}
-        installed = model.config._attn_implementation
-        with ExitStack() as restore:
-            if installed in (BLOCK_ATTENTION, FLASH_ATTENTION):
-                model.set_attn_implementation(self.own_attention)
-                restore.callback(model.set_attn_implementation, installed)
+        with self._with_own_attention(model):
             rows = model.generate(
                 input_ids=input_ids,
                 attention_mask=mask,
@@ -90,6 +124,15 @@ class Generator:
             )
         replies = rows[:, 1 if is_seq2seq else input_ids.shape[1] :].tolist()
         return [list(takewhile(lambda token: token not in stops, reply)) for reply in replies]
+
+    @contextmanager
+    def _with_own_attention(self, model: Any) -> Iterator[None]:
+        installed = model.config._attn_implementation
+        with ExitStack() as restore:
+            if installed in (BLOCK_ATTENTION, FLASH_ATTENTION):
+                model.set_attn_implementation(self.own_attention)
+                restore.callback(model.set_attn_implementation, installed)
+            yield
 
     def _padded(self, prompts: Sequence[Any], on_the_left: bool) -> tuple[torch.Tensor, ...]:
         width = max(map(len, prompts))
@@ -135,6 +178,13 @@ class _Streamer:
     def _catch_up(self, text: str) -> None:
         self._write(text[self._written :])
         self._written = max(self._written, len(text))
+
+
+def _needs_transformers(model: Any) -> bool:
+    """Return whether the model or its generation config asks for more than `Decoder` does."""
+    has_limit = _longest_in_a_batch(model.config.get_text_config()) < math.inf
+    is_plain = model.generation_config.to_diff_dict().keys() <= _PLAIN_SETTINGS
+    return has_limit or not (is_plain and cache_argument(model))
 
 
 def _longest_in_a_batch(config: Any) -> float:

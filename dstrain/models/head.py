@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,29 @@ class LogitRule:
         cap = getattr(config, "final_logit_softcapping", None)
         return cls(scale / divisor, cap or getattr(config, "logits_soft_cap", None))
 
+    def at_temperature(self, temperature: float) -> "LogitRule":
+        return LogitRule(self.scale / temperature, self.soft_cap and self.soft_cap / temperature)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return self.soft_cap * torch.tanh(logits / self.soft_cap) if self.soft_cap else logits
+
+    def slope(self, result: Tensor) -> Tensor | float:
+        """Return the derivative of the rule where it gives this result."""
+        return self.scale * (1 - (result / self.soft_cap).square() if self.soft_cap else 1)
+
+
+class SoftTargets(Protocol):
+    """Targets that bring their own loss, such as a teacher's distributions."""
+
+    def __getitem__(self, rows: slice) -> Self: ...
+
+    def losses(self, logits: Tensor, rule: LogitRule) -> tuple[Tensor, Tensor]:
+        """Return each row's loss, and whether its target had the highest logit.
+
+        The logits are overwritten with their gradient.
+        """
+
 
 class TrainedRows(NamedTuple):
     """Rows that a LoRA adapter trains, which replace those of the head's frozen weight."""
@@ -66,7 +89,7 @@ def _logits_or_losses(
     head: nn.Linear,
     rule: LogitRule,
     hidden: Tensor,  # [targets, hidden], if there are targets
-    targets: Tensor | None = None,  # [targets]
+    targets: Tensor | SoftTargets | None = None,  # [targets]
     summed: bool = True,
     rows: TrainedRows | None = None,
 ) -> Any:
@@ -119,7 +142,7 @@ class _TokenLosses(torch.autograd.Function):
 
 def _sweep(
     inputs: Sequence[Any],
-    targets: Tensor,
+    targets: Tensor | SoftTargets,
     rule: LogitRule,
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
@@ -131,13 +154,16 @@ def _sweep(
         for one, is_wanted in zip(inputs, wanted, strict=True)
     ]
     weight = weight.to(hidden.dtype)
-    losses = hidden.new_empty(len(targets), dtype=torch.float32)
-    hits = targets.new_zeros(())
-    chunks = math.ceil(len(targets) * len(weight) / CHUNK_ELEMENTS[hidden.device.type])
-    rows = math.ceil(len(targets) / chunks) if chunks else 1
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    hits = hidden.new_zeros((), dtype=torch.int64)
+    is_soft = not isinstance(targets, Tensor)
+    criterion: Any = _soft_loss if is_soft else _cross_entropy
+    elements = CHUNK_ELEMENTS[hidden.device.type] // (1 + is_soft)  # A teacher has logits too.
+    chunks = math.ceil(len(hidden) * len(weight) / elements)
+    rows = math.ceil(len(hidden) / chunks) if chunks else 1
     words = _CACHED_WORDS if hidden.is_cpu and hidden.dtype == torch.float32 else len(weight)
     slabs = [slice(start, start + words) for start in range(0, len(weight), words)]
-    for start in range(0, len(targets), rows):
+    for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
         states = hidden[chunk]  # [chunk, hidden]
         logits = states.new_empty(len(states), len(weight))  # [chunk, vocabulary]
@@ -149,7 +175,7 @@ def _sweep(
             logits += bias
         if hidden.dtype == torch.float16 or rule != LogitRule():
             logits = logits.float()  # A probability of 1 / vocabulary is too small for fp16.
-        losses[chunk], is_hit, grad, scales = _cross_entropy(logits, targets[chunk], rule)
+        losses[chunk], is_hit, grad, scales = criterion(logits, targets[chunk], rule)
         hits += is_hit.sum()
         if any(wanted):
             if token_weights is not None:
@@ -187,6 +213,14 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
+def _soft_loss(
+    logits: Tensor, targets: SoftTargets, rule: LogitRule
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return what `_cross_entropy` does."""
+    losses, is_hit = targets.losses(logits, rule)
+    return losses, is_hit, logits, losses.new_ones(len(losses), 1)
+
+
 def _cross_entropy(
     logits: Tensor, targets: Tensor, rule: LogitRule
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -202,14 +236,17 @@ def _cross_entropy(
     if rule.soft_cap:
         slope = 1 - logits.div_(rule.soft_cap).tanh_().square()
         logits *= rule.soft_cap
-    index = targets[:, None]  # [chunk, 1], as are all but `logits` and `gradient`
-    own = logits.gather(1, index).float()
-    highest = logits.scatter_(1, index, -math.inf).amax(1, keepdim=True)
-    gradient = torch.softmax(logits.scatter_(1, index, highest), dim=1, out=logits)
-    stand_in = gradient.gather(1, index).float()
+    # On a CPU, `scatter_` would convert all of the logits to fp32 and back.
+    flat = logits.view(-1, 1)
+    index = torch.arange(0, len(flat), logits.shape[1], device=flat.device) + targets  # [chunk]
+    own = flat.index_select(0, index).float()  # [chunk, 1], as are all but `logits` and `gradient`
+    flat.index_fill_(0, index, -math.inf)
+    flat.index_copy_(0, index, highest := logits.amax(1, keepdim=True))
+    gradient = torch.softmax(logits, dim=1, out=logits)
+    stand_in = flat.index_select(0, index).float()
     others = 1 - stand_in
     log_odds = (others / stand_in).log() + (highest - own)  # of the others against the target
-    gradient.scatter_(1, index, -others.to(gradient.dtype))
+    flat.index_copy_(0, index, -others.to(gradient.dtype))
     if rule.soft_cap:
         gradient *= slope
     scales = log_odds.sigmoid() / others * rule.scale

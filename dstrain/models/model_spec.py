@@ -49,11 +49,12 @@ class ModelSpec:
                 "Merge it into the unquantised model, and name that."
             )
         self.task.check_model(self, is_trained=False)
-        if options.eval_samples:
+        if options.eval_samples or options.eval_metrics:
             source.generation_limits(options)
 
     def check_trainable(self) -> None:
         source, options = self.source, self.options
+        self.task.check_trainable(self)
         if not source.quantisation or options.use_peft or source.adapter:
             return
         flag = "--load_in_8bit" if options.load_in_8bit else "--load_in_4bit"

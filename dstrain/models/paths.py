@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example, Labelled
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
 from dstrain.models.fusing import can_fuse, fuse
-from dstrain.models.head import LogitRule, install_chunked_cross_entropy
+from dstrain.models.head import LogitRule, SoftTargets, install_chunked_cross_entropy
 from dstrain.models.kernels import FUSED, Kernels
 from dstrain.models.layers import WANTED, body_of, last_mlp, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
@@ -44,9 +44,9 @@ class TokenBatch:
     targets: Tensor  # [targets]
     counts: Tensor  # [examples], each one's number of targets
     places: Sequence[Tensor]  # each [length], an example's positions in the flattened rows
-    own: OwnRows | None = (
-        None  # Under sequence parallelism, the inputs and targets are this rank's.
-    )
+    # Under sequence parallelism, the inputs and the targets are only this rank's.
+    own: OwnRows | None = None
+    soft_targets: SoftTargets | None = None  # Their loss replaces the cross-entropy.
 
 
 class Losses(NamedTuple):
@@ -68,6 +68,7 @@ class ForwardPath:
     is_causal: bool = True
     recomputes: bool = False  # It uses selective recomputation.
     sequence: Axis = Axis()  # noqa: RUF009 - the ranks over which the packed row is split
+    temperature: float = 1.0  # The losses are those of the logits divided by this.
 
     @classmethod
     def tuned(cls, model: Any, options: RunConfig, device: str) -> "ForwardPath":
@@ -108,8 +109,12 @@ class ForwardPath:
             if model.config._attn_implementation != attention:
                 raise Unsupported("transformers has no way to tell it where an example ends")
         if self.chunked_head:
-            rule = LogitRule.of(model.config.get_text_config())
+            rule = LogitRule.of(model.config.get_text_config()).at_temperature(self.temperature)
             install_chunked_cross_entropy(model.get_output_embeddings(), rule)
+
+    def at_temperature(self, model: Any, temperature: float) -> "ForwardPath":
+        (path := replace(self, temperature=temperature)).install(model)
+        return path
 
     def collate(self, examples: Sequence[Example], device: torch.device) -> TokenBatch:
         examples = examples or [_DUMMY]
@@ -142,9 +147,18 @@ class ForwardPath:
             output = (body_of(model) if self.chunked_head else model)(**inputs)
         if self.chunked_head:
             hidden = take_rows(output[0].flatten(0, 1), batch.predictors)  # [targets, hidden]
-            losses, hits = model.get_output_embeddings()(hidden, batch.targets, summed)
+            losses, hits = model.get_output_embeddings()(
+                hidden, batch.soft_targets or batch.targets, summed
+            )
+        elif batch.soft_targets:
+            logits = take_rows(output.logits.flatten(0, 1), batch.predictors).float()
+            gradient = logits.detach().clone()
+            losses, is_hit = batch.soft_targets.losses(gradient, LogitRule())
+            losses = losses + ((logits - logits.detach()) * gradient).sum(1)
+            losses, hits = losses.sum() if summed else losses, is_hit.sum()
         else:
             logits = take_rows(output.logits.flatten(0, 1), batch.predictors).float()
+            logits = logits if self.temperature == 1 else logits / self.temperature
             losses = F.cross_entropy(logits, batch.targets, reduction="sum" if summed else "none")
             hits = (logits.argmax(1) == batch.targets).sum()
         routed = output.router_logits if router_loss else None

@@ -19,6 +19,7 @@ class PlainModel:
     device: torch.device
     router_loss_weight: float
     references: Mapping[int, Sequence[float]]  # Reference log-probabilities, by `id(example)`.
+    teacher: Any = None
 
     def row(self, tokens: Any) -> Tensor:
         return torch.tensor([tokens.tolist()], device=self.device)  # [1, length]

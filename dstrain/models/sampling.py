@@ -37,15 +37,18 @@ class Sampling:
 
     def processors(self, rows: Sequence[int]) -> list[Any]:
         """Return logits processors under which greedy search samples, for a batch of these rows."""
+        return [*self.filters(), DrawToken(self.seed, rows)]
+
+    def filters(self) -> list[Any]:
         processors: list[Any] = [transformers.TemperatureLogitsWarper(float(self.temperature))]
         if self.top_k:
             processors.append(transformers.TopKLogitsWarper(self.top_k))
         if self.top_p < 1:
             processors.append(transformers.TopPLogitsWarper(self.top_p))
-        return [*processors, _DrawToken(self.seed, rows)]
+        return processors
 
 
-class _DrawToken:
+class DrawToken:
     """Samples a token for each row of the batch, and rules every other token out.
 
     It uses the Gumbel-max trick, whose result rounding in the logits very seldom changes. The noise
@@ -57,11 +60,15 @@ class _DrawToken:
         self._generators = [np.random.RandomState([seed, row]) for row in rows]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        token = self.tokens(scores, range(len(scores)))
+        return torch.full_like(scores, -math.inf).scatter(1, token[:, None], 0.0)
+
+    def tokens(self, scores: Tensor, places: Sequence[int]) -> Tensor:
+        """Return a token for each of the rows at these places, whose scores are given."""
         count, vocabulary = scores.shape
         side = math.ceil(math.sqrt(vocabulary))
         blocks = F.pad(scores, (0, side**2 - vocabulary), value=-math.inf).view(count, side, side)
-        drawn = np.stack([generator.gumbel(size=(2, side)) for generator in self._generators], 1)
+        drawn = np.stack([self._generators[at].gumbel(size=(2, side)) for at in places], 1)
         block_noise, token_noise = torch.from_numpy(drawn).to(scores)  # each [count, side]
         block = (blocks.logsumexp(2) + block_noise).argmax(1)  # [count]
-        token = block * side + (blocks[range(count), block] + token_noise).argmax(1)
-        return torch.full_like(scores, -math.inf).scatter(1, token[:, None], 0.0)
+        return block * side + (blocks[range(count), block] + token_noise).argmax(1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from dstrain.config.consistency import FILTERS
 from dstrain.config.options import RunConfig, options_in, options_with
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.spellings import usual_name
@@ -18,12 +19,14 @@ _LENGTH = ("max_steps", "num_train_epochs")
 
 def result_options(options: RunConfig) -> dict[str, Any]:
     everything = options.as_json()
-    return {name: everything[name] for name in options_with(Trait.RESULT)}
+    # Sampling decides what is learnt only where its completions are trained on.
+    sampling = FILTERS if options.reward_funcs else ()
+    return {name: everything[name] for name in (*options_with(Trait.RESULT), *sampling)}
 
 
 def default_output_dir(options: RunConfig, module: str | None = None, more: Any = None) -> str:
     """Return a folder name that ignores the layout and run length, so a rerun finds its run."""
-    defaults = result_options(RunConfig())
+    defaults = RunConfig().as_json()
     # Defaults are left out, so that an option added by a later version moves no run.
     deciding = {
         name: value
@@ -53,7 +56,7 @@ def identify(plan: Plan) -> dict[str, Any]:
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Return a message for each option that makes this run learn differently from `before`."""
-    old, new = result_options(RunConfig()) | redacted(before["options"]), now["options"]
+    old, new = RunConfig().as_json() | redacted(before["options"]), now["options"]
     changed = {
         name: f"--{name} was {old[name]}, and is now {new[name]}"
         for name in new
@@ -106,7 +109,7 @@ def check_resumable(
 
 def allowed_changes(options: RunConfig) -> set[str]:
     allowed = set(map(usual_name, options.allow_changed))
-    known = options_with(Trait.RESULT)
+    known = list(result_options(options))
     for name in allowed:
         if name not in known:
             raise UserError(

@@ -11,6 +11,7 @@ from dstrain.core.distributed.mesh import Mesh
 from dstrain.core.errors import UserError
 
 DEFAULT_GLOBAL_BATCH = 32
+SAMPLED_AT_ONCE = 64  # completions, by one rank
 # Beyond this many tokens a micro-batch costs more memory and runs no faster.
 _SATURATING_TOKENS = {"cpu": 4096, "cuda": 16384}
 # More ranks would balance their work better, but each would read and pack more of the step.

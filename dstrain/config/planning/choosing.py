@@ -99,11 +99,10 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
 def _candidates(plan_inputs: PlanInputs) -> Iterator[Candidate]:
     """Yield a plan per micro-batch size, with the fewest checkpointed layers that fit."""
     machine, counts = plan_inputs.machine, _checkpointed_layer_counts(plan_inputs)
-    global_size, longest = plan_inputs.global_batch[0], plan_inputs.data.longest
+    longest = plan_inputs.data.longest
+    sequences = plan_inputs.global_batch[0] * (plan_inputs.data.completions or 1)
     offloads = plan_inputs.settings.options.activation_offloading and machine.device != "cpu"
-    sizes = micro_sizes(
-        global_size, plan_inputs.settings, longest, machine.device, plan_inputs.mesh
-    )
+    sizes = micro_sizes(sequences, plan_inputs.settings, longest, machine.device, plan_inputs.mesh)
     for micro_size in sizes:
         for reuses_memory in (True, False) if machine.device == "cpu" else (True,):
             base = Tradeoffs(

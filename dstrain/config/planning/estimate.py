@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dstrain.config.optimizer_kinds import OPTIMIZERS
+from dstrain.config.planning.batch import SAMPLED_AT_ONCE
 from dstrain.config.planning.breakdown import MARGIN, PARTS, Memory, Pool, Usage
 from dstrain.config.planning.facts import DataShape, Machine
 from dstrain.config.planning.footprint import Activations, Load, Weights
@@ -45,6 +46,10 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
     if plan_inputs.settings.evaluates:
         evaluating = _evaluating(plan, on_device, activations, load, plan_inputs.data)
         device["evaluation"] = _added(_between_steps(on_device), evaluating)
+    if plan_inputs.data.completions:
+        device["sampling"] = _added(_between_steps(on_device), _sampling(plan, plan_inputs))
+    if others := sum(_companion_bytes(plan, one) for one in plan_inputs.companions):
+        device = {phase: _added(usage, {"weights": others}) for phase, usage in device.items()}
     host = {phase: _between_steps(offloaded) for phase in device}
     for phase, usage in _file_io(plan, whole, sharded, machine).items():
         host[phase] = _added(host[phase], usage)
@@ -81,6 +86,24 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
         other_disk_bytes=_export_bytes(plan, whole) + frozen_bytes,
         rough_because=activations.untraced_because or (_UNKNOWN_LENGTHS if load.is_bound else None),
     )
+
+
+def _companion_bytes(plan: Plan, weights: Weights) -> float:
+    width = 4 if plan.precision == "fp32" else 2
+    if not plan.sharding.shards_weights:
+        return weights.bytes_at(width)
+    # Every rank has a copy of a teacher's head, which is the largest weight.
+    return weights.bytes_at(width) / plan.mesh.world_size + width * weights.largest
+
+
+def _sampling(plan: Plan, plan_inputs: PlanInputs) -> dict[str, float]:
+    """Return the key-value cache of a rollout, and its logits with the copies made of them."""
+    model, data, heads = plan_inputs.model, plan_inputs.data, plan_inputs.splitting
+    own = math.ceil(plan.batch.global_size * data.completions / plan.mesh.data.size)
+    rows, width = min(own, SAMPLED_AT_ONCE), 4 if plan.precision == "fp32" else 2
+    token = 2 * model.num_layers * model.hidden_size * heads.kv_heads / heads.heads * width
+    vocabulary = plan_inputs.footprint.weights.largest / model.hidden_size
+    return {"activations": rows * data.longest * token, "logits": rows * vocabulary * 4 * 6}
 
 
 def _with_slack(pool: Pool) -> Pool:

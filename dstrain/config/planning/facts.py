@@ -50,6 +50,8 @@ class DataShape:
     examples: int  # in an epoch; 0 for a stream, whose runs are measured in steps
     longest: int
     longest_in_evaluation: int = 0
+    completions: int = 0  # that are sampled for each example, if it is only a prompt
+    repeats: int = 1  # the steps that are taken on each batch
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Self
 
 from dstrain.config.planning.batch import global_batch_size, steps_for
 from dstrain.config.planning.facts import DataShape, Machine, ModelShape, Position
-from dstrain.config.planning.footprint import Footprint, Load
+from dstrain.config.planning.footprint import Footprint, Load, Weights
 from dstrain.config.planning.parallelism import Splitting, mesh_for
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings
@@ -26,6 +26,7 @@ class PlanInputs:
     is_users_module: bool = False
     has_users_optimizer: bool = False  # whose state is taken to be as large as --optim's
     splitting: Splitting = field(default_factory=Splitting)
+    companions: tuple[Weights, ...] = ()  # models that are only run: a teacher, a reward model
     # It gives the inputs of the same run with QLoRA, if the run could use that and does not.
     with_qlora: "Callable[[], PlanInputs] | None" = None
 
@@ -41,8 +42,9 @@ class PlanInputs:
     @property
     def total_steps(self) -> int:
         options, size = self.settings.options, self.global_batch[0]
-        by_epochs = steps_for(options.num_train_epochs, self.data.examples, size, self.start)
-        return options.max_steps or max(1, by_epochs)
+        start = replace(self.start, step=self.start.step // self.data.repeats)
+        by_epochs = steps_for(options.num_train_epochs, self.data.examples, size, start)
+        return options.max_steps or max(1, by_epochs) * self.data.repeats
 
     @property
     def layers(self) -> int:

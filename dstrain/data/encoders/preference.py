@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def answer_columns(fields: Fields, options: RunConfig) -> tuple[str, ...] | None
 
 
 class PreferenceEncoder(LanguageEncoder):
-    row_options = (*CHAT_OPTIONS, "chosen_column", "rejected_column")
+    row_options: ClassVar[tuple[str, ...]] = (*CHAT_OPTIONS, "chosen_column", "rejected_column")
     sequences_per_example = 2
 
     @property

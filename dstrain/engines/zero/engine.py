@@ -59,6 +59,7 @@ class HeldGradients:
 
 class ZeroEngine(BaseEngine):
     is_replicated = False
+    _is_unsharded = False
 
     def __init__(
         self, model: nn.Module, optimizer: Any, plan: Plan, ranks: Ranks, scale: LossScale
@@ -94,7 +95,23 @@ class ZeroEngine(BaseEngine):
         return output
 
     def infer(self, compute: Callable[[nn.Module], T]) -> T:
-        return _infer(self._engine, compute)
+        if not self._is_unsharded:
+            return _infer(self._engine, compute)
+        set_training(self.model, False)
+        with torch.no_grad(), internals.autocast(self._engine):
+            return compute(self.model)
+
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """Gather all of ZeRO-3's weights once. Within the block, `infer` is no collective."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(internals.without_hooks(self._engine))
+            for dtype in dict.fromkeys(one.dtype for one in self.parts):
+                alike = [one for one in self.parts if one.dtype == dtype]
+                stack.enter_context(deepspeed.zero.GatheredParameters(alike))
+            stack.callback(setattr, self, "_is_unsharded", False)
+            self._is_unsharded = True
+            yield
 
     def backward(self, loss: Tensor) -> None:
         if self._engine.fp16_enabled():

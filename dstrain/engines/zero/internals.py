@@ -159,6 +159,28 @@ def forget_trace(engine: Any) -> None:
             coordinator._invalidate_trace()
 
 
+@contextmanager
+def without_hooks(engine: Any) -> Iterator[None]:
+    """Release ZeRO-3's weights, and take off the hooks that would gather and release them."""
+    release_parameters(engine)
+    offload = engine.optimizer.parameter_offload
+    handles = [*offload.forward_hooks, *offload.backward_hooks]
+    tables = {id(table := one.hooks_dict_ref()): (table, table.copy()) for one in handles}
+    for handle in handles:
+        handle.hooks_dict_ref().pop(handle.id, None)
+    try:
+        yield
+    finally:
+        for table, before in tables.values():  # The order of a module's hooks matters.
+            table.clear()
+            table.update(before)
+
+
+def autocast(engine: Any) -> Any:
+    """Return the context of the config's `torch_autocast`, which the engine's forward enters."""
+    return deepspeed.runtime.torch_autocast.autocast_if_enabled(engine)
+
+
 def join_process_group(undo: ExitStack, on_shutdown: ExitStack) -> None:
     """Give DeepSpeed the existing process group, and faster gloo collectives until `undo`."""
     comm, ops = deepspeed.comm.comm, deepspeed.ops.__compatible_ops__

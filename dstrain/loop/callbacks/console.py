@@ -22,6 +22,8 @@ _METRIC_FORMATS = {
     "loss": "loss {:.4f}",
     "mean_token_accuracy": "token accuracy {:.1%}",
     "rewards/accuracies": "reward accuracy {:.1%}",
+    "reward": "reward {:.3g}",
+    "completions/mean_length": "length {:.3g}",
     "accuracy": "accuracy {:.3g}",  # which may be a user's metric, on any scale
     "grad_norm": "grad norm {:.3g}",
     "learning_rate": "lr {:.3g}",

@@ -16,6 +16,7 @@ from dstrain.core.protocols import Callback, Metrics, Progress
 from dstrain.core.run_files import forget_steps_after
 
 _CHARACTERS_SHOWN = 200
+_STEPS_BETWEEN_COMPLETIONS = 10
 
 
 @dataclass
@@ -91,3 +92,21 @@ class Samples(Callback):
             if self.path:
                 texts = {"prompt": prompt, "prediction": reply, "reference": reference}
                 append_if_possible(self.path, {"step": progress.step, **texts})
+
+
+@dataclass
+class Completions(Callback):
+    """Logs some of a rollout's completions with their rewards, among the samples."""
+
+    take: Callable[[], Sequence[tuple[str, str, float]]]  # It gives prompts, texts and rewards.
+    path: Path
+
+    def on_start(self, progress: Progress) -> None:
+        forget_steps_after(progress.step, self.path)
+
+    def on_step(self, progress: Progress) -> None:
+        if progress.step % _STEPS_BETWEEN_COMPLETIONS and 1 < progress.step < progress.total_steps:
+            return
+        for prompt, text, reward in self.take():
+            texts = {"prompt": prompt, "prediction": text, "reference": f"reward {reward:g}"}
+            append_if_possible(self.path, {"step": progress.step, **texts})

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dstrain.config.options import RunConfig
+from dstrain.core.errors import UserError
 from dstrain.core.protocols import CollatingTask, Sums
 from dstrain.data.corpus import Corpus
 from dstrain.data.encoders.base import Encoder
@@ -18,6 +19,7 @@ from dstrain.models.flops import DecoderFlops
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath, TokenBatch
 from dstrain.models.plain import PlainModel
+from dstrain.models.rewards import TextScorer
 from dstrain.models.router_loss import router_loss_weight
 from dstrain.models.tasks.task_spec import (
     GENERATION_OPTIONS,
@@ -60,9 +62,25 @@ class DecoderSpec(TaskSpec):
     """The base of every task of a causal language model. Its loss is next-token prediction."""
 
     encoder: ClassVar[type[Encoder]] = LanguageEncoder
-    options = (*GENERATION_OPTIONS, "router_aux_loss_coef", "fused_kernels", "torch_compile")
+    options = (
+        *GENERATION_OPTIONS,
+        "router_aux_loss_coef",
+        "fused_kernels",
+        "torch_compile",
+        "eval_metrics",
+    )
     model_kind, peft_task_type = "a causal language model", "CAUSAL_LM"
     is_decoder = True
+
+    def check_trainable(self, spec: ModelSpec) -> None:
+        options = spec.options
+        for given in options.eval_metrics:
+            TextScorer.of(given, options)
+        if options.eval_metrics and options.validation_split and not self.samples:
+            raise UserError(
+                "--eval_metrics reads its rows from --eval_dataset, not from --validation_split\n"
+                "Put the held-out rows in a file of their own."
+            )
 
     def model_classes(self, config: Any) -> Sequence[str]:
         # For some multimodal models the causal class is the text model alone.

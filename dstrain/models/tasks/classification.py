@@ -39,7 +39,7 @@ class LabelledBatch:
 
 
 @dataclass(frozen=True)
-class _Labelling(CollatingTask):
+class Labelling(CollatingTask):
     classes: Classes
     model: Any
     path: ForwardPath | None  # Without one, examples are padded.
@@ -57,18 +57,18 @@ class _Labelling(CollatingTask):
     def collate(self, examples: Sequence[Labelled]) -> LabelledBatch:
         targets = [self.classes.target(example.label) for example in examples]
         dtype = torch.float32 if self.classes.is_regression else torch.int64
-        return LabelledBatch(self._inputs(examples), to_device(targets, self.device, dtype))
+        return LabelledBatch(self.inputs(examples), to_device(targets, self.device, dtype))
 
     def predict(
         self, model: Any, examples: Sequence[Labelled], top_k: int | None = None
     ) -> list[dict[str, Any]]:
-        logits = _run(model, self._inputs(examples))[: len(examples)]
+        logits = logits_of(model, self.inputs(examples))[: len(examples)]
         return [self._describe(row, top_k) for row in logits.cpu()]
 
     def _logits(self, model: Any, batch: LabelledBatch) -> Tensor:
-        return _run(model, batch.inputs)[: len(batch.targets)]  # [examples, classes]
+        return logits_of(model, batch.inputs)[: len(batch.targets)]  # [examples, classes]
 
-    def _inputs(self, examples: Sequence[Labelled]) -> PackedInputs | dict[str, Tensor]:
+    def inputs(self, examples: Sequence[Labelled]) -> PackedInputs | dict[str, Tensor]:
         rows, pad = examples or [self.dummy], self.model.config.pad_token_id
         if self.path:
             return PackedInputs.of(rows, self.model, self.path, self.device)
@@ -78,12 +78,12 @@ class _Labelling(CollatingTask):
         return inputs
 
 
-def _run(model: Any, inputs: PackedInputs | dict[str, Tensor]) -> Tensor:
+def logits_of(model: Any, inputs: PackedInputs | dict[str, Tensor]) -> Tensor:
     logits = inputs.logits(model) if isinstance(inputs, PackedInputs) else model(**inputs).logits
     return logits.float()
 
 
-class Classification(_Labelling):
+class Classification(Labelling):
     METRICS = ("accuracy", "f1")
 
     def sums(self, model: Any, batch: LabelledBatch) -> Sums:
@@ -114,7 +114,7 @@ class Classification(_Labelling):
         return best if top_k is None else best | {"top_classes": top}
 
 
-class Regression(_Labelling):
+class Regression(Labelling):
     METRICS = ("mse", "mae", "pearson")
 
     def sums(self, model: Any, batch: LabelledBatch) -> Sums:
@@ -141,9 +141,14 @@ class Regression(_Labelling):
 
 @register_task
 class ClassificationSpec(TaskSpec):
-    name, encoder = "classification", LabelledEncoder
-    implied_by = (*options_in("Classification"), "label_column", "text_pair_column")
-    options = (*implied_by, "top_k", "fused_kernels")
+    name = "classification"
+    encoder: ClassVar[type[Encoder]] = LabelledEncoder
+    implied_by: ClassVar[tuple[str, ...]] = (
+        *options_in("Classification"),
+        "label_column",
+        "text_pair_column",
+    )
+    options: ClassVar[tuple[str, ...]] = (*implied_by, "top_k", "fused_kernels")
     model_kind, peft_task_type = "a model that transformers can classify with", "SEQ_CLS"
     is_classifier, generates = True, False
 
@@ -210,9 +215,9 @@ class ClassificationSpec(TaskSpec):
 
         def loss(model: Any) -> Tensor:
             if path is None:
-                return _run(model, masked_inputs([ids], 0, cpu)).sum()
+                return logits_of(model, masked_inputs([ids], 0, cpu)).sum()
             example = Labelled(ids, ids[:0])
-            return _run(model, PackedInputs.of([example], model, path, cpu)).sum()
+            return logits_of(model, PackedInputs.of([example], model, path, cpu)).sum()
 
         return loss, len(ids), 1
 

@@ -1,31 +1,26 @@
 """Direct preference optimisation (Rafailov et al. 2023), and its IPO and hinge variants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dstrain.config.options import RunConfig, options_in
+from dstrain.config.options import RunConfig
+from dstrain.core.errors import UserError
 from dstrain.core.protocols import CollatingTask, Sums
 from dstrain.core.tensors import to_device
-from dstrain.data.corpus import Corpus
-from dstrain.data.encoders.preference import PreferenceEncoder, answer_columns
+from dstrain.data.encoders.preference import answer_columns
 from dstrain.data.examples import Preference
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath, TokenBatch
 from dstrain.models.plain import PlainModel
 from dstrain.models.router_loss import router_loss_weight
-from dstrain.models.tasks.causal_lm import DecoderSpec, decoder_sample
+from dstrain.models.tasks.preferences import PreferenceSpec, by_answer, pair_metrics
 from dstrain.models.tasks.references import References
-from dstrain.models.tasks.task_spec import TaskContext, TraceSample, register_task
-
-METRICS = (
-    *("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"),
-    *("logps/chosen", "logps/rejected"),
-)
+from dstrain.models.tasks.task_spec import TaskContext, register_task
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,7 @@ class DPO(CollatingTask):
         count, has_aux = len(batch.references), bool(self.router_loss_weight) and model.training
         each, _, aux_losses = self.path.losses(model, batch.tokens, router_loss=has_aux)
         # A dummy batch has one answer and no pair, so the slice keeps only the autograd graph.
-        log_probs = _by_answer(-each, batch.tokens)[: 2 * count].view(count, 2)
+        log_probs = by_answer(-each, batch.tokens)[: 2 * count].view(count, 2)
         ratios = log_probs - batch.references  # [pairs, 2]
         lengths = batch.tokens.counts[: 2 * count].view(count, 2)
 
@@ -66,18 +61,13 @@ class DPO(CollatingTask):
         if per_pair:
             losses["pairs"] = torch.cat(per_pair).sum()
 
-        chosen, rejected = (self.options.beta * ratios.detach()).T  # each [pairs]
-        columns = (chosen, rejected, chosen - rejected, chosen > rejected, *log_probs.detach().T)
-        metrics = {
-            name: torch.stack([values.sum(), ratios.new_full((), count)])
-            for name, values in zip(METRICS, columns, strict=True)
-        }
+        metrics = pair_metrics(self.options.beta * ratios, log_probs)
         return Sums({name: loss.float() for name, loss in losses.items()}, metrics)
 
     def log_probabilities(self, model: Any, pairs: Sequence[Preference]) -> list[list[float]]:
         """Return both answers' log-probabilities. At the starting weights, they are references."""
         tokens = self._tokens(pairs)
-        sums = _by_answer(-self.path.losses(model, tokens).cross_entropy, tokens)
+        sums = by_answer(-self.path.losses(model, tokens).cross_entropy, tokens)
         return sums[: 2 * len(pairs)].view(len(pairs), 2).tolist()
 
     def _loss(self, kind: str, ratios: Tensor, lengths: Tensor) -> Tensor:
@@ -95,35 +85,30 @@ class DPO(CollatingTask):
         return self.path.collate(answers, self.device)
 
 
-def _by_answer(values: Tensor, batch: TokenBatch) -> Tensor:
-    """Sum [targets] into [answers] in fp64, as the loss is a small difference of large sums."""
-    running = F.pad(values.double().cumsum(0), (1, 0))
-    return running[F.pad(batch.counts.cumsum(0), (1, 0))].diff()
-
-
 @register_task
-class DPOSpec(DecoderSpec):
-    name, tags, encoder = "dpo", ("dpo",), PreferenceEncoder
-    implied_by = (*options_in("Preferences"), "chosen_column", "rejected_column")
-    options = (*DecoderSpec.options, *implied_by)
-    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6, "disable_dropout": True}
+class DPOSpec(PreferenceSpec):
+    name, tags = "dpo", ("dpo",)
+    implied_by = (
+        *("beta", "loss_type", "loss_weights", "label_smoothing", "ref_model"),
+        *("chosen_column", "rejected_column"),
+    )
+    options = (*PreferenceSpec.options, *implied_by)
     uses_reference = True
 
     def recognises_row(self, fields: Any, options: RunConfig, is_encoder: bool) -> bool:
         return bool(answer_columns(fields, options))
 
-    def metrics(self, spec: ModelSpec) -> Sequence[str]:
-        return METRICS
+    def check_trainable(self, spec: ModelSpec) -> None:
+        super().check_trainable(spec)
+        for kind in set(spec.options.loss_type) - {"sigmoid", "ipo", "hinge", "sft"}:
+            raise UserError(
+                f"--loss_type {kind} is for grpo\nPass --reward_funcs, or leave it out."
+            )
 
     def build(self, context: TaskContext) -> CollatingTask:
         assert context.path is not None
         weight = router_loss_weight(context.model, context.spec)
         return DPO(context.path, context.device, context.spec.options, context.references, weight)
-
-    def trace_sample(
-        self, corpus: Corpus, path: ForwardPath | None, tokens: Callable[[int], Any]
-    ) -> TraceSample:
-        return decoder_sample(tokens(corpus.shape.longest // 2), path, summed=False)
 
     def plain_share(self, plain: PlainModel, example: Any, step: Sequence[Any]) -> Tensor:
         options, references = plain.spec.options, plain.references[id(example)]

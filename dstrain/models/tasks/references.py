@@ -15,45 +15,46 @@ from safetensors.torch import save_file
 
 from dstrain.core.files import flush_to_disk
 from dstrain.core.logs.messages import notice, say
-from dstrain.data.examples import Preference
+from dstrain.data.examples import Item, unpacked
 
 _SECONDS_BETWEEN_WRITES = 60
 
 
 class References:
-    """Log-probabilities keyed by a pair's tokens, so they hold for any order or data set."""
+    """Log-probabilities keyed by an example's tokens, so they hold for any order or data set."""
 
     def __init__(self) -> None:
-        self._keys = np.zeros(0, np.int64)  # [pairs], sorted
-        self._values = np.zeros((0, 2))  # [pairs, 2], chosen and rejected
+        self._keys = np.zeros(0, np.int64)  # [examples], sorted
+        self._values = np.zeros((0, 2))  # [examples, sequences], such as chosen and rejected
 
-    def of(self, pairs: Sequence[Preference]) -> NDArray[np.float64]:
+    def of(self, pairs: Sequence[Item]) -> NDArray[np.float64]:
         keys = np.array([_key(pair) for pair in pairs], np.int64)
         assert all(map(self._has, keys)), "a pair was not in the reference pass"
         return self._values[np.searchsorted(self._keys, keys)]
 
     def complete(
         self,
-        groups: Iterable[Sequence[Preference]],
-        score: Callable[[Sequence[Preference]], Sequence[Sequence[float]]],
+        groups: Iterable[Sequence[Item]],
+        score: Callable[[Sequence[Item]], Sequence[Sequence[float]]],
         keep: Callable[[], None] = lambda: None,
     ) -> None:
         """Score the pairs that are not known yet, and call `keep` periodically to save them."""
         new: dict[int, Sequence[float]] = {}
         count, written = 0, time.monotonic()
         for group in groups:
-            keyed = {_key(pair): pair for pair in group}
+            keyed = {_key(one): one for one in unpacked(group)}
             unknown = {key: keyed[key] for key in keyed if not (key in new or self._has(key))}
             if not unknown:
                 continue
             if not count:
-                say("Reference  scoring the pairs that this run needs, once")
+                kind = "pairs" if len(next(iter(unknown.values())).sequences) == 2 else "replies"
+                say(f"Reference  scoring the {kind} that this run needs, once")
             new.update(zip(unknown, score(list(unknown.values())), strict=True))
             count += len(unknown)
             if time.monotonic() - written > _SECONDS_BETWEEN_WRITES:
                 self._add(list(new), list(new.values()))
                 keep()
-                say(f"Reference  {count:,} pairs so far")
+                say(f"Reference  {count:,} {kind} so far")
                 new, written = {}, time.monotonic()
         if count:
             self._add(list(new), list(new.values()))
@@ -105,11 +106,14 @@ class References:
 
     def _add(self, keys: Any, values: Any) -> None:
         """Add the new keys. One that is already known keeps its value."""
+        if not len(keys):
+            return
+        values = np.reshape(values, (len(keys), -1))
         joined = np.append(self._keys, np.array(keys, np.int64))
         self._keys, first = np.unique(joined, return_index=True)
-        self._values = np.vstack([self._values, np.reshape(values, (-1, 2))])[first]
+        self._values = np.vstack([self._values.reshape(-1, values.shape[1]), values])[first]
 
 
-def _key(pair: Preference) -> int:
+def _key(pair: Item) -> int:
     content = b"|".join(np.asarray(array, np.int32).tobytes() for array in pair.to_arrays())
     return xxhash.xxh3_64_intdigest(content) - 2**63

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from dstrain.models.plain import PlainModel
     from dstrain.models.source import ModelSource
     from dstrain.models.tasks.references import References
+    from dstrain.models.tasks.rollout import Environment
+    from dstrain.models.teacher import Teacher
 
-GENERATION_OPTIONS = tuple(options_in("Generation"))
+GENERATION_OPTIONS = tuple(name for name in options_in("Generation") if name != "eval_metrics")
 # A function from a model to the loss of one example, and that example's tokens and targets.
 TraceSample = tuple[Callable[[Any], Tensor], int, int]
 _Spec = TypeVar("_Spec", bound="type[TaskSpec]")
@@ -38,6 +40,8 @@ class TaskContext:
     device: torch.device
     path: "ForwardPath | None"  # The probe chooses one for a decoder, or to pack a classifier.
     references: "References"  # They are empty unless the task `uses_reference`.
+    teacher: "Teacher | None" = None
+    environment: "Environment | None" = None  # A task that `samples` has one.
 
 
 class TaskSpec(ABC):
@@ -55,6 +59,8 @@ class TaskSpec(ABC):
     is_classifier: ClassVar[bool] = False  # It can run `PackedInputs`, if given a ForwardPath.
     generates: ClassVar[bool] = True  # If not, `predict` calls the built task's `predict`.
     uses_reference: ClassVar[bool] = False  # The built task then has `log_probabilities`.
+    samples: ClassVar[bool] = False  # Its rows are prompts, and it trains on what it generates.
+    monitored: ClassVar[str] = "loss"  # By default, this metric picks the best checkpoint.
 
     def recognises_model(self, source: "ModelSource") -> bool:
         """Return whether the model was made for this task, whatever the rows look like."""
@@ -74,6 +80,21 @@ class TaskSpec(ABC):
 
     def check_model(self, spec: "ModelSpec", is_trained: bool) -> None:  # noqa: B027
         """Refuse a model that has the right class but cannot do the task."""
+
+    def check_trainable(self, spec: "ModelSpec") -> None:  # noqa: B027
+        """Refuse options with which the task cannot be trained."""
+
+    def teacher_options(self, spec: "ModelSpec") -> Mapping[str, Any] | None:
+        """Return the options that open a second model, if one runs beside the trained one."""
+        return None
+
+    def adapted(self, corpus: "Corpus") -> "Corpus":
+        """Return the corpus with the steps and the sizes that training really has."""
+        return corpus
+
+    def needing_references(self, spec: "ModelSpec", step: Sequence[Any]) -> Sequence[Any]:
+        """Return what the reference scores for a step: its examples, then any that each implies."""
+        return step
 
     def metrics(self, spec: "ModelSpec") -> Sequence[str]:
         """Return the names of the metrics that an evaluation gives besides the loss."""

@@ -30,7 +30,7 @@ class Neighbours:
     @classmethod
     def measure(cls, task: Any, engine: Inference, step: Sequence[Any], device: Any) -> Self:
         """Measure the losses. Every rank must call this, since ZeRO-3 gathers the weights."""
-        if len(step[0].sequences) > 1:  # A pair's two answers share their prompt in a packed row.
+        if are_pairs := len(step[0].sequences) > 1:  # Two answers share a prompt in a packed row.
             step = [sequence for example in step[:2] for sequence in example.sequences]
         examples, path = sorted(step, key=len)[:_EXAMPLES], getattr(task, "path", None)
 
@@ -39,6 +39,9 @@ class Neighbours:
             if path and path.chunked_head is not None:
                 compute = partial(path.losses, batch=path.collate(some, device))
                 return engine.infer(compute).cross_entropy.double().cpu()
+            if are_pairs:  # A reward model's scores stand in for losses.
+                scored = engine.infer(partial(task.predict, examples=some))
+                return torch.tensor([one["prediction"] for one in scored], dtype=torch.float64)
             (total,) = engine.infer(partial(task.sums, batch=task.collate(some))).losses.values()
             return total.double().cpu().view(1)
 

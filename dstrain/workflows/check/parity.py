@@ -95,17 +95,17 @@ class ParityCallback(Callback):
     def _begin(self, weights: Mapping[str, Tensor], neighbours: Neighbours) -> None:
         options, device = self.job.plan.options, self.job.ranks.device
         steps = self.steps[:SPLIT_STEP] if self.spec.task.uses_reference else []
-        pairs = [pair for step in steps for pair in step]
         scores = None
-        if name := options.ref_model:  # It comes first, so that the two never share the memory.
+        # The reference model comes first, so that the two never share the memory.
+        if steps and (name := options.ref_model):
             other = Reference(open_reference({"model_name_or_path": name}, self.spec), device, 0)
-            scores = {id(pair): other.log_probabilities(pair) for pair in pairs}
+            scores = other.scores(steps, self.spec)
             del other
         router_loss_weight = getattr(self.module.task, "router_loss_weight", 0.0)
         self.reference = reference = Reference(self.spec, device, router_loss_weight)
         self.found["weights"] = self._judge_weights(weights)
         reference.adopt(weights)
-        reference.ref_log_probs = scores or {id(p): reference.log_probabilities(p) for p in pairs}
+        reference.ref_log_probs = scores or reference.scores(steps, self.spec)
         self.found["packing"] = neighbours.judge(reference, is_rounded(self.job))
         groups = parameter_groups(reference.model, 1.0)
         exempt = {p for group in groups if not group["weight_decay"] for p in group["params"]}

@@ -18,6 +18,7 @@ from dstrain.data.examples import Item
 from dstrain.models.loading import ModelLoader
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.plain import PlainModel
+from dstrain.models.teacher import teacher_of
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,27 @@ class Reference:
         model, conversion = ModelLoader(spec, Placement(device), dequantises=True)(torch.float32)
         self.model, self.randomly_initialised = model.to(device).eval(), conversion.new
         self.parameters = {plain_name(name): p for name, p in self.model.named_parameters()}
-        self.ref_log_probs: dict[int, list[float]] = {}  # These are DPO's, by the id of a pair.
+        self.ref_log_probs: dict[int, list[float]] = {}  # They are by the id of an example.
         self._task = spec.task
         self._plain = PlainModel(self.model, spec, device, router_loss_weight, {})
+        if taught_by := teacher_of(spec):
+            teacher = Reference(taught_by, device, 0).model
+            self._plain = replace(self._plain, teacher=teacher.requires_grad_(False))
 
     @torch.no_grad()
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])
 
-    def log_probabilities(self, example: Item) -> list[float]:
-        return [-float(self.losses(one).double().sum()) for one in example.sequences]
+    def scores(self, steps: Sequence[Sequence[Item]], spec: ModelSpec) -> dict[int, list[float]]:
+        """Return the log-probabilities that each example needs of a reference, by its id."""
+        scores = {}
+        for step in steps:
+            needed = spec.task.needing_references(spec, step)
+            for index, example in enumerate(step):
+                sequences = (one for item in needed[index :: len(step)] for one in item.sequences)
+                scores[id(example)] = [-float(self.losses(one).double().sum()) for one in sequences]
+        return scores
 
     @torch.no_grad()
     def losses(self, example: Any, model: Any = None) -> Tensor:

@@ -93,6 +93,17 @@ def _shrunk_to_fit(
     return replace(dry_run, inputs=replace(inputs, spec=spec)).with_options(**changes), notes
 
 
+def _recording_stage(loader: Any, prompts: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    steps, stage, numbers = list(prompts), loader.stage, itertools.count()
+
+    def recording(examples: list[Any]) -> Any:
+        steps[next(numbers)] = staged = stage(examples)
+        return staged
+
+    loader.stage = recording
+    return steps
+
+
 def _compare_with_reference(
     dry_run: DryRun, steps: Sequence[Sequence[Any]]
 ) -> tuple[list[Finding], LastStep | None]:
@@ -100,6 +111,9 @@ def _compare_with_reference(
     job, spec, corpus = dry_run.job, dry_run.inputs.spec, dry_run.inputs.corpus
     work = dry_run.workload(unpacked_step=SPLIT_STEP)
     module = work.modules[MODEL]
+    first = steps[0][0]
+    if spec.task.samples:  # The reference takes the completions that the run has sampled.
+        steps = _recording_stage(work.loader, steps)
     parity, original = ParityCallback(job, spec, module, steps), LastStep(module.engine)
     saver = dry_run.run(work, [parity, original], save_steps=SPLIT_STEP)
     module.engine.close()
@@ -113,7 +127,7 @@ def _compare_with_reference(
         return [*findings, no_export, _failed_resume(error)], None
     saved, dtype = job.folder.store.path(SPLIT_STEP), DTYPES[job.plan.precision]
     findings += _on_main(  # Only rank 0 has a reference.
-        job.ranks, lambda: [judge_export(saved, spec, parity.reference, steps[0][0], dtype)]
+        job.ranks, lambda: [judge_export(saved, spec, parity.reference, first, dtype)]
     )
     return findings, original
 

@@ -31,7 +31,9 @@ from dstrain.workflows.finetune.held_out import HeldOut
 from dstrain.workflows.finetune.inputs import open_to_score, plan_to_score
 from dstrain.workflows.finetune.predicting import Predictor
 from dstrain.workflows.finetune.prepared import PreparedModel
+from dstrain.workflows.finetune.scoring_text import RolloutEnvironment
 from dstrain.workflows.finetune.selection import Asked, Selection, selected
+from dstrain.workflows.finetune.teaching import load_teacher
 
 
 def evaluate(config: Described = None, /, **options: Any) -> dict[str, float]:
@@ -106,15 +108,18 @@ def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
             score_references(reference_pass.lazy_scorer(other, backend, plan, ranks, longest))
         gc.collect()
 
+    teacher = None if spec.task.samples else load_teacher(spec, backend, plan, ranks)
     prepared = PreparedModel.for_inference(spec, backend, plan, ranks)
-    task = prepared.build_task(references)
+    environment = RolloutEnvironment(prepared, backend) if spec.task.samples else None
+    task = prepared.build_task(references, teacher, environment)
+    stage = prepared.evaluation_stage(task)
     prepared.announce()
     if spec.task.uses_reference and not where:
         score_references(reference_pass.scorer_of(prepared, task, longest))
     collate_step = StepCollator(task, prepared.scheduler(longest), ranks.mesh.data.rank)
     with ExampleCounter("Evaluating", len(everything)) as counter:
         loaders = {
-            name: _counted_steps(EvaluationLoader(one.examples, collate_step), counter)
+            name: _counted_steps(EvaluationLoader(one.examples, collate_step, stage), counter)
             for name, one in sets.items()
         }
         return Evaluation(task, prepared.engine, loaders, ranks)(Progress(total_steps=0))
@@ -196,7 +201,7 @@ def _counted_steps(loader: EvaluationLoader, counter: ExampleCounter) -> Iterato
 
 
 def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | None:
-    """Return the options that name DPO's reference: by default, the one that training had."""
+    """Return the options that name the reference: by default, the one that training had."""
     source = spec.source
     runs = (trained_with(selection.model), selection.run.options if selection.run else {})
     trained = next((options for options in runs if options.get("task") == spec.task.name), {})

@@ -10,7 +10,7 @@ from dstrain.checkpoint.runs.resume import Start
 from dstrain.config.consistency import check_fit_train
 from dstrain.config.options import RunConfig, given_options, options_in
 from dstrain.config.planning.facts import DataShape, Machine
-from dstrain.config.planning.footprint import RoughFootprint
+from dstrain.config.planning.footprint import RoughFootprint, Weights
 from dstrain.config.planning.parallelism import Splitting
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
@@ -33,9 +33,11 @@ from dstrain.models.memory.meta_model import (
 from dstrain.models.memory.traced_footprint import TracedFootprint
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.parallel.splitting import splitting_of
+from dstrain.models.rewards import is_model
 from dstrain.models.source import ModelSource
 from dstrain.models.tasks.guessing import infer_task
 from dstrain.models.tasks.task_spec import check_options_fit, task_named
+from dstrain.models.teacher import teacher_of
 from dstrain.workflows.preflight import machine_of, plan_for, read_settings, this_machine
 
 
@@ -71,6 +73,7 @@ class Inputs:
             start.position,
             start.batch_size,
             splitting=self._footprint.splitting,
+            companions=self._companions,
             with_qlora=with_qlora,
         )
 
@@ -81,6 +84,11 @@ class Inputs:
         source = replace(self.spec.source, quantisation=Quantisation.of_options(options))
         spec = replace(self.spec, source=source, options=options)
         return replace(self, settings=replace(self.settings, options=options), spec=spec)
+
+    @functools.cached_property
+    def _companions(self) -> tuple[Weights, ...]:
+        models = map(marked_meta_model, _companions_of(self.spec))
+        return tuple(count_weights(model.requires_grad_(False)) for model in models)
 
     @functools.cached_property
     def _footprint(self) -> TracedFootprint:
@@ -109,7 +117,7 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
             f"the adapter in {source.name} has other classes than the rows\n"
             "Merge it with `dstrain export --merge`, and start from that model."
         )
-    return Inputs(settings, machine, spec, corpus)
+    return Inputs(settings, machine, spec, spec.task.adapted(corpus))
 
 
 def open_without_data(options: RunConfig, machine: Machine) -> Inputs:
@@ -131,7 +139,7 @@ def open_without_data(options: RunConfig, machine: Machine) -> Inputs:
         spec = replace(spec, classes=encoder.classes or spec.source.classes or Classes(("0", "1")))
     shape = DataShape(0, encoder.longest_possible)
     corpus = Corpus(Epochs(Joined([]), (), None), shape, "", {}, "", 0, encoder)
-    return Inputs(settings, machine, spec, corpus)
+    return Inputs(settings, machine, spec, spec.task.adapted(corpus))
 
 
 def output_dir_of(options: RunConfig) -> str:
@@ -143,7 +151,10 @@ def output_dir_of(options: RunConfig) -> str:
 
 def open_model(options: RunConfig) -> tuple[ModelSpec, Encoder]:
     """Return the model with its task settled, and the encoder of that task's rows."""
-    return _spec_and_encoder(*_open_source(options))
+    source, options = _open_source(options)
+    defaults = task_named(str(options.task)).defaults
+    unset = {name: value for name, value in defaults.items() if not options.is_given(name)}
+    return _spec_and_encoder(source, options.with_options(unset))
 
 
 def open_to_score(options: RunConfig, is_predicting: bool) -> tuple[ModelSpec, Encoder]:
@@ -192,7 +203,22 @@ def _open_model_to_train(
     settings = settings.with_defaults(dict(task.defaults), f"the default for {task.name}")
     spec, encoder = _spec_and_encoder(source, settings.options)
     spec.check_trainable()
+    _companions_of(spec)  # One that does not fit is refused before the data is read.
     return settings, spec, encoder
+
+
+def open_reward_model(name: str, policy: RunConfig) -> tuple[ModelSpec, Encoder]:
+    shared = {key: getattr(policy, key) for key in ("packing", "trust_remote_code")}
+    options = RunConfig(
+        model_name_or_path=name, task="reward", truncation_mode="keep_end", **shared
+    )
+    return open_to_score(options, is_predicting=True)
+
+
+def _companions_of(spec: ModelSpec) -> list[ModelSpec]:
+    names: Any = filter(is_model, spec.options.reward_funcs)
+    scorers = [open_reward_model(name, spec.options)[0] for name in names]
+    return [*filter(None, [teacher_of(spec)]), *scorers]
 
 
 def _open_source(options: RunConfig, only_config: bool = False) -> tuple[ModelSource, RunConfig]:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dstrain.config.consistency import asks_to_sample
 from dstrain.core.run_files import SAMPLES
 from dstrain.data.corpus import Corpus
@@ -90,6 +92,8 @@ def build_samples(
 
 def _reference(example: Any) -> Tokens:
     """Return the example's target tokens after its prompt."""
+    if not example.replies:  # It is only a prompt.
+        return np.zeros(0, np.int32)
     reply = example.replies[0]
     labels: Tokens = reply.labels[len(reply.prompt) if example.sequences else 0 :]
     return labels[labels != IGNORED]

@@ -3,13 +3,15 @@
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.logs import log_file
 from dstrain.core.logs.messages import notice, say
-from dstrain.core.protocols import CollatingTask, Inference
+from dstrain.core.protocols import CollatingTask, Inference, StagedTask
+from dstrain.data.loader import Stage
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.models.classifier_probe import ClassifierProbe
 from dstrain.models.loading import ModelLoader
@@ -19,7 +21,9 @@ from dstrain.models.paths import ForwardPath
 from dstrain.models.probe import KernelLibraries, Probe
 from dstrain.models.scheduling import scheduler_for
 from dstrain.models.tasks.references import References
+from dstrain.models.tasks.rollout import Environment
 from dstrain.models.tasks.task_spec import TaskContext
+from dstrain.models.teacher import Teacher
 from dstrain.workflows.build import Backend
 from dstrain.workflows.preflight import is_installed
 
@@ -41,7 +45,12 @@ class PreparedModel:
         backend.set_dtypes(model.requires_grad_(False))
         return cls(spec, model, backend.inference(model), plan, ranks)
 
-    def build_task(self, references: References) -> CollatingTask:
+    def build_task(
+        self,
+        references: References,
+        teacher: Teacher | None = None,
+        environment: Environment | None = None,
+    ) -> CollatingTask:
         """Build the task. The model first gets the fastest forward path that is exact for it."""
         spec, device = self.spec, self.ranks.device
         setting = self.model, self.engine, self.ranks, self.plan.precision
@@ -56,7 +65,29 @@ class PreparedModel:
             self._attention = probe.attention_in_training(self.path)
         if self.ranks.mesh.sequence.size > 1:
             self.path = probe.split_sequence(self.path)
-        return spec.task.build(TaskContext(spec, self.model, device, self.path, references))
+        return spec.task.build(
+            TaskContext(spec, self.model, device, self.path, references, teacher, environment)
+        )
+
+    def map(
+        self,
+        work: Callable[[Any, list[Any]], Sequence[Any]],
+        examples: Sequence[Any],
+        longest: int = 1,
+    ) -> list[Any]:
+        """Run `work(model, micro_batch)` without gradients, and give all ranks every result."""
+
+        def run(batch: list[Any]) -> Sequence[Any]:
+            return self.engine.infer(lambda model: work(model, batch))
+
+        return self.scheduler(max(longest, *map(len, examples))).map(run, examples, self.ranks)
+
+    def evaluation_stage(self, task: CollatingTask) -> Stage:
+        """Only a task that samples needs its stage to evaluate."""
+        return (self.spec.task.samples and self.stage_of(task)) or list
+
+    def stage_of(self, task: CollatingTask) -> Stage | None:
+        return partial(task.stage, self.map) if isinstance(task, StagedTask) else None
 
     def announce(self) -> None:
         say(f"Task       {self.spec.task.describe(self.spec)}\nForward    {self.path or 'padded'}")

@@ -49,11 +49,7 @@ def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:
 
 def scorer_of(prepared: PreparedModel, task: Any, longest: int) -> Scorer:
     """Return a function that scores examples on all ranks, with this model as it is then."""
-
-    def score(examples: list[Any]) -> list[list[float]]:
-        return prepared.engine.infer(lambda model: task.log_probabilities(model, examples))
-
-    return lambda examples: prepared.scheduler(longest).map(score, examples, prepared.ranks)
+    return lambda examples: prepared.map(task.log_probabilities, examples, longest)
 
 
 def lazy_scorer(
@@ -80,7 +76,7 @@ class TrainingReferences:
 
     def score_with_ref_model(self, backend: Backend) -> None:
         plan, ranks = self.job.plan, self.job.ranks
-        if plan.options.ref_model:
+        if plan.options.ref_model and self.inputs.spec.task.uses_reference:
             where = {"model_name_or_path": plan.options.ref_model}
             spec = ranks.one_first(lambda: open_reference(where, self.inputs.spec))
             self._complete(lazy_scorer(spec, backend, plan, ranks, self._longest))
@@ -126,4 +122,6 @@ class TrainingReferences:
         size, steps_left = plan.batch.global_size, plan.total_steps - position.step
         draws = itertools.islice(self.inputs.corpus.training.draws(position, size), steps_left)
         tests = (in_groups(rows, size) for rows in self.tests)
-        self.known.complete(itertools.chain((one.examples for one in draws), *tests), score, keep)
+        spec = self.inputs.spec
+        steps = (spec.task.needing_references(spec, one.examples) for one in draws)
+        self.known.complete(itertools.chain(steps, *tests), score, keep)

@@ -22,15 +22,18 @@ from dstrain.core.logs import capture
 from dstrain.core.logs.messages import say
 from dstrain.core.process import library_call
 from dstrain.core.protocols import MODEL, Callback, TrainModule, callback_problems
+from dstrain.core.run_files import SAMPLES
 from dstrain.data.examples import unpacked
-from dstrain.data.loader import EvaluationLoader, ReadingGroup, StepCollator, TrainingLoader
+from dstrain.data.loader import EvaluationLoader, ReadingGroup, Stage, StepCollator, TrainingLoader
 from dstrain.data.order import Sampler, Subset
 from dstrain.engines.optim.schedules import make_schedule
+from dstrain.loop.callbacks.log_files import Completions
 from dstrain.loop.evaluation import Evaluation
 from dstrain.models.adapters import LoraTargets
 from dstrain.models.converters import Conversion
 from dstrain.models.layers import checkpoint_activations
 from dstrain.models.loading import ModelLoader
+from dstrain.models.rewards import names_of
 from dstrain.models.serving import ready_to_serve
 from dstrain.models.source_files import describe_source, source_files
 from dstrain.workflows import memory_guard
@@ -41,6 +44,8 @@ from dstrain.workflows.finetune.inputs import Inputs, open_inputs, settle_option
 from dstrain.workflows.finetune.predicting import Predictor, build_samples
 from dstrain.workflows.finetune.prepared import PreparedModel, for_evaluation
 from dstrain.workflows.finetune.reference_pass import TrainingReferences
+from dstrain.workflows.finetune.scoring_text import RolloutEnvironment, text_metrics
+from dstrain.workflows.finetune.teaching import load_teacher
 from dstrain.workflows.job import Job, Subject, Workload
 from dstrain.workflows.preflight import machine_of, with_seed
 from dstrain.workflows.run import Run, TrainResult, claimed_folder
@@ -133,6 +138,8 @@ def build_workload(
     references = TrainingReferences(job, inputs, tests.values())
     references.score_with_ref_model(backend)  # First, so that two models never share the memory.
 
+    teacher = load_teacher(spec, backend, plan, ranks)
+
     has_adapter = bool(options.use_peft or spec.source.adapter)
     model, conversion = backend.load(
         ModelLoader(spec, backend.placement()), trains_base=not has_adapter
@@ -142,8 +149,9 @@ def build_workload(
     if weights:
         engine.load_state(weights)
     prepared = PreparedModel(spec, model, engine, plan, ranks)
-    predictor = Predictor(prepared) if options.eval_samples else None
-    task = prepared.build_task(references.known)
+    predictor = Predictor(prepared) if options.eval_samples or options.eval_metrics else None
+    environment = RolloutEnvironment(prepared, backend) if spec.task.samples else None
+    task = prepared.build_task(references.known, teacher, environment)
     prepared.announce()
     checkpoint_activations(model, plan.tradeoffs)
     references.score_with_start_weights(prepared, task, engine)
@@ -155,14 +163,23 @@ def build_workload(
     eval_scheduler = for_evaluation(scheduler, longest, options.per_device_eval_batch_size)
     rank = ranks.mesh.data.rank
     collator = StepCollator(task, scheduler, rank, prepared.flop_counter(), unpacked_step)
-    loader = _training_loader(job, corpus.training, collator)
+    loader = _training_loader(job, corpus.training, collator, prepared.stage_of(task))
     eval_collator = StepCollator(task, eval_scheduler, rank)
-    eval_loaders = {name: EvaluationLoader(rows, eval_collator) for name, rows in tests.items()}
-    evaluation = Evaluation(task, engine, eval_loaders, ranks, engine.averaged)
-    extras = {
+    stage = prepared.evaluation_stage(task)
+    loaders = {name: EvaluationLoader(rows, eval_collator, stage) for name, rows in tests.items()}
+    evaluation = Evaluation(task, engine, loaders, ranks, engine.averaged)
+    if predictor and options.eval_metrics:
+        of_text = text_metrics(inputs, predictor, prepared, eval_scheduler)
+        evaluation = replace(evaluation, of_text=of_text)
+    extras: dict[str, Any] = {
         "references": references.known if spec.task.uses_reference else None,
-        "samples": predictor and build_samples(predictor, eval_scheduler, job, corpus),
+        "samples": build_samples(predictor, eval_scheduler, job, corpus)
+        if predictor and options.eval_samples
+        else None,
+        "rollout": task if spec.task.samples else None,
     }
+    if environment and ranks.is_main:
+        extras["completions"] = Completions(environment.best_and_worst, job.folder.path / SAMPLES)
     with ranks.sync_errors():  # Only rank 0 stores what the export needs of the source model.
         assets, source = _for_the_export(inputs, conversion) if ranks.is_main else ({}, {})
     frozen = partial(frozen_state, engine, conversion, source)
@@ -170,16 +187,18 @@ def build_workload(
     return Workload({MODEL: module}, loader, evaluation, assets, extras, callbacks)
 
 
-def _training_loader(job: Job, sampler: Sampler, collator: StepCollator) -> TrainingLoader:
+def _training_loader(
+    job: Job, sampler: Sampler, collator: StepCollator, stage: Stage | None
+) -> TrainingLoader:
     batch, group = job.plan.batch, None
-    if (size := batch.reading_group) < batch.data_size:
+    if (size := batch.reading_group) < batch.data_size and not stage:  # A stage needs it all.
         group, scheduler = (
             ReadingGroup(job.ranks, size),
             replace(collator.scheduler, data_size=size),
         )
         collator = replace(collator, scheduler=scheduler, rank=collator.rank % size)
     steps, start = job.plan.total_steps, job.start.position
-    return TrainingLoader(sampler, collator, batch.global_size, steps, start, group)
+    return TrainingLoader(sampler, collator, batch.global_size, steps, start, group, stage)
 
 
 def _with_earlier_lora_targets(inputs: Inputs, resumed: Checkpoint | None, ranks: Ranks) -> Inputs:
@@ -213,7 +232,8 @@ def _describe(inputs: Inputs, ranks: Ranks, has_callbacks: bool) -> Subject:
         "classes": list(spec.classes.names if spec.classes else ()),
     }
     optional = {"stream_fingerprint": corpus.stream_fingerprint, "tags": list(spec.task.tags)}
-    names = ("loss", *spec.task.metrics(spec))
+    of_text = names_of(inputs.options.eval_metrics)
+    names = dict.fromkeys([spec.task.monitored, *spec.task.metrics(spec), *of_text])
     metrics = [f"{prefix}_{name}" for prefix in corpus.evaluation for name in names]
     return Subject(
         source.name,

@@ -20,6 +20,7 @@ from dstrain.config.traits import Trait
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.logs.messages import notice, one_line, say
+from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.finetune.held_out import Split
 from dstrain.workflows.finetune.inputs import output_dir_of
 
@@ -172,7 +173,9 @@ def _recorded(run: RecordedRun, given: Mapping[str, Any]) -> dict[str, Any]:
     if "ds_config" in given:  # It may name a precision of its own.
         names -= {"precision"}
     recorded = RunConfig(**{name: run.options[name] for name in names})
-    return {name: getattr(recorded, name) for name in names if recorded.is_changed(name)}
+    # An option that a task has its own default for may have been set back to the usual one.
+    own = task_named(recorded.task).defaults if recorded.task else {}
+    return {n: getattr(recorded, n) for n in names if recorded.is_changed(n) or n in own}
 
 
 def _names_model(asked: Asked, run: RecordedRun) -> bool:

@@ -6,6 +6,7 @@ import transformers
 
 from dstrain import RunConfig, UserError
 from dstrain.config.run_file import overlay
+from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
 from tests.rig import families, oracle, tiny
 from tests.rig.runs import DDP1, DDP2, DDP3, ZERO3, assert_same, on, outcome_of
@@ -138,3 +139,29 @@ def test_a_reply_is_the_same_in_any_batch(predict, options, tmp_path, family):
     options["dataset"] = tiny.write_rows(tmp_path / "prompts.jsonl", rows)
     alone, together = (predict(DDP1, **options, per_device_eval_batch_size=n) for n in (1, 4))
     assert alone == together
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name in ("llama", "gemma3") else pytest.param(name, marks=pytest.mark.slow)
+        for name in families.FAMILIES
+    ],
+)
+@torch.no_grad()
+def test_a_batch_gets_the_replies_that_transformers_gives_alone(family):
+    """Two prompts are equal, and the replies end at different times."""
+    model = families.build(family).eval()
+    model.generation_config.update(repetition_penalty=1.3, eos_token_id=list(range(2, 101, 9)))
+    prompts = [torch.arange(start, 2 * start, dtype=torch.int32) for start in (3, 17, 3, 6, 9)]
+    requests = [Request(one.numpy(), row) for row, one in enumerate(prompts)]
+    tokenizer, own = tiny.word_tokenizer(None), model.config._attn_implementation
+    generator = Generator(tokenizer, 6, 99, torch.device("cpu"), own, in_lockstep=False)
+    batches = [requests] if generator.can_batch(model, requests) else [[one] for one in requests]
+    ours = [line["prediction"] for batch in batches for line in generator(model, batch)]
+    stops = model.generation_config.eos_token_id
+    for prompt, reply in zip(prompts, ours, strict=True):
+        ids = prompt[None].long()
+        alone = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6)
+        tokens = [token for token in alone[0, len(prompt) :].tolist() if token not in stops]
+        assert reply == tokenizer.decode(tokens, skip_special_tokens=True)
