@@ -125,9 +125,8 @@ def measure(args: argparse.Namespace, micro_size: int) -> dict[str, Any]:
 def compare(args: argparse.Namespace) -> None:
     print(describe_machine("torch", "deepspeed", "transformers", "trl"))
     print(f"{args.task}, {MODEL}, stage {args.stage} on {RANKS} ranks, {args.precision}\n")
-    print(
-        "| Trainer | Seconds a step | Peak GiB a rank | GFLOP/s of a core | Losses |\n|---|---|---|---|---|"
-    )
+    print("| Trainer | Seconds a step | Peak GiB a rank | GFLOP/s of a core | Losses |")
+    print("|---|---|---|---|---|")
     results = {}
     for size in (0, *args.micro_sizes):
         results[size] = result = measure(args, size)

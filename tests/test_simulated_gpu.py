@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from dstrain.models import kernels
 from dstrain.workflows.finetune import prepared
 from tests.models import test_paths
 from tests.models.families import plain
-from tests.models.tasks import test_classification
+from tests.models.tasks import test_classification, test_grpo, test_post_training
 from tests.rig import adapters, cuda, families, modules, oracle, quantised, tiny
 from tests.rig.cuda import counting
 from tests.rig.pool import Pool
@@ -301,6 +302,32 @@ def test_8_bit_adamw_resumes_exactly(train, job, tmp_path, layout):
     train(layout, job, stop_after(2), output_dir=tmp_path / "out")
     resumed = outcome_of(train(layout, job, output_dir=tmp_path / "out").output_dir)
     assert_same(resumed, outcome_of(train(layout, job).output_dir), 0)
+
+
+@on(ZERO3)
+@pytest.mark.parametrize(
+    "task",
+    ["grpo", *(pytest.param(one, marks=pytest.mark.slow) for one in test_post_training.TASKS)],
+)
+def test_post_training_learns_what_it_does_on_a_cpu(train, sgd_job, tmp_path, layout, task):
+    job = sgd_job | WITHOUT_NVCC | {"task": task, "max_steps": 2, "learning_rate": 0.03}
+    if task == "grpo":
+        prompts = [{"prompt": row["prompt"], "level": 50} for row in tiny.pairs(8)]
+        job |= test_grpo.SHARED | {"reward_funcs": test_grpo.low_tokens, "reward_weights": None}
+        job |= {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", prompts), "beta": 0.1}
+        job |= {"global_batch_size": 4, "num_iterations": 2, "top_k": 50}
+    elif task == "distillation":
+        job |= {"teacher_model_name_or_path": tiny.save_model(tmp_path / "teacher", seed=1)}
+    else:
+        job |= {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", tiny.preferences(14))}
+    with contextlib.closing(Pool(1)) as cpu:
+        (wanted,) = cpu.call(dstrain.train, **job, output_dir=tmp_path / "cpu")
+    folders = train(layout, job).output_dir, wanted.output_dir
+    assert "rank(s) on cuda" in train.output
+    actual, expected = (test_post_training.outcome(task, folder) for folder in folders)
+    assert_same(actual, expected)
+    in_bf16 = outcome_of(train(layout, job, precision="bf16").output_dir)
+    assert all(0 < norm < math.inf for norm in in_bf16.grad_norms)
 
 
 @on(DDP2, ZERO3, name="first")

@@ -32,7 +32,9 @@ _WHAT_THE_TEMPLATE_DOES = {
 
 
 def describe_counts(counts: Counter[str]) -> str:
-    kinds = ("rows", "examples", "tokens", "targets")
+    kinds = ["rows", "examples", "tokens"]
+    if counts["targets"] or not counts["examples"]:  # Prompts to sample from have none.
+        kinds.append("targets")
     return ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds)
 
 

@@ -129,3 +129,13 @@ def test_a_stored_adapter_average_and_references_still_resume(train, tmp_path, l
     dstrain.export(folder / "checkpoint-2", tmp_path / "merged", merge=True)
     merged_loss = oracle.eval_loss(tmp_path / "merged", FIXTURES / "rows.jsonl")
     assert merged_loss == pytest.approx(stored["merged_loss"], abs=1e-5)
+
+
+@on(DDP2)
+def test_a_stored_rollout_still_resumes(train, tmp_path, layout):
+    folder = shutil.copytree(FIXTURES / "version-1-grpo", tmp_path / "out")
+    stored = json.loads((folder / "expected.json").read_text())
+    inputs = {"model_name_or_path": FIXTURES / "model", "dataset": folder / "prompts.jsonl"}
+    train(layout, stored["options"] | inputs, output_dir=folder)
+    assert "at step 1" in train.output
+    assert outcome_of(folder).grad_norms == pytest.approx(stored["grad_norms"], abs=1e-5)

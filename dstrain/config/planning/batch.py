@@ -24,6 +24,11 @@ class Batch:
     micro_size: int
     accumulation: int  # at most; packing often needs fewer micro-batches
     data_size: int
+    completions: int = 0  # If each example is a prompt for these, the micro-batches hold them.
+
+    @property
+    def sequences(self) -> int:
+        return self.global_size * (self.completions or 1)
 
     @property
     def capacity(self) -> int:
@@ -37,12 +42,15 @@ class Batch:
     def __str__(self) -> str:
         split = f"{self.data_size} rank(s) x {self.accumulation} micro-batch(es)"
         split += f" x {self.micro_size}"
-        if self.capacity == self.global_size:
-            return f"{self.global_size} examples a step = {split}"
-        return f"{self.global_size} examples a step, split unevenly into {split}"
+        what = f"prompts x {self.completions} completions" if self.completions else "examples"
+        if self.capacity == self.sequences:
+            return f"{self.global_size} {what} a step = {split}"
+        return f"{self.global_size} {what} a step, split unevenly into {split}"
 
 
-def global_batch_size(settings: Settings, mesh: Mesh, kept: int | None) -> tuple[int, str]:
+def global_batch_size(
+    settings: Settings, mesh: Mesh, kept: int | None, completions: int = 0
+) -> tuple[int, str]:
     """Return the global batch size and its origin. `kept` is that of a resumed checkpoint.
 
     An implied one counts every rank, so that no degree of parallelism changes it.
@@ -53,15 +61,23 @@ def global_batch_size(settings: Settings, mesh: Mesh, kept: int | None) -> tuple
     if kept and stated in (None, kept):
         return kept, "kept from the checkpoint"
     implied = micro * accumulation * ranks if micro and accumulation else None
-    if implied and stated == implied // ranks * mesh.data.size:  # as other trainers count it
-        implied = stated
+    product, each = f"{micro} x {accumulation} x {ranks} rank(s)", completions or 1
+    if implied and stated and stated * each == implied // ranks * mesh.data.size:
+        implied = stated * each  # Other trainers count only the data-parallel ranks.
     # DeepSpeed's three batch numbers may have been rounded up so that they multiply out.
     is_rounded = settings.ds and settings.ds.literal(TRUE_BATCH_KEY)
+    if implied and completions:
+        if implied % completions and not is_rounded:
+            raise UserError(
+                f"{product} is {implied} completions a step, which --num_generations "
+                f"{completions} does not divide\nGive the prompts of a step as "
+                "--global_batch_size, and leave out the accumulation steps."
+            )
+        implied, product = implied // completions, f"{product} / {completions} generations"
     if stated and implied and (implied < stated if is_rounded else implied != stated):
         names = ("global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
         raise UserError.listing(
-            f"the batch sizes contradict each other: {micro} x {accumulation} x {ranks} "
-            f"rank(s) is {implied}, not {stated}",
+            f"the batch sizes contradict each other: {product} is {implied}, not {stated}",
             [f"{settings.origin(name)} is {getattr(options, name)}" for name in names],
             'Leave out the accumulation steps, or make them "auto": they follow from the others.',
         )
@@ -69,7 +85,7 @@ def global_batch_size(settings: Settings, mesh: Mesh, kept: int | None) -> tuple
         return stated, settings.origin("global_batch_size")
     if implied and implied > limits.BATCH_SIZE:
         raise UserError(
-            f"{micro} x {accumulation} x {ranks} rank(s) is {implied:,} examples a step, and "
+            f"{product} is {implied:,} examples a step, and "
             f"the limit is {limits.BATCH_SIZE:,}\nLower --gradient_accumulation_steps."
         )
     if implied:
@@ -92,11 +108,13 @@ def micro_sizes(
     return sizes
 
 
-def split_batch(global_size: int, micro_size: int, settings: Settings, data_size: int) -> Batch:
-    needed = math.ceil(global_size / (data_size * micro_size))
+def split_batch(
+    global_size: int, micro_size: int, settings: Settings, data_size: int, completions: int
+) -> Batch:
+    needed = math.ceil(global_size * (completions or 1) / (data_size * micro_size))
     # A resume on fewer ranks needs more accumulation than was asked for.
     accumulation = max(needed, settings.options.gradient_accumulation_steps or 0)
-    return Batch(global_size, micro_size, accumulation, data_size)
+    return Batch(global_size, micro_size, accumulation, data_size, completions)
 
 
 def steps_for(epochs: float, examples: int, global_size: int, start: Position) -> int:

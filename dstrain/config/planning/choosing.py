@@ -48,7 +48,7 @@ def best_of_each_layout(plan_inputs: PlanInputs) -> list[Candidate]:
         return candidates
     plan, must_fit = best.plan, not best.fits_with_margin
     is_short_of_memory = plan.sharding.stage == 3 or plan.tradeoffs.checkpointed_layers
-    is_idle = plan.batch.global_size < plan.mesh.data.size and plan_inputs.data.longest >= _LONG
+    is_idle = plan.batch.sequences < plan.mesh.data.size and plan_inputs.data.longest >= _LONG
     if must_fit or is_short_of_memory or is_idle:
         for changes in _parallel_options(plan_inputs, must_fit):
             tried = best_of(_by_stage(plan_inputs.with_options(changes)))

@@ -99,7 +99,7 @@ def _companion_bytes(plan: Plan, weights: Weights) -> float:
 def _sampling(plan: Plan, plan_inputs: PlanInputs) -> dict[str, float]:
     """Return the key-value cache of a rollout, and its logits with the copies made of them."""
     model, data, heads = plan_inputs.model, plan_inputs.data, plan_inputs.splitting
-    own = math.ceil(plan.batch.global_size * data.completions / plan.mesh.data.size)
+    own = math.ceil(plan.batch.sequences / plan.mesh.data.size)
     rows, width = min(own, SAMPLED_AT_ONCE), 4 if plan.precision == "fp32" else 2
     token = 2 * model.num_layers * model.hidden_size * heads.kv_heads / heads.heads * width
     vocabulary = plan_inputs.footprint.weights.largest / model.hidden_size

@@ -108,7 +108,7 @@ class Load:
     @classmethod
     def at_most(cls, batch: Batch, longest: int) -> Self:
         """Return the load if every example were as long as the longest."""
-        per_rank = math.ceil(batch.global_size / batch.data_size)
+        per_rank = math.ceil(batch.sequences / batch.data_size)
         tokens = min(batch.micro_size, per_rank) * longest
         return cls(tokens, tokens, math.ceil(per_rank / batch.micro_size), per_rank * longest)
 

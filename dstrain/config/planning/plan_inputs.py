@@ -37,7 +37,8 @@ class PlanInputs:
     @property
     def global_batch(self) -> tuple[int, str]:
         """Return the global batch size and where it comes from."""
-        return global_batch_size(self.settings, self.mesh, self.kept_batch_size)
+        kept, completions = self.kept_batch_size, self.data.completions
+        return global_batch_size(self.settings, self.mesh, kept, completions)
 
     @property
     def total_steps(self) -> int:

@@ -33,12 +33,13 @@ def resolve(plan_inputs: PlanInputs, micro_size: int, tradeoffs: Tradeoffs) -> P
     settings, model = plan_inputs.settings, plan_inputs.model
     options, steps = settings.options, plan_inputs.total_steps
     global_size, batch_origin = plan_inputs.global_batch
+    mesh, completions = plan_inputs.mesh, plan_inputs.data.completions
     plan = Plan(
         options=options,
         backend=settings.backend,
         precision=settings.precision,
-        mesh=plan_inputs.mesh,
-        batch=split_batch(global_size, micro_size, settings, plan_inputs.mesh.data.size),
+        mesh=mesh,
+        batch=split_batch(global_size, micro_size, settings, mesh.data.size, completions),
         total_steps=steps,
         warmup_steps=options.warmup_steps or math.ceil(steps * options.warmup_ratio),
         ds=None,

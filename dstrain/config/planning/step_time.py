@@ -69,7 +69,7 @@ def _compute_seconds(plan: Plan, plan_inputs: PlanInputs, rates: _Rates) -> floa
     checkpointed *= 1 + _MLP_SHARE * (tradeoffs.feed_forward_tiles > 1)
     # These are FLOPs for each token. Causal attention sees half of an example on average.
     flops = 2 * weights.active_share * (weights.total * (2 + checkpointed) + weights.trained)
-    length = load.step_tokens * plan.mesh.data.size / plan.batch.global_size
+    length = load.step_tokens * plan.mesh.data.size / plan.batch.sequences
     flops += 2 * plan_inputs.layers * plan_inputs.model.hidden_size * length * (3 + checkpointed)
     tokens = _tokens_of_busiest(plan, plan_inputs) / plan.mesh.tensor.size
     seconds = flops * (tokens + load.micro_batches * rates.overhead_tokens) / rates.flops
@@ -78,7 +78,7 @@ def _compute_seconds(plan: Plan, plan_inputs: PlanInputs, rates: _Rates) -> floa
 
 
 def _tokens_of_busiest(plan: Plan, plan_inputs: PlanInputs) -> float:
-    load, has_idle_ranks = plan_inputs.load(plan), plan.batch.global_size < plan.mesh.data.size
+    load, has_idle_ranks = plan_inputs.load(plan), plan.batch.sequences < plan.mesh.data.size
     return max(load.step_tokens / plan.mesh.sequence.size, load.tokens * has_idle_ranks)
 
 

@@ -27,9 +27,8 @@ def heaviest_load(
     options, longest, global_size = corpus.encoder.options, corpus.shape.longest, batch.global_size
     cost_model, is_packed = scheduler.cost_model, scheduler.packed
     bound = Load.at_most(batch, longest)
-    if completions := corpus.shape.completions:  # Their lengths are not known beforehand.
-        counts = (completions * bound.micro_batches, completions * bound.step_tokens)
-        return replace(bound, micro_batches=counts[0], step_tokens=counts[1], is_bound=True)
+    if batch.completions:  # Their lengths are not known beforehand.
+        return replace(bound, is_bound=True)
     if scheduler.limits_padding and global_size > batch.data_size:  # Unlike lengths run apart.
         bound = replace(bound, micro_batches=max(2, bound.micro_batches))
     count = min(total_steps, max(1, _EXAMPLES_SAMPLED // global_size))

@@ -45,7 +45,7 @@ def _for_data(plan: Plan) -> str:
 
 
 def _for_idling(profile: Profile, plan: Plan) -> str:
-    if plan.batch.global_size < plan.mesh.data.size:
+    if plan.batch.sequences < plan.mesh.data.size:
         return (
             "Some ranks get no example: lower --nproc, pass --sequence_parallel_size, or give "
             f"{_LARGER_STEP}."

@@ -123,7 +123,9 @@ def follows_trl(folder, expected):
 
 
 def test_it_follows_trl_and_skips_groups_without_an_advantage(train, job, expected):
-    folder = train(DDP2, job).output_dir
+    as_in_trl = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    folder = train(DDP2, job | as_in_trl, global_batch_size=None).output_dir
+    assert "4 prompts x 3 completions a step = 2 rank(s) x 2" in train.output
     follows_trl(folder, expected("dapo"))
     first = metrics(folder)[0]
     assert first["frac_reward_zero_std"] == 0.5 and 0 < first["entropy"] < math.log(101)
@@ -243,6 +245,10 @@ def not_a_number(completions, **_):
         ({"reward_funcs": "absent.py:score"}, "absent.py:score cannot be loaded"),
         ({"reward_funcs": None}, "needs a reward"),
         ({"reward_weights": [1.0]}, "has 1 for 2 reward"),
+        (
+            {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
+            "is 8 completions a step, which --num_generations 3 does not divide",
+        ),
         ({"loss_type": "ipo"}, "Choose from dapo"),
         ({"max_completion_length": 128}, "has 128 positions"),
     ],
