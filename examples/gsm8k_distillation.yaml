@@ -6,7 +6,8 @@ dataset: openai/gsm8k
 dataset_config: main
 prompt_column: question
 completion_column: answer
-validation_split: 32
+max_samples: 160
+validation_split: 0.2
 
 global_batch_size: 8
 max_steps: 10

@@ -7,7 +7,7 @@ dataset_config: main
 prompt_column: question
 completion_column: answer
 wrap_in_chat_template: true
-validation_split: 200
+validation_split: 0.025
 
 reward_funcs: last_number
 num_generations: 8

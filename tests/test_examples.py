@@ -28,6 +28,7 @@ def only_run(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_classifier_learns_the_digits(tmp_path):
     ended = run([*launcher("torchrun")[:-1], EXAMPLES / "digits.py"], {}, tmp_path)
     assert ended.returncode == 0, ended.stderr

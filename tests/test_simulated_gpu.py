@@ -305,10 +305,8 @@ def test_8_bit_adamw_resumes_exactly(train, job, tmp_path, layout):
 
 
 @on(ZERO3)
-@pytest.mark.parametrize(
-    "task",
-    ["grpo", *(pytest.param(one, marks=pytest.mark.slow) for one in test_post_training.TASKS)],
-)
+@pytest.mark.parametrize("task", ["grpo", *test_post_training.TASKS])
+@pytest.mark.slow
 def test_post_training_learns_what_it_does_on_a_cpu(train, sgd_job, tmp_path, layout, task):
     job = sgd_job | WITHOUT_NVCC | {"task": task, "max_steps": 2, "learning_rate": 0.03}
     if task == "grpo":
@@ -468,6 +466,7 @@ def test_zero_runs_on_gloo_with_gpus(train, job, expected, layout):
     assert_same(outcome_of(run.output_dir), expected)
 
 
+@pytest.mark.slow
 def test_gpu_check_passes_at_its_small_size(on_ranks, tmp_path):
     def run():
         from benchmarks.gpu_check.__main__ import main
@@ -484,6 +483,7 @@ def test_gpu_check_passes_at_its_small_size(on_ranks, tmp_path):
         assert ours["estimate_bytes"] and ours["peak_bytes"] and ours["mfu"] > 0
 
 
+@pytest.mark.slow
 def test_gpu_check_needs_none_of_the_wheels_that_it_leaves_out():
     script = (
         "import sys; sys.modules.update(pyarrow=None, datasets=None, wandb=None); "

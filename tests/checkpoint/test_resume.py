@@ -112,6 +112,7 @@ def test_round_robin_partitions_are_named_rightly(train, job, expected):
         ("RMSprop", {"centered": True}),
     ],
 )
+@pytest.mark.slow
 def test_other_optimizers_resume_across_layouts(train, job, name, arguments):
     options = job | {"optim": name, "optim_args": arguments, "adam_epsilon": None}
     if name in ("Adagrad", "RMSprop", "NAdam"):

@@ -30,7 +30,7 @@ def scripts(tmp_path_factory):
         ("dstrain train run.yaml --learning_r", ["--learning_rate"]),
         ("dstrain train --precision fp", ["fp16", "fp32"]),
         ("dstrain plan --ds_config zero2", ["zero2", "zero2_offload"]),
-        ("dstrain export --mer", ["--merge"]),
+        ("dstrain export --mer", ["--merge", "--merge_into"]),
         ("dstrain chat --sys", ["--system"]),
         ("dstrain completion z", ["zsh"]),
     ],

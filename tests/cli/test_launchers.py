@@ -61,6 +61,7 @@ def test_a_mistake_is_told_once_without_a_traceback(job, tmp_path, name, mistake
     assert "Traceback" not in ended.stderr + ended.stdout
 
 
+@pytest.mark.slow
 def test_a_half_set_environment_is_refused(job, tmp_path):
     ended = run(launcher("python"), job, tmp_path, {"WORLD_SIZE": "2"})
     assert ended.returncode == 2
@@ -97,7 +98,7 @@ def has_ended(process):
         ),
         slow("torchrun", "rank 1", signal.SIGUSR1, 1),
         slow("torchrun", "launcher", signal.SIGKILL, -signal.SIGKILL),
-        ("nproc", "launcher", signal.SIGINT, UNFINISHED),
+        slow("nproc", "launcher", signal.SIGINT, UNFINISHED),
         slow("nproc", "launcher", signal.SIGKILL, -signal.SIGKILL),
     ],
 )

@@ -120,6 +120,7 @@ def test_reducing_once_sends_what_one_micro_batch_would(traffic, layout):
 
 
 @on(KEEPING)
+@pytest.mark.slow
 def test_weights_that_stay_are_gathered_once_a_step(traffic, layout):
     assert traffic(layout, 1)["all_gather"] == traffic(layout, 5)["all_gather"]
     assert traffic(ZERO3, 1)["all_gather"] > 2 * traffic(layout, 1)["all_gather"]

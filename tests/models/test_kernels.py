@@ -81,6 +81,7 @@ def test_an_unknown_activation_is_left_alone():
     assert fused_kinds(model) == {"RMSNorm", "Attention"}
 
 
+@pytest.mark.slow
 def test_compiled_kernels_serve_every_length():
     model, shapes = model_of("llama", num_hidden_layers=1), [(1, 9), (1, 32), (3, 2), (1, 5000)]
     expected = [loss_and_gradients(model, shape) for shape in shapes]

@@ -123,6 +123,7 @@ def test_rows_follow_peft_and_merge_on_each_kind_of_head(train, job, tmp_path, l
 
 
 @pytest.mark.deepspeed
+@pytest.mark.slow
 def test_untied_rows_resume_on_other_layouts_and_train_on(train, job, tmp_path):
     base, out = base_model(tmp_path / "untied", untied()), tmp_path / "out"
     job = job | {"model_name_or_path": base}

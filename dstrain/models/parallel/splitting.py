@@ -42,8 +42,10 @@ def splitting_of(model: Any, spec: ModelSpec, path: ForwardPath | None) -> Split
             facts |= examine(model, spec, path)
         except Unsupported as reason:
             refusals[axis] = str(reason)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    # Gemma 4's layers differ in their heads, and the fewest decide how far it can be split.
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    heads = min(getattr(layer, "num_attention_heads", None) or 1 for layer in layers)
+    kv_heads = min(getattr(layer, "num_key_value_heads", None) or heads for layer in layers)
     return Splitting(refusals, heads, kv_heads, **facts)
 
 

@@ -34,6 +34,7 @@ def test_each_rank_returns_its_result():
     ]
 
 
+@pytest.mark.slow
 def test_one_ranks_exception_reaches_every_rank_and_the_caller(tmp_path):
     class Failing(dstrain.Callback):
         def on_backward_start(self, progress):

@@ -42,6 +42,7 @@ def test_auto_may_change_its_layout_on_a_resume_and_learns_the_same(train, job, 
     assert_same(outcome_of(second.output_dir), outcome_of(train(DDP1, job).output_dir))
 
 
+@pytest.mark.slow
 def test_the_estimate_holds_to_the_measured_peak(job, tmp_path):
     """In a new process, and with 37M parameters, whose training is about half of the peak."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 10}
@@ -108,6 +109,9 @@ def test_a_plan_for_seventy_billion_weights_on_named_gpus(job, tmp_path, capsys)
     tiny.word_tokenizer().save_pretrained(tmp_path)
     options = job | {"model_name_or_path": tmp_path, "precision": "fp16", "global_batch_size": 64}
     options |= {"world_size": 64, "gpu": "H100", "ds_config": "auto"}
+    # On rows this short, ZeRO-3's traffic between machines would be most of a step.
+    assert planned(capsys, options)["ds_config"]["tensor_parallel"]["autotp_size"] == 8
+    options |= {"tensor_parallel_size": 1, "sequence_parallel_size": 1}
     plan = planned(capsys, options)
     assert plan["ds_config"]["zero_optimization"]["stage"] == 3
     assert plan["memory"]["model_state_bytes"] == 16 * 70_553_706_496 / 64

@@ -100,6 +100,7 @@ class Held(dstrain.Callback):
 
 
 @pytest.mark.deepspeed
+@pytest.mark.slow
 def test_zero_3_holds_only_its_share_after_a_forward_pass(pools, job, tmp_path):
     config = tiny.llama_config(hidden_size=160, intermediate_size=480, num_hidden_layers=12)
     job = job | {"model_name_or_path": tiny.save_model(tmp_path / "model", config), "max_steps": 3}
@@ -110,6 +111,7 @@ def test_zero_3_holds_only_its_share_after_a_forward_pass(pools, job, tmp_path):
 
 @on(DDP2, ZERO3)
 @pytest.mark.parametrize("task", ["dpo", "classification", "seq2seq"])
+@pytest.mark.slow
 def test_every_task_learns_as_on_the_dequantised_base(train, evaluate, job, tmp_path, layout, task):
     auto, config, rows = {
         "dpo": (CAUSAL, None, tiny.preferences(23)),

@@ -105,6 +105,7 @@ def test_samples_are_logged_once_and_change_nothing(train, job, tmp_path, layout
     ]
 
 
+@pytest.mark.slow
 def test_eval_takes_a_run_file_and_prints_json_once(job, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(job))
     options = {"eval_dataset": job["dataset"], "nproc": 2}
