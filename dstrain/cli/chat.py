@@ -1,7 +1,8 @@
 """Talk to a model, an adapter, a checkpoint or the result of a run.
 
 On a terminal, Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.
-Otherwise each line of stdin is a message, and stdout holds only the replies.
+Otherwise each line of stdin is a message, and stdout holds only the replies. For a
+vision-language model, the line /image PATH adds an image to the next message.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from dstrain.workflows.finetune.chatting import Chat
 
 _PROMPT = ">>> "
+_IMAGE = "/image "
 _HELP = {
     "do_sample": "Sample instead of taking the likeliest token. Default: as the model asks.",
     "max_new_tokens": "Most tokens in a reply. Default: 1024, or half the model's limit.",
@@ -63,7 +65,7 @@ def _converse(chat: "Chat", replies: TextIO) -> None:
     say("Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves.")
     while (text := _read_message(replies)) is not None and text.strip() != "/exit":
         if text.strip() == "/clear":
-            chat.history.turns.clear()
+            chat.history.turns, chat.history.images = [], []
             say("The conversation is forgotten.")
         elif text.strip():
             try:
@@ -99,6 +101,9 @@ def _reply(chat: "Chat", text: str, replies: TextIO) -> None:
         replies.write(printable(piece))
         replies.flush()
 
+    if chat.history.encoder and text.startswith(_IMAGE):
+        chat.history.attach(text.removeprefix(_IMAGE).strip().strip("'\""))
+        return
     has_ended = chat.reply(text, write)
     write("\n")
     if not has_ended:

@@ -44,6 +44,7 @@ def _group(title: str, shared: T) -> Any:
 _model = _group("Model", T.RESULT | T.FINETUNE)
 _lora = _group("LoRA", T.RESULT | T.FINETUNE)
 _quantisation = _group("Quantisation", T.RESULT | T.FINETUNE | T.INFERENCE | T.FIXED | T.EXPORTED)
+_images = _group("Images", T.RESULT | T.FINETUNE | T.FIXED)
 _preferences = _group("Preferences", T.RESULT | T.EVAL | T.FINETUNE)
 _distillation = _group("Distillation", T.RESULT | T.EVAL | T.FINETUNE)
 _grpo = _group("GRPO", T.RESULT | T.FINETUNE)
@@ -136,6 +137,12 @@ class RunConfig(BaseModel):
     )
     use_bnb_nested_quant: bool = _quantisation(
         True, "Double quantisation: quantise the 4-bit scales too, saving 0.4 bits a weight."
+    )
+
+    freeze_vision_tower: bool = _images(True, "Do not train the vision encoder.")
+    freeze_projector: bool = _images(False, "Do not train the layers between it and the text.")
+    image_max_pixels: v.Count | None = _images(
+        None, "The processor scales larger images down. Default: its own.", T.INFERENCE | T.EXPORTED
     )
 
     beta: v.Amount = _preferences(

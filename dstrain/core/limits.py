@@ -6,6 +6,7 @@ LINE_CHARACTERS = 2**24  # of a data file
 JSON_DOCUMENT_CHARACTERS = 2**31  # of a data file that has to be parsed in one piece
 MESSAGES = 2_000  # in a conversation, which is rendered again for each of its turns
 TEMPLATE_SECONDS = 10  # to render one conversation once
+IMAGE_PIXELS = 80_000_000
 WORLD_SIZE = 2**16
 PROCESSES = 1024  # that one option starts on a machine
 BATCH_SIZE = 2**20  # examples

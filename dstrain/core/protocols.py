@@ -1,6 +1,7 @@
 """Defines the five parts that the loop drives, and the values that pass between them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -25,8 +26,11 @@ Entry = tuple[tuple[str, ...], Any]
 class LazyBatches(Sequence[Any]):
     """Builds each micro-batch when it is needed, so that a step never holds them all."""
 
-    def __init__(self, make: Callable[[Any], Any], parts: Sequence[Any]) -> None:
-        self._make, self._parts = make, parts
+    def __init__(
+        self, make: Callable[[Any], Any], parts: Sequence[Any], prefetches: bool = False
+    ) -> None:
+        """With `prefetches`, a thread builds each while the one before it runs."""
+        self._make, self._parts, self._prefetches = make, parts, prefetches
         self._ready = {0: make(parts[0])} if parts else {}  # Prefetch the first one.
 
     def __len__(self) -> int:
@@ -36,7 +40,15 @@ class LazyBatches(Sequence[Any]):
         return self._ready.pop(index) if index in self._ready else self._make(self._parts[index])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        batches = map(self.__getitem__, range(len(self)))
+        if not self._prefetches:
+            yield from batches
+            return
+        with ThreadPoolExecutor(1, "dstrain-collator") as worker:
+            upcoming = worker.submit(next, batches, None)
+            for _ in self._parts:
+                batch, upcoming = upcoming.result(), worker.submit(next, batches, None)
+                yield batch
 
     def pad(self, count: int) -> None:
         """Add micro-batches without examples, until there are `count`."""

@@ -21,16 +21,21 @@ from dstrain.core import files
 from dstrain.core.errors import UserError
 from dstrain.core.logs import messages
 from dstrain.data.classes import MOST_CLASSES
+from dstrain.data.counts import count_images
 from dstrain.data.encoders.base import Encoded, Encoder
 from dstrain.data.examples import Item, unpacked
+from dstrain.data.images import references
+from dstrain.data.images.rows import stamp_of
 from dstrain.data.parallel import encode_in_parallel
 from dstrain.data.pruning import mark_in_use, prune_cache
 from dstrain.data.sources import Source
 
 # The files hold all the arrays concatenated, the end offset of each, and each example's length.
+# An example's last array refers to its images.
 _FILES = {"values": np.int32, "ends": np.int64, "lengths": np.int32}
 _VALUES_SCANNED_AT_ONCE = 2**23
 _SUMMARY = "summary.json"
+_IMAGE_FILES = "image_files"  # Each line has the path, the size and the time of an image's file.
 
 
 @dataclass
@@ -56,6 +61,10 @@ class CachedExamples:
             _mapped(folder / name, dtype, self.summary.files[name])
             for name, dtype in _FILES.items()
         )
+        with (folder / _IMAGE_FILES).open("rb") as lines:
+            if damage := files.damage_to(folder / _IMAGE_FILES, self.summary.files[_IMAGE_FILES]):
+                raise ValueError(f"{_IMAGE_FILES} {damage}")
+            self.is_current = all(stamp_of(path) == was for path, was in map(json.loads, lines))
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -67,7 +76,9 @@ class CachedExamples:
         start = self._ends[index * parts - 1] if index else 0
         ends = np.array(self._ends[index * parts : (index + 1) * parts])
         values = np.array(self._values[start : ends[-1]])
-        return self._kind.from_arrays(np.split(values, ends[:-1] - start))
+        *arrays, images = np.split(values, ends[:-1] - start)
+        example = self._kind.from_arrays(arrays)
+        return example.with_images(references.from_array(images)) if len(images) else example
 
     def lengths(self) -> NDArray[Any]:
         return self._lengths
@@ -80,7 +91,7 @@ class CachedExamples:
             start, ends = self._ends[first - 1] if first else 0, self._ends[first : first + block]
             is_wanted = np.isin(np.arange(len(ends)) % parts, arrays)
             values = self._values[start : ends[-1]][is_wanted.repeat(np.diff(ends, prepend=start))]
-            found.update(np.flatnonzero(np.bincount(values)).tolist())
+            found.update(np.flatnonzero(np.bincount(values[values >= 0])).tolist())
         return found
 
 
@@ -96,7 +107,7 @@ def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExa
     key, is_reusable = _key(source, encoder)
     folder = files.cache_folder() / "data" / key
     # Try without the lock first, so that the ranks of a node verify the entry in parallel.
-    if is_reusable and (found := _open(folder, encoder)) is not None:
+    if is_reusable and (found := _open(folder, encoder)) is not None and found.is_current:
         source.check_unchanged()
         return found
     try:
@@ -104,10 +115,11 @@ def cached_examples(source: Source, encoder: Encoder, workers: int) -> CachedExa
         prune_cache()
         # A process that loses the race for the lock finds the entry already written.
         with FileLock(folder.with_suffix(".lock")):
-            if is_reusable and (found := _open(folder, encoder)) is not None:
-                return found
             if is_reusable and folder.exists():
-                messages.notice(f"{source.name} is tokenised again: its cache {folder} is damaged")
+                if (found := _open(folder, encoder)) is not None and found.is_current:
+                    return found
+                why = f"its cache {folder} is damaged" if found is None else "an image has changed"
+                messages.notice(f"{source.name} is tokenised again: {why}")
             _make(folder, source, encoder, workers)
             return CachedExamples(folder, encoder.kind)
     except OSError as error:
@@ -137,6 +149,9 @@ def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
     # A skipped row is reported by its file's name.
     skipping = encoder.options.skip_bad_rows and source.name
     reading = [type(encoder).__qualname__, encoder.is_predicting, encoder.fingerprint(), skipping]
+    if encoder.processor:  # The same rows in another folder name other images.
+        paths = (getattr(shard, "path", Path("rows")) for shard in source.shards)
+        reading += [encoder.processor.fingerprint(), [str(one.absolute().parent) for one in paths]]
     return files.fingerprint([content, reading, code, libraries]), all(content)
 
 
@@ -151,24 +166,30 @@ def _write(folder: Path, chunks: Iterable[Encoded]) -> None:
     summary, digest = Summary(), xxhash.xxh3_64()
     counts, end = summary.counts, 0
     labels: set[str] = set()
+    names = (*_FILES, _IMAGE_FILES)
     with ExitStack() as stack:
-        outputs = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        outputs = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         for chunk in chunks:
             counts.update(chunk.counts)
             summary.first_skipped = summary.first_skipped or chunk.first_skipped
+            for stamped in chunk.image_files.items():
+                outputs[_IMAGE_FILES].write(json.dumps(stamped).encode() + b"\n")
             for example in chunk.examples:
                 tokens = sum(map(len, unpacked([example])))
                 counts.update(examples=1, tokens=tokens, targets=example.num_targets)
                 summary.longest = max(summary.longest, len(example))
                 if example.label and len(labels) <= MOST_CLASSES:
                     labels.add(example.label)
-                for array in example.to_arrays():
+                count_images(example, counts)
+                images = references.to_array(example.images)
+                for array in (*example.to_arrays(), images):
                     outputs["values"].write(content := np.asarray(array, np.int32).tobytes())
-                    digest.update(content)
+                    if array is not images:  # The tokens have their content, without their paths.
+                        digest.update(content)
                     outputs["ends"].write(np.int64(end := end + len(array)).tobytes())
                 outputs["lengths"].write(np.int32(len(example)).tobytes())
                 digest.update(np.int64(counts["tokens"]).tobytes())
-    for name in _FILES:
+    for name in names:
         files.flush_to_disk(folder / name)
         summary.files[name] = files.describe_file(folder / name)
     summary.fingerprint, summary.labels = digest.hexdigest(), sorted(labels)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +17,15 @@ from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.messages import notice, say
 from dstrain.data.cache import CachedExamples, cached_examples
-from dstrain.data.counts import describe_counts, describe_sizes, nothing_to_train_on, remarks
+from dstrain.data.counts import (
+    count_images,
+    describe_counts,
+    describe_sizes,
+    nothing_to_train_on,
+    remarks,
+)
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import Preference
+from dstrain.data.examples import Item, Preference
 from dstrain.data.order import Epochs, Examples, Joined, Sampler, Subset, hold_out
 from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import BadRow, Row, folded
@@ -41,6 +48,8 @@ class Corpus:
     longest_in_evaluation: int
     encoder: Encoder  # It knows a classifier's classes by now.
     stream_fingerprint: str | None = None  # It covers more of a stream than `fingerprint` does.
+    image_share: float = 0.0  # of the training tokens
+    evaluates_images: bool = False
 
     def describe(self) -> str:
         """Return how many examples are trained on, held out of them, and given for evaluation."""
@@ -63,10 +72,16 @@ def open_corpus(encoder: Encoder) -> Corpus:
     evaluation: dict[str, Examples] = dict(tests)
     longest = max((examples.summary.longest for examples in tests.values()), default=0)
     tested = fingerprint({prefix: test.summary.fingerprint for prefix, test in tests.items()})
+    evaluates_images = any(test.summary.counts["images"] for test in tests.values())
     seed = options.seed if options.shuffle else None
     if options.streaming:
-        streamed = _streamed(sources, encoder, seed)
-        return Corpus(*streamed, evaluation, tested, longest, encoder, _stream_fingerprint(sources))
+        first, counts = _first_examples(sources, encoder), Counter[str]()
+        for example in first:
+            counts["tokens"] += len(example)
+            count_images(example, counts)
+        streamed, identity = _streamed(sources, encoder, seed), _stream_fingerprint(sources, first)
+        images = _image_share(counts), evaluates_images
+        return Corpus(*streamed, evaluation, tested, longest, encoder, identity, *images)
 
     parts: list[Examples] = list(cached)
     if options.validation_split:
@@ -79,7 +94,13 @@ def open_corpus(encoder: Encoder) -> Corpus:
     shape = DataShape(len(examples), max(part.summary.longest for part in cached))
     content = fingerprint([part.summary.fingerprint for part in cached])
     sampler = Epochs(examples, options.dataset_weights, seed)
-    return Corpus(sampler, shape, content, evaluation, tested, max(longest, shape.longest), encoder)
+    longest = max(longest, shape.longest)
+    images = _image_share(sum((one.summary.counts for one in cached), Counter())), evaluates_images
+    return Corpus(sampler, shape, content, evaluation, tested, longest, encoder, None, *images)
+
+
+def _image_share(counts: Counter[str]) -> float:
+    return min(1.0, counts["image_tokens"] / max(1, counts["tokens"]))
 
 
 def training_sources(encoder: Encoder) -> list[Source]:
@@ -127,10 +148,6 @@ def _streamed(
     sources: list[Source], encoder: Encoder, seed: int | None
 ) -> tuple[Sampler, DataShape, str]:
     weights = encoder.options.dataset_weights
-    for source in sources:
-        counts = encoder.encode(_first_rows(source)).counts
-        if not counts["rows"]:
-            raise nothing_to_train_on(source.name, counts, encoder.max_length)
     content = [
         [shard.fingerprint(thorough=False) or source.name for shard in source.shards]
         for source in sources
@@ -143,15 +160,26 @@ def _streamed(
     return sampler, shape, fingerprint([content, encoder.fingerprint()])
 
 
+def _first_examples(sources: list[Source], encoder: Encoder) -> list[Item]:
+    examples = []
+    for source in sources:
+        encoded = encoder.encode(_first_rows(source))
+        if not encoded.counts["rows"]:
+            raise nothing_to_train_on(source.name, encoded.counts, encoder.max_length)
+        examples += encoded.examples
+    return examples
+
+
 def _first_rows(source: Source) -> list[Row]:
     return next(in_chunks(source.rows(), _ROWS_CHECKED_FIRST, _BYTES_CHECKED_FIRST), [])
 
 
-def _stream_fingerprint(sources: list[Source]) -> str:
+def _stream_fingerprint(sources: list[Source], first: list[Item]) -> str:
     """Hash each source's first rows, and every byte of the files unless they are too large."""
     files = [one for source in sources for one in source.shards if isinstance(one, FileShard)]
     is_small = sum(file.stamp[0] for file in files) <= _MOST_BYTES_CHECKSUMMED
     contents = [file.fingerprint(thorough=True) for file in files if is_small]
+    contents += [image.digest for example in first for image in example.images]
     return fingerprint([contents, [sample_checksum(_first_rows(source)) for source in sources]])
 
 
@@ -219,7 +247,9 @@ def tokens_in(corpus: Corpus) -> frozenset[int]:
     tokenizer = corpus.encoder.tokenizer
     template, added = str(tokenizer.chat_template or ""), tokenizer.added_tokens_decoder
     markers = {index for index, token in added.items() if token.content in template}
-    return frozenset(np.unique(ids).tolist()) | markers | ({tokenizer.eos_token_id} - {None})
+    return (
+        frozenset(np.unique(ids[ids >= 0]).tolist()) | markers | ({tokenizer.eos_token_id} - {None})
+    )
 
 
 def _cache_entry(examples: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,15 +57,19 @@ class CostModel:
     # Recurrent (mixer) layers run each example from its start, in chunks of this many tokens.
     mixer_chunk: int | None = None
     is_causal: bool = True
+    image: float = 0.0  # the time that the vision tower takes for one of an image's tokens
 
     @classmethod
-    def of(cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None) -> "CostModel":
+    def of(
+        cls, config: Any, shape: ModelShape, mixer_chunk: int | None = None, image_flops: float = 0
+    ) -> "CostModel":
         width, vocabulary = shape.hidden_size, getattr(config, "vocab_size", 0)
         # getattr would raise for a model whose layers have different head counts.
         heads, key_heads = map(vars(config).get, ("num_attention_heads", "num_key_value_heads"))
         share = key_heads / heads if isinstance(heads, int) and isinstance(key_heads, int) else 1
         target = vocabulary / (_MATRICES * width * shape.num_layers)
-        return cls(width, target, 2 * share / _VECTORS_KEPT, mixer_chunk)
+        image = image_flops / (6 * _MATRICES * width**2 * shape.num_layers)
+        return cls(width, target, 2 * share / _VECTORS_KEPT, mixer_chunk, image=image)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -79,17 +84,27 @@ class CostModel:
         shared = min(prefixes, default=0)
         head = np.round(self.target * targets).astype(np.int64)
         times = (self._time(lengths) - self._time(shared) + head).tolist()
+        if self.image:
+            towers = (self._tower(one, shared, None) for one in examples)
+            times = list(map(operator.add, times, towers))
         if self.mixer_chunk:
             # Memory is measured on the longest example, so its own rounding is already counted.
             sizes = [min(_in_chunks(one, self.mixer_chunk), longest) for one in examples]
             return Costs(times, sizes, 0)
         saved = self._size_saved(shared)
-        links = [
-            Link(*pair, self._time(length) - self._time(shared), self._size_saved(length) - saved)
-            for pair, length in zip(itertools.pairwise(order), prefixes[1:], strict=True)
-            if length >= shared + _LONG_PREFIX
-        ]
+        links = []
+        for (other, own), length in zip(itertools.pairwise(order), prefixes[1:], strict=True):
+            tower = self._tower(examples[own], shared, length)
+            if length + tower >= shared + _LONG_PREFIX:
+                time = self._time(length) - self._time(shared) + tower
+                links.append(Link(other, own, time, self._size_saved(length) - saved))
         return Costs(times, (lengths - saved).tolist(), saved, links)
+
+    def _tower(self, example: Item, start: int, stop: int | None) -> int:
+        """Return the vision tower's time for some of an example's tokens. A pair has one prompt."""
+        if not self.image:
+            return 0
+        return round(self.image * np.count_nonzero(example.to_arrays()[0][start:stop] < 0))
 
     def _size_saved(self, prefix: int) -> int:
         return prefix - math.ceil(prefix * self.prefix_share)

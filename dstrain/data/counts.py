@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dstrain.core.errors import UserError
 from dstrain.data.encoders.base import Encoder
+from dstrain.data.examples import Item
 
 _EACH_TURN = " Pass --train_on each_turn to train each turn in the context that it is served in."
 _WHAT_THE_TEMPLATE_DOES = {
@@ -35,7 +36,14 @@ def describe_counts(counts: Counter[str]) -> str:
     kinds = ["rows", "examples", "tokens"]
     if counts["targets"] or not counts["examples"]:  # Prompts to sample from have none.
         kinds.append("targets")
+    if counts["images"]:
+        kinds.append("images")
     return ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds)
+
+
+def count_images(example: Item, counts: Counter[str]) -> None:
+    counts["images"] += len(example.images)
+    counts["image_tokens"] += sum(len(image.tokens) for image in example.images)
 
 
 def describe_sizes(trained: int | None, held_out: int, evaluated: int | None) -> str:

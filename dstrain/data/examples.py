@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dstrain.data.images.references import ImageRef, located, outside_images, with_own_tokens
 
 IGNORED = -100
 Tokens = NDArray[np.int32]
@@ -41,6 +43,14 @@ class Item(ABC):
         return ()
 
     @property
+    def images(self) -> Sequence[ImageRef]:
+        """Return the images that its tokens may refer to."""
+        return max((one.images for one in self.sequences), key=len, default=())
+
+    def with_images(self, images: Sequence[ImageRef]) -> Self:
+        raise NotImplementedError(f"{type(self).__name__} holds no images")
+
+    @property
     def replies(self) -> Sequence["Example"]:
         """Return the sequences that teach a model to write text, the preferred one first."""
         return self.sequences
@@ -60,8 +70,9 @@ class Item(ABC):
 class Example(Item):
     """This is one sequence for a causal language model."""
 
-    input_ids: Tokens  # [tokens]
+    input_ids: Tokens  # [tokens], negative within an image
     labels: Tokens  # [tokens], not shifted; IGNORED where the token is not trained
+    images: Sequence[ImageRef] = field(default=(), kw_only=True)
 
     @classmethod
     def of(cls, ids: Sequence[int] | Tokens, untrained: int) -> Self:
@@ -74,7 +85,24 @@ class Example(Item):
         return len(self.input_ids)
 
     def __getitem__(self, part: slice) -> "Example":
-        return Example(self.input_ids[part], self.labels[part])
+        """Return these tokens, without any image that would be cut in two."""
+        if self.images:
+            (start, stop, _), ids = part.indices(len(self)), self.input_ids
+            part = slice(outside_images(ids, start, 1), outside_images(ids, stop, -1))
+        return Example(self.input_ids[part], self.labels[part], images=self.images)
+
+    def with_images(self, images: Sequence[ImageRef]) -> Self:
+        return replace(self, images=images)
+
+    def trained_throughout(self) -> "Example":
+        """Return it with every token of text as a target."""
+        labels = np.where(self.input_ids < 0, IGNORED, self.input_ids).astype(np.int32)
+        return Example(self.input_ids, labels, images=self.images)
+
+    @property
+    def model_ids(self) -> Tokens:
+        """Return the tokens as the model has them."""
+        return with_own_tokens(self.input_ids, self.images)
 
     @property
     def num_targets(self) -> int:
@@ -105,7 +133,13 @@ class Example(Item):
         return self.input_ids, self.labels
 
     def as_json(self) -> dict[str, Any]:
-        return {"input_ids": self.input_ids.tolist(), "labels": self.labels.tolist()}
+        shown = {"input_ids": self.model_ids.tolist(), "labels": self.labels.tolist()}
+        images = [
+            {"start": start, "tokens": len(one.tokens), "size": one.size}
+            | ({"path": one.source} if isinstance(one.source, str) else {})
+            for start, one in located(self.input_ids, self.images)
+        ]
+        return shown | ({"images": images} if images else {})
 
 
 @dataclass(frozen=True)
@@ -129,6 +163,9 @@ class Turns(Item):
     @property
     def sequences(self) -> Sequence[Example]:
         return self.examples
+
+    def with_images(self, images: Sequence[ImageRef]) -> Self:
+        return replace(self, examples=tuple(one.with_images(images) for one in self.examples))
 
     def to_arrays(self) -> Sequence[Tokens]:
         input_ids, labels = zip(*(example.to_arrays() for example in self.examples), strict=True)
@@ -171,6 +208,10 @@ class Preference(Item):
     @property
     def sequences(self) -> Sequence[Example]:
         return self.chosen, self.rejected
+
+    def with_images(self, images: Sequence[ImageRef]) -> Self:
+        chosen, rejected = (one.with_images(images) for one in self.sequences)
+        return replace(self, chosen=chosen, rejected=rejected)
 
     def segments(self) -> Iterable[tuple[bool | None, Tokens | str]]:
         chosen, rejected = self.chosen.segments(), self.rejected.segments()

@@ -48,7 +48,8 @@ class FileShard:
         start = max(start, self.begin)
         if self._is_one_document:
             return text_rows(self.path, start, self.end)
-        rows = self._read(start)
+        folder = self.path.parent
+        rows: Iterator[Row] = (Row(r.place, r.fields, r.after, folder) for r in self._read(start))
         return without_columns(_up_to(rows, start, self.end) if self.end else rows, self.ignored)
 
     def row_ends(self) -> Iterable[Bookmark]:

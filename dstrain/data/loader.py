@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from dstrain.config.planning.facts import Position
 from dstrain.core.distributed.ranks import Ranks
-from dstrain.core.protocols import Callback, CollatingTask, LazyBatches, Progress, Step
+from dstrain.core.protocols import Callback, CollatingTask, LazyBatches, Progress, StagedTask, Step
 from dstrain.data.examples import unpacked
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.data.order import WHOLE, Draw, Examples, Sampler
@@ -35,7 +35,9 @@ class StepCollator:
             scheduler = replace(scheduler, micro_size=1, packed=False)
         assignment = scheduler.assign(examples)
         assigned = [[examples[index] for index in one[self.rank]] for one in assignment]
-        batches = LazyBatches(self.task.collate, assigned)
+        # Images are slow to decode. A staged task may run collectives as it collates.
+        prefetches = bool(scheduler.cost_model.image) and not isinstance(self.task, StagedTask)
+        batches = LazyBatches(self.task.collate, assigned, prefetches)
         flops = sum(map(self.count_flops, filter(None, assigned)))
         totals, tokens = self.task.denominators(examples), sum(map(len, examples))
         return Step(number, epoch, batches, totals, tokens, ends_epoch, flops=flops)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dstrain.data.images.rows import RowImages
 from dstrain.data.rows import BadColumns, BadRow, Fields, from_json, is_empty, listed
 
 # These keys mark a message or a content part. True or 1 means trained, except for "masked".
@@ -32,7 +33,7 @@ def pop_mark(turn: Fields, field: str) -> bool | None:
         if is_empty(value):
             continue
         if key in _MEDIA:
-            raise BadRow(f"{field} has {key}, and only text can be trained\nRemove it.")
+            raise BadRow(f"{field} has {key}, {cannot_read(key)}\nRemove it.")
         if key in _BY_CHARACTER:
             raise BadRow(
                 f"{field}.{key} marks characters, but a turn is trained whole or not at all\n"
@@ -52,8 +53,21 @@ def check_marks(fields: Fields, marks: frozenset[str], read: tuple[str | None, .
     if marks.isdisjoint(fields):  # This is the fast path, which nearly every row takes.
         return
     for column in sorted(marks.intersection(fields).difference(read)):
-        if not is_empty(fields[column]):
+        if isinstance(images := fields[column], RowImages):
+            if images.cells and marks is TEXT_MARKS:
+                raise BadRow(
+                    f"plain text has no place for the column {column}\nWrite the row as a prompt "
+                    f"and a completion, or pass --ignore_columns {column}."
+                )
+        elif not is_empty(fields[column]):
             _check_column(column, fields[column])
+
+
+def cannot_read(media: str) -> str:
+    """Return the end of a sentence that says why this kind of media is refused."""
+    if media in ("image", "images", "image_url", "input_image"):
+        return "but this model, in this task, reads only text"
+    return "but only text and a prompt's images can be trained on, not audio, video or tensors"
 
 
 def _check_column(column: str, value: Any) -> None:
@@ -61,7 +75,7 @@ def _check_column(column: str, value: Any) -> None:
     if column in _MEDIA:
         if as_number(value) is None:  # A number is only a count or a flag.
             raise BadRow(
-                f"the column {column} holds media, and dstrain reads only text\n"
+                f"the column {column} holds media, {cannot_read(column)}\n"
                 f"To use the text without it, {ignore}."
             )
     elif column in REJECTED_COLUMNS:

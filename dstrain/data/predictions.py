@@ -1,5 +1,6 @@
 """Write the output of `dstrain predict`: each row as it was read, with its prediction."""
 
+import base64
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
@@ -55,7 +56,9 @@ class PredictionFile:
                 if not isinstance(row.fields, dict):  # Bad rows were refused beforehand.
                     raise UserError(f"{row.place} changed while it was being read\nRun it again.")
                 own = {f"input_{k}" if k in prediction else k: v for k, v in row.fields.items()}
-                file.write(json.dumps(own | prediction, ensure_ascii=False, default=str) + "\n")
+                file.write(
+                    json.dumps(own | prediction, ensure_ascii=False, default=_as_text) + "\n"
+                )
 
     def _publish(self) -> None:
         for source in self._data:
@@ -71,3 +74,9 @@ class PredictionFile:
             raise UserError(
                 f"cannot write {self._path}: {error.strerror}\nFree some space, or fix --output."
             ) from None
+
+
+def _as_text(value: Any) -> str:
+    """Write an image's bytes as a data: URL, which a row may have too."""
+    is_binary = isinstance(value, bytes)
+    return f"data:;base64,{base64.b64encode(value).decode()}" if is_binary else str(value)

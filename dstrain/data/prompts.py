@@ -11,8 +11,10 @@ import numpy as np
 
 from dstrain.config.planning.facts import Position
 from dstrain.data.chat import Conversation
+from dstrain.data.chat.conversation import IMAGE, in_parts
 from dstrain.data.encoders.language import CHAT_OPTIONS, LanguageEncoder
 from dstrain.data.examples import Example, Item, Tokens
+from dstrain.data.images.rows import RowImages
 from dstrain.data.order import WHOLE, Draw, Sampler
 from dstrain.data.rows import BadColumns, Fields, Text
 from dstrain.data.shapes import Pair, Recogniser
@@ -50,10 +52,11 @@ class Prompt(Example):
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[Tokens]) -> Self:
-        return cls(arrays[0], arrays[0], (~arrays[1]).astype(np.uint8).tobytes())
+        labels = Example.of(arrays[0], 0).trained_throughout().labels
+        return cls(arrays[0], labels, (~arrays[1]).astype(np.uint8).tobytes())
 
     def as_json(self) -> dict[str, Any]:
-        return {"input_ids": self.input_ids.tolist()}
+        return {key: one for key, one in super().as_json().items() if key != "labels"}
 
 
 class PromptEncoder(LanguageEncoder):
@@ -72,16 +75,19 @@ class PromptEncoder(LanguageEncoder):
             case Text():
                 written = shape.text
             case Conversation():
-                written = list(shape.messages)
+                written = [
+                    in_parts(one) if IMAGE in one["content"] else one for one in shape.messages
+                ]
                 while written and written[-1]["role"] == "assistant":
                     written.pop()
             case _:
                 raise BadColumns("rows of tokens have no prompt to score a reply to\nGive text.")
-        ids = self._prompt_of(shape, counts).input_ids
-        row = json.dumps(
-            {str(key): one for key, one in fields.items()} | {"prompt": written}, default=str
-        )
-        return [Prompt(ids, ids, row.encode())]
+        prompt = self._prompt_of(shape, counts)
+        columns = {str(key): one for key, one in fields.items() if not isinstance(one, RowImages)}
+        row = json.dumps(columns | {"prompt": written}, default=str).encode()
+        return [
+            Prompt(prompt.input_ids, prompt.trained_throughout().labels, row, images=prompt.images)
+        ]
 
     @functools.cached_property
     def _recogniser(self) -> Recogniser:

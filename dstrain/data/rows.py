@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
@@ -29,6 +30,7 @@ class Row:
     place: str  # such as "rows.jsonl, line 7"
     fields: dict[str, Any] | BadRow  # the latter if it could not be read
     after: Bookmark
+    folder: Path = Path()  # that the paths of its images start from
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from dstrain.config.options import RunConfig
 from dstrain.data.chat import Conversation, Message
 from dstrain.data.examples import IGNORED, Example
+from dstrain.data.images.rows import has_images, images_of
 from dstrain.data.marks import PROMPT_MARKS, REPLY_MARKS, TEXT_MARKS, check_marks
 from dstrain.data.rows import (
     BadColumns,
@@ -108,7 +109,7 @@ class Recogniser:
     def _pair(self, fields: Fields, prompt_column: str, completion_column: str) -> Shape:
         prompt, completion = fields[prompt_column], fields[completion_column]
         has_messages = any(isinstance(part, list | dict) for part in (prompt, completion))
-        if not has_messages and not self._options.wrap_in_chat_template:
+        if not (has_messages or self._options.wrap_in_chat_template or has_images(fields)):
             refuse_chat_columns(fields, "a pair of strings")
             return Pair(as_text(prompt, prompt_column), as_text(completion, completion_column))
         context = prompt_turns(fields, prompt_column, prompt)
@@ -202,6 +203,9 @@ def conversation_of(fields: Fields, context: list[Message], rest: list[Message])
     for holder in (variables, fields):
         if ("tools" in holder or "functions" in holder) and (tools := tool_schemas(holder)):
             variables["tools"] = tools
+    if images := images_of(fields):
+        messages, placed = images.placed(context + rest)
+        return Conversation(messages, tuple(trained), variables, placed)
     return Conversation(context + rest, tuple(trained), variables)
 
 

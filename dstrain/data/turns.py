@@ -10,7 +10,7 @@ from typing import Any
 
 from dstrain.core.errors import suggest
 from dstrain.data.chat import Message
-from dstrain.data.marks import TURN_MARKS, pop_mark
+from dstrain.data.marks import TURN_MARKS, cannot_read, pop_mark
 from dstrain.data.rows import BadRow, Fields, as_list, as_text, folded, from_json, is_empty, kind_of
 from dstrain.data.tool_calls import as_tool_calls, read_call_turn
 
@@ -133,7 +133,7 @@ def _read_parts(
     for index, part in enumerate(map(folded, content)):
         kind = str(part.get("type"))
         if kind not in _PART_TYPES:
-            raise BadRow(f"{field} holds a part of type {kind}\nOnly text can be trained.")
+            raise BadRow(f"{field} holds a part of type {kind}, {cannot_read(kind)}\nRemove it.")
         mark = pop_mark(part, f"{field}[{index}]")
         marks.add(is_trained if mark is None else mark)
         value = next((part[key] for key in ("text", "value", kind) if key in part), None)

@@ -79,7 +79,7 @@ def attend_within_documents(
     states = [one.to(value.dtype).squeeze(0).transpose(0, 1) for one in (query, key, value)]
     # Flash attention supports sliding windows, but not chunked attention.
     is_sliding = not attention_mask or attention_mask.window == arguments.get("sliding_window")
-    flash = flash and (is_sliding or not documents.is_causal)
+    flash = flash and (is_sliding or not documents.is_causal) and documents.image_blocks is None
     attend = partial(_attention, documents, attention_mask, flash, dropout, scaling, softcap)
     if documents.sequence.size > 1:
         return attend_to_all_tokens(attend, states, s_aux, documents.sequence)[None], None

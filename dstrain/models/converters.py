@@ -28,6 +28,7 @@ from dstrain.models.mixers import mixers_of
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.quantised import weight as quantised
 from dstrain.models.tokenizer import GREW
+from dstrain.models.vision.tower import trained_for_images
 
 
 @dataclass
@@ -90,14 +91,17 @@ def record_assets(model: Any, conversion: Conversion) -> Any:
     return model
 
 
-def freeze_all_but_text(model: Any, _: Conversion) -> Any:
-    """Freeze vision and audio towers: DDP would wait for their gradients, and ZeRO decay them."""
+def freeze_all_but_text(model: Any, conversion: Conversion) -> Any:
+    """Freeze vision and audio towers, but for what is trained on images.
+
+    DDP would wait for the gradients of a part that no example runs, and ZeRO would decay it.
+    """
     if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
         return model
     heads = (model.get_output_embeddings(), getattr(model, "score", None))
     parts = filter(None, (model.get_decoder(), *heads))
     used = {parameter for part in parts for parameter in part.parameters()}
-    for parameter in set(model.parameters()) - used:
+    for parameter in set(model.parameters()) - used - trained_for_images(model, conversion.spec):
         parameter.requires_grad_(False)
     return model
 

@@ -40,16 +40,21 @@ class Decoder:
     max_new_tokens: int
     in_lockstep: bool  # A rank that has finished keeps running one row until all have.
     repetition_penalty: float = 1.0
+    banned: int | None = None  # a token that is never chosen
     on_tokens: Callable[[Tensor], None] = lambda _: None
 
     def __call__(
-        self, prompts: Tensor, mask: Tensor, sources: Sequence[int], keys: Sequence[int]
+        self, inputs: dict[str, Tensor], sources: Sequence[int], keys: Sequence[int]
     ) -> list[Decoded]:
         """Complete the left-padded prompt `sources[i]`, with the noise of `keys[i]`."""
         replies: list[list[int]] = [[] for _ in keys]
         entropies, alive = [0.0] * len(keys), list(range(len(keys)))
         draw = DrawToken(self.sampling.seed, keys) if self.sampling else None
-        logits, cache = self._forward(prompts, mask, None)
+        prompts, mask = inputs["input_ids"], inputs["attention_mask"]
+        inputs = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} | inputs
+        logits, cache = self._forward(inputs, None)
+        # With multimodal rotary positions, an image takes fewer positions than it has tokens.
+        last = inputs["position_ids"].view(-1, *mask.shape).amax((0, 2))[:, None]
 
         def keep(places: Sequence[int], *states: Tensor) -> list[Tensor]:
             """Keep these rows of the cache and of each state. With none, one stays for lockstep."""
@@ -58,7 +63,7 @@ class Decoder:
             cache.reorder_cache(rows := to_device(places or [0], mask.device, torch.int64))
             return [state[rows] for state in states]
 
-        ids, mask, logits = keep(sources, prompts, mask, logits)
+        ids, mask, last, logits = keep(sources, prompts, mask, last, logits)
         for count in range(1, self.max_new_tokens + 1):
             tokens, entropy = self._choose(ids, logits, draw, alive)
             self.on_tokens(tokens)
@@ -69,16 +74,15 @@ class Decoder:
             if count == self.max_new_tokens or not self._is_any(bool(going), mask.device):
                 break
             alive = [alive[row] for row in going]
-            ids, mask = keep(
-                going, torch.cat([ids, tokens[:, None]], 1), F.pad(mask, (0, 1), value=1)
+            ids, mask, last = keep(
+                going, torch.cat([ids, tokens[:, None]], 1), F.pad(mask, (0, 1), value=1), last + 1
             )
-            logits, cache = self._forward(ids[:, -1:], mask, cache)
+            inputs = {"input_ids": ids[:, -1:], "attention_mask": mask, "position_ids": last}
+            logits, cache = self._forward(inputs, cache)
         stopped = (reply[-1] in self.stops for reply in replies)
         return list(map(Decoded, replies, stopped, entropies))
 
-    def _forward(self, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+    def _forward(self, inputs: dict[str, Tensor], cache: Any) -> tuple[Tensor, Any]:
         output = self.model(
             **inputs | {self.cache_argument: cache}, use_cache=True, logits_to_keep=1
         )
@@ -88,6 +92,8 @@ class Decoder:
         self, ids: Tensor, logits: Tensor, draw: Any, alive: list[int]
     ) -> tuple[Tensor, Tensor]:
         """Return each row's next token, and the entropy of what it was drawn from."""
+        if self.banned is not None:
+            logits[:, self.banned] = -torch.inf
         if self.repetition_penalty != 1:
             penalise = transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             logits = penalise(ids, logits)

@@ -28,8 +28,8 @@ _WINDOWS |= dict.fromkeys(("full_attention", "attention", "hybrid"), "")
 
 
 class DecoderFlops:
-    def __init__(self, model: Any) -> None:
-        config = model.config.get_text_config()
+    def __init__(self, model: Any, per_image_token: float = 0.0) -> None:
+        config, self._per_image_token = model.config.get_text_config(), per_image_token
         last = last_mlp(model)
         in_last_mlp = _token_flops(last, config) if last else 0
         self._per_target = _head_flops(model) + in_last_mlp
@@ -38,13 +38,21 @@ class DecoderFlops:
 
     def __call__(self, items: Sequence[Item]) -> float:
         examples = [example for item in items for example in item.sequences]
-        positions = lay_out(examples)[1].positions
+        order, documents = lay_out(examples)
+        positions, prefixes = (
+            documents.positions,
+            zip(order, documents.shared_prefixes, strict=True),
+        )
+        in_tower = self._per_image_token and self._per_image_token * sum(
+            np.count_nonzero(examples[index].input_ids[shared:] < 0) for index, shared in prefixes
+        )
         in_attention = sum(
             per_pair * int(_keys_seen(positions, *window).sum())
             for window, per_pair in self._attention.items()
         )
         targets = sum(example.num_targets for example in examples)
-        return self._per_token * len(positions) + in_attention + self._per_target * targets
+        in_layers = self._per_token * len(positions) + in_attention
+        return in_layers + self._per_target * targets + in_tower
 
 
 class ClassifierFlops:

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from dstrain.core.tensors import to_device
 from dstrain.data.chat import ChatTemplate
-from dstrain.data.examples import Tokens
+from dstrain.data.examples import Example, Tokens
+from dstrain.data.images.references import ImageRef
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION
 from dstrain.models.decoding import Decoded, Decoder, cache_argument
+from dstrain.models.layers import set_attention
 from dstrain.models.rope import length_threshold
 from dstrain.models.sampling import Sampling
+from dstrain.models.vision.inputs import Vision, has_images, refuse_images
 
 # Padding enters the recurrent state of these families, whatever the attention mask says.
 _READ_THEIR_PADDING = ("rwkv", "recurrent_gemma", "xlstm")
@@ -34,9 +38,14 @@ class Request:
 
     prompt: Tokens
     row: int  # The row and the seed determine the sampling noise.
+    images: Sequence[ImageRef] = ()
 
     def __len__(self) -> int:
         return len(self.prompt)
+
+    @property
+    def example(self) -> Example:
+        return Example.of(self.prompt, untrained=len(self)).with_images(self.images)
 
 
 _DUMMY = Request(np.zeros(1, np.int32), 0)
@@ -51,6 +60,7 @@ class Generator:
     own_attention: str
     in_lockstep: bool  # Under ZeRO-3, a rank that has finished must keep gathering weights.
     sampling: Sampling | None = None  # None means greedy decoding.
+    vision: Vision | None = None
 
     def __call__(self, model: Any, examples: Sequence[Request]) -> list[dict[str, Any]]:
         """Return a prediction for each request. Given none, it only joins the collectives."""
@@ -68,14 +78,14 @@ class Generator:
 
         Given no request, it only joins the collectives.
         """
-        distinct = {one.prompt.tobytes(): one.prompt for one in requests or [_DUMMY]}
+        distinct = {one.prompt.tobytes(): one for one in requests or [_DUMMY]}
         places = {key: place for place, key in enumerate(distinct)}
-        prompts, mask = self._padded(list(distinct.values()), on_the_left=True)
+        inputs = self._inputs(list(distinct.values()), on_the_left=True)
         limits = self._stop_ids(model), self.max_new_tokens, self.in_lockstep
         decoder = Decoder(model, str(cache_argument(model)), self.sampling, *limits, **more)
         with self._with_own_attention(model):
             sources = [places[one.prompt.tobytes()] for one in requests]
-            return decoder(prompts, mask, sources, [one.row for one in requests])
+            return decoder(inputs, sources, [one.row for one in requests])
 
     def describe(self) -> str:
         return f"{self.sampling or 'without sampling'}, up to {self.max_new_tokens:,} tokens"
@@ -89,7 +99,8 @@ class Generator:
         self, model: Any, requests: Sequence[Request], streamer: "_Streamer | None" = None
     ) -> list[list[int]]:
         """Return the tokens of each reply, without its EOS token."""
-        requests = [replace(one, prompt=one.prompt[-self.longest_prompt :]) for one in requests]
+        kept = slice(-self.longest_prompt, None)
+        requests = [replace(one, prompt=one.example[kept].input_ids) for one in requests]
         more: dict[str, Any]
         if _needs_transformers(model):
             more = {"streamer": streamer, "num_beams": 1} if streamer else {}
@@ -103,16 +114,16 @@ class Generator:
     def _by_transformers(
         self, model: Any, requests: Sequence[Request], **more: Any
     ) -> list[list[int]]:
-        prompts = [request.prompt for request in requests]
         is_seq2seq, stops = model.config.is_encoder_decoder, self._stop_ids(model)
-        input_ids, mask = self._padded(prompts, on_the_left=not is_seq2seq)
+        inputs = self._inputs(requests, on_the_left=not is_seq2seq)
+        inputs.pop("position_ids", None)  # transformers keeps track of its own.
+        count, width = inputs["input_ids"].shape  # A dummy image has a row too.
         if self.sampling:
-            processors = self.sampling.processors([request.row for request in requests])
+            processors = self.sampling.processors([*(one.row for one in requests), 0][:count])
             more |= {"logits_processor": processors, "num_beams": 1}
         with self._with_own_attention(model):
             rows = model.generate(
-                input_ids=input_ids,
-                attention_mask=mask,
+                **inputs,
                 max_new_tokens=self.max_new_tokens,
                 do_sample=False,  # transformers would use one random stream for the whole batch.
                 num_return_sequences=1,
@@ -122,7 +133,7 @@ class Generator:
                 use_cache=True,
                 **more,
             )
-        replies = rows[:, 1 if is_seq2seq else input_ids.shape[1] :].tolist()
+        replies = rows[: len(requests), 1 if is_seq2seq else width :].tolist()
         return [list(takewhile(lambda token: token not in stops, reply)) for reply in replies]
 
     @contextmanager
@@ -130,18 +141,33 @@ class Generator:
         installed = model.config._attn_implementation
         with ExitStack() as restore:
             if installed in (BLOCK_ATTENTION, FLASH_ATTENTION):
-                model.set_attn_implementation(self.own_attention)
-                restore.callback(model.set_attn_implementation, installed)
+                set_attention(model, self.own_attention)
+                restore.callback(set_attention, model, installed)
             yield
 
-    def _padded(self, prompts: Sequence[Any], on_the_left: bool) -> tuple[torch.Tensor, ...]:
+    def _inputs(self, requests: Sequence[Request], on_the_left: bool) -> dict[str, torch.Tensor]:
+        prompts: Sequence[Example] = [request.example for request in requests]
+        vision, pixels = self.vision, {}
+        if not vision:
+            refuse_images(prompts)
+        elif self.in_lockstep:
+            vision, prompts = vision.with_an_image(prompts)
         width = max(map(len, prompts))
         pads = [(width - len(prompt), 0)[:: 1 if on_the_left else -1] for prompt in prompts]
+        mask = np.stack([np.pad(np.ones(width - sum(pad), bool), pad) for pad in pads])
         # Pad with a prompt's own token, because a repetition penalty counts masked tokens too.
-        ids = [np.pad(prompt, pad, "edge") for prompt, pad in zip(prompts, pads, strict=True)]
-        mask = [np.pad(np.ones(width - sum(pad)), pad) for pad in pads]
-        arrays = np.stack(ids), np.stack(mask)  # [prompts, width]
-        return tuple(torch.from_numpy(one).to(self.device, torch.int64) for one in arrays)
+        ids = np.array([[one.input_ids.max(initial=0)] for one in prompts]).repeat(width, 1)
+        ids[mask] = np.concatenate([prompt.input_ids for prompt in prompts])
+        arrays = {"input_ids": ids, "attention_mask": mask}  # each [prompts, width]
+        if vision and has_images(prompts):
+            places = [row * width + np.flatnonzero(own) for row, own in enumerate(mask)]
+            batch = vision.batch(ids, prompts, places, self.device)
+            arrays, pixels = (
+                arrays | {"input_ids": batch.input_ids} | batch.token_types,
+                batch.pixels,
+            )
+            arrays |= {} if batch.positions is None else {"position_ids": batch.positions}
+        return {k: to_device(one, self.device, torch.int64) for k, one in arrays.items()} | pixels
 
     def _stop_ids(self, model: Any) -> list[int]:
         own = model.generation_config.eos_token_id

@@ -17,7 +17,7 @@ from dstrain.core.errors import UserError, first_line
 WANTED = "wanted_rows"  # This model argument lists the positions whose output is used.
 
 
-def _stacks(model: nn.Module) -> list[list[nn.Module]]:
+def layer_stacks(model: nn.Module) -> list[list[nn.Module]]:
     """Return the lists of layers: an encoder, a decoder and a vision tower each have one."""
     lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
     return [one for one in lists if one and isinstance(one[0], GradientCheckpointingLayer)]
@@ -29,7 +29,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
         isinstance(model, PreTrainedModel) and (model.can_generate() or hasattr(model, "score"))
     ):
         return []
-    return [layer for stack in _stacks(model.get_decoder()) for layer in stack]
+    return [layer for stack in layer_stacks(model.get_decoder()) for layer in stack]
 
 
 def body_of(model: Any) -> Any:
@@ -38,6 +38,16 @@ def body_of(model: Any) -> Any:
     while isinstance(body, GenerationMixin):
         body = body.language_model if hasattr(body, "language_model") else body.model
     return body
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Set the attention implementation. A vision tower keeps its own."""
+    config = model.config
+    if not hasattr(config, "vision_config"):
+        model.set_attn_implementation(name)
+        return
+    texts = [key for key in config.sub_configs if getattr(config, key) is config.get_text_config()]
+    model.set_attn_implementation(dict.fromkeys(["", *texts], name))
 
 
 def mlp_of(layer: nn.Module) -> nn.Module | None:
@@ -49,7 +59,7 @@ def mlp_of(layer: nn.Module) -> nn.Module | None:
 
 
 def last_mlp(model: Any) -> nn.Module | None:
-    stacks = _stacks(model.get_decoder())
+    stacks = layer_stacks(model.get_decoder())
     return mlp_of(stacks[0][-1]) if len(stacks) == 1 else None
 
 
@@ -99,7 +109,10 @@ def checkpoint_activations(model: Any, tradeoffs: Tradeoffs) -> None:
         enable()
     except ValueError as error:
         raise UserError(f"{first_line(error)}\nLeave --gradient_checkpointing out.") from None
-    for stack in _stacks(model):
+    if hasattr(model.config, "vision_config"):
+        model.disable_input_require_grads()  # A frozen tower would get a backward pass.
+        model.get_decoder().enable_input_require_grads()
+    for stack in layer_stacks(model):
         for layer in stack[count:]:
             vars(layer)["gradient_checkpointing"] = False
         if tradeoffs.offloads_activations:

@@ -26,6 +26,7 @@ from dstrain.models.adapters import KEY_PREFIX, Adapter
 from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
+from dstrain.models.vision.tower import projector_modules
 
 _HEADS = ("classifier", "score")  # peft always trains these in full.
 _ADAPTER = "default"
@@ -101,10 +102,13 @@ def adapted_weights(wrapped: Any) -> set[str]:
 
 
 def trained_in_full(model: Any, spec: ModelSpec) -> tuple[list[str], list[str]]:
-    """Return a classifier's heads, and the modules that --lora_modules_to_save names."""
+    """Return a classifier's heads, and --lora_modules_to_save's modules with any projector."""
     is_classifier = spec.task.peft_task_type == "SEQ_CLS"
     heads = [name for name, _ in model.named_modules() if name.endswith(_HEADS) and is_classifier]
-    return heads, modules_named(model, spec.options.lora_modules_to_save, "--lora_modules_to_save")
+    saved = modules_named(model, spec.options.lora_modules_to_save, "--lora_modules_to_save")
+    if spec.trains_on_images and not (spec.options.freeze_projector or spec.source.adapter):
+        saved += projector_modules(model)
+    return heads, saved
 
 
 def _saved_config(adapter: Adapter, model: Any) -> Any:

@@ -16,6 +16,8 @@ from dstrain.models.adapters import LoraTargets
 from dstrain.models.source import ModelSource
 from dstrain.models.tasks.task_spec import TaskSpec, task_named
 
+_IMAGE_SIZES = ("image_size", "patch_size")
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -24,6 +26,8 @@ class ModelSpec:
     classes: Classes | None = None
     token_ids: frozenset[int] = frozenset()  # LoRA trains the untrained ones of the data's tokens.
     lora_targets: LoraTargets | None = None  # They come from the checkpoint that the run resumes.
+    reads_images: bool = False  # Some of its examples have images, if only those for evaluation.
+    trains_on_images: bool = False
 
     @property
     def task(self) -> TaskSpec:
@@ -65,6 +69,23 @@ class ModelSpec:
             f"{cause}, and quantised weights cannot be trained themselves\n"
             f"Pass --use_peft to train a LoRA adapter on them, or {other}."
         )
+
+    def beside(self, other: "ModelSpec") -> "ModelSpec":
+        """Return this model, ready for the examples that were made for the other."""
+        if not other.reads_images:
+            return self
+
+        def tower(spec: ModelSpec) -> list[Any]:
+            vision = getattr(config := spec.source.config, "vision_config", None)
+            return [config.model_type, *(getattr(vision, key, 0) for key in _IMAGE_SIZES)]
+
+        if tower(self) != tower(other):
+            raise UserError(
+                f"{self.source.name} does not take images as {other.source.name} does\n"
+                "Name a model of the same family."
+            )
+        source = replace(self.source, processor=other.source.processor)
+        return replace(self, source=source, reads_images=True)
 
     @functools.cached_property
     def auto_class(self) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from dstrain.core.distributed.mesh import Axis
 from dstrain.core.tensors import to_device
 from dstrain.data.balancing import group_by_length
+from dstrain.data.images.references import outside_images
 
 # torch's CPU kernel computes masked scores too, so a document's queries go in blocks that each
 # stop at their own last key. Smaller blocks lose more in calls than they save, above all on a GPU.
@@ -78,6 +79,8 @@ class PackedSequences:
     shared_prefixes: Sequence[int]
     is_causal: bool = True
     sequence: Axis = Axis()  # noqa: RUF009 - the ranks that each hold an equal shard of the row
+    # [tokens]: those of one image have the same positive number, if they all see each other.
+    image_blocks: Any = field(default=None, compare=False)
     # Attention records what it ran: its kernels, and flash attention's (heads, kv_heads, head_dim).
     kernels: set[str] = field(default_factory=set, compare=False)
     flash_heads: set[tuple[int, int, int]] = field(default_factory=set, compare=False)
@@ -165,11 +168,15 @@ class PackedSequences:
                 yield _Piece(rows, own, is_masked=True)
                 continue
             seen = min(len(rows), rule.window) if rule else len(rows)
-            if own > max(_TOO_LONG_TO_MASK, len(rows) // 2) and seen == len(rows):
+            blocks = None if self.image_blocks is None else self.image_blocks[rows]
+            is_plain = seen == len(rows) and (blocks is None or not blocks.any())
+            if is_plain and own > max(_TOO_LONG_TO_MASK, len(rows) // 2):
                 yield _Piece(rows, own, is_masked=False)
                 continue
             count = max(1, round(own / max(size, seen / _MOST_BLOCKS)))
             ends = np.linspace(len(rows) - own, len(rows), count + 1, dtype=int).tolist()
+            if blocks is not None:  # A piece's keys end with its queries, so it has images whole.
+                ends = sorted({outside_images(-blocks, end, 1) for end in ends})
             for start, end in itertools.pairwise(ends):
                 yield _Piece(rows[:end], end - start, is_masked=True)
 
@@ -179,6 +186,10 @@ class PackedSequences:
         queries = np.concatenate([piece.rows[-piece.queries :] for piece in pieces])
         is_own = np.stack([np.isin(keys, piece.rows) for piece in pieces])
         is_own = is_own.repeat([piece.queries for piece in pieces], axis=0)
+        is_ahead = None  # [queries, keys], for the later tokens of a query's own image
+        if self.image_blocks is not None:
+            own, theirs = self.image_blocks[queries, None], self.image_blocks[keys]
+            is_ahead = is_own & (own > 0) & (own == theirs) & (keys > queries[:, None])
         if self.is_causal:
             is_own &= keys <= queries[:, None]
         visible = to_device(is_own, like.device)  # [queries, keys]
@@ -186,6 +197,8 @@ class PackedSequences:
             q_pos, k_pos = (to_device(self.positions[one], like.device) for one in (queries, keys))
             first = q_pos.new_zeros(1, 1)  # Indexing with a scalar would wait for the device.
             visible &= rule.allows(first, first, q_pos[:, None], k_pos[None, :])
+        if is_ahead is not None:
+            visible |= to_device(is_ahead, like.device)
         return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
 
 

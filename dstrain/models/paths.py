@@ -18,11 +18,12 @@ from dstrain.core.errors import Unsupported
 from dstrain.core.tensors import take_rows, to_device
 from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example, Labelled
+from dstrain.data.images.references import outside_images
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
 from dstrain.models.fusing import can_fuse, fuse
 from dstrain.models.head import LogitRule, SoftTargets, install_chunked_cross_entropy
 from dstrain.models.kernels import FUSED, Kernels
-from dstrain.models.layers import WANTED, body_of, last_mlp, skip_unwanted_rows
+from dstrain.models.layers import WANTED, body_of, last_mlp, set_attention, skip_unwanted_rows
 from dstrain.models.mixers import mixers_of, separate_documents
 from dstrain.models.packed_sequences import PackedSequences
 from dstrain.models.parallel.sequence import OwnRows, own_rows, shard_row
@@ -31,6 +32,7 @@ from dstrain.models.rope import scale_by_own_length
 from dstrain.models.router_loss import router_losses
 from dstrain.models.scores import take_over_temperature
 from dstrain.models.sequence_hooks import relay_documents, unreached_attention
+from dstrain.models.vision.inputs import Vision, blocks_of, refuse_images
 
 # The model's input arrays, where each example's tokens are in them, and its other arguments.
 _Layout = tuple[dict[str, Any], list[Any], dict[str, Any]]
@@ -69,6 +71,7 @@ class ForwardPath:
     recomputes: bool = False  # It uses selective recomputation.
     sequence: Axis = Axis()  # noqa: RUF009 - the ranks over which the packed row is split
     temperature: float = 1.0  # The losses are those of the logits divided by this.
+    vision: Vision | None = None  # With it, every micro-batch runs the vision tower.
 
     @classmethod
     def tuned(cls, model: Any, options: RunConfig, device: str) -> "ForwardPath":
@@ -105,7 +108,7 @@ class ForwardPath:
         attention = ours if self.packed else self.own_attention
         # A model that has only mixers, such as Mamba, has no attention to replace.
         if hasattr(model.config.get_text_config(), "num_attention_heads") or not mixers_of(model):
-            model.set_attn_implementation(attention)
+            set_attention(model, attention)
             if model.config._attn_implementation != attention:
                 raise Unsupported("transformers has no way to tell it where an example ends")
         if self.chunked_head:
@@ -118,7 +121,7 @@ class ForwardPath:
 
     def collate(self, examples: Sequence[Example], device: torch.device) -> TokenBatch:
         examples = examples or [_DUMMY]
-        arrays, positions, extras = (_packed if self.packed else _padded)(examples)
+        arrays, positions, extras = self._laid_out(examples, device)
         labels = np.concatenate([example.labels[1:] for example in examples])
         predictors = np.concatenate([own[:-1] for own in positions])
         on_device = partial(to_device, device=device, dtype=torch.int64)
@@ -138,6 +141,24 @@ class ForwardPath:
             on_device(np.concatenate(positions)).split(list(map(len, positions))),
             own,
         )
+
+    def _laid_out(self, examples: Sequence[Example], device: torch.device) -> _Layout:
+        arrange = _packed if self.packed else _padded
+        if not self.vision:
+            refuse_images(examples)
+            return arrange(examples)
+        vision, everything = self.vision.with_an_image(examples)
+        arrays, places, extras = arrange(everything)
+        batch = vision.batch(arrays["input_ids"], everything, places, device)
+        arrays["input_ids"] = batch.input_ids
+        if not self.packed:  # The model then works out its own positions and masks.
+            arrays |= batch.token_types
+        elif batch.positions is not None:
+            arrays["position_ids"] = batch.positions
+        if self.packed and vision.is_bidirectional:
+            blocks = blocks_of(batch.input_ids[0] == vision.processor.token_id)
+            extras["documents"] = replace(extras["documents"], image_blocks=blocks)
+        return arrays, places[: len(examples)], extras | batch.pixels
 
     def losses(
         self, model: Any, batch: TokenBatch, *, summed: bool = False, router_loss: bool = False
@@ -181,6 +202,7 @@ def lay_out(
     rows = [examples[index].input_ids for index in order]
     # Each example keeps at least its last token to itself.
     prefixes = [0, *(shared_length(one, other[:-1]) for one, other in itertools.pairwise(rows))]
+    prefixes = [outside_images(*both, -1) for both in zip(rows, prefixes, strict=True)]
     lengths = [len(row) - shared for row, shared in zip(rows, prefixes, strict=True)]
     return order, PackedSequences(lengths, prefixes)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.data.examples import IGNORED, Example
+from dstrain.data.images.references import located
 from dstrain.models.model_spec import ModelSpec
 
 
@@ -24,10 +25,20 @@ class PlainModel:
     def row(self, tokens: Any) -> Tensor:
         return torch.tensor([tokens.tolist()], device=self.device)  # [1, length]
 
+    def inputs(self, example: Example) -> dict[str, Tensor]:
+        """Return the model's arguments. It works out its positions and its masks by itself."""
+        inputs, processor = {"input_ids": self.row(example.model_ids)}, self.spec.source.processor
+        images = [image for _, image in located(example.input_ids, example.images)]
+        if processor and images:
+            is_image = (inputs["input_ids"] == processor.token_id).long()
+            inputs |= dict.fromkeys(processor.token_types, is_image)
+            inputs |= {k: one.to(self.device) for k, one in processor.pixel_inputs(images).items()}
+        return inputs
+
     def next_token_losses(self, example: Example) -> tuple[Tensor, Tensor | float]:
         """Return each target's cross-entropy, and the weighted router auxiliary loss."""
         routing = {"output_router_logits": True} if self.router_loss_weight else {}
-        output = self.forward(input_ids=self.row(example.input_ids), use_cache=False, **routing)
+        output = self.forward(**self.inputs(example), use_cache=False, **routing)
         labels = self.row(example.labels)[0, 1:]
         logits = output.logits[0, :-1][labels != IGNORED].float()  # [targets, vocabulary]
         losses = F.cross_entropy(logits, labels[labels != IGNORED], reduction="none")

@@ -19,6 +19,7 @@ from dstrain.core.protocols import Inference
 from dstrain.core.tensors import DTYPES
 from dstrain.data.costs import SHORTEST_SHARED_PREFIX
 from dstrain.data.examples import Example
+from dstrain.data.images.processor import Processor
 from dstrain.models.attention import has_flash_attention, suits_flash_attention
 from dstrain.models.fused_lora import is_plain_lora
 from dstrain.models.gradient_check import GradientCheck
@@ -26,6 +27,7 @@ from dstrain.models.head import LogitRule
 from dstrain.models.kernels import Kernels, compiled, ligers
 from dstrain.models.packed_sequences import PackedSequences
 from dstrain.models.paths import ForwardPath
+from dstrain.models.vision.inputs import Vision
 
 _LENGTHS = (11, 14, 7)
 # Two runs' token losses may differ on average by this share of the losses' standard deviation.
@@ -49,11 +51,15 @@ class Probe:
     ranks: Ranks
     precision: str
     max_length: int
+    vision: Vision | None = None
     _kernels_run: set[str] = field(default_factory=set)  # by attention, on any packed path
 
     def choose_path(self, options: RunConfig, libraries: KernelLibraries) -> ForwardPath:
         tuned = ForwardPath.tuned(self.model, options, self.ranks.device.type)
-        plain = ForwardPath(False, False, tuned.own_attention)
+        tuned = replace(tuned, vision=self.vision)
+        plain = ForwardPath(False, False, tuned.own_attention, vision=self.vision)
+        if self.vision:
+            self._check_takes_images(plain)
         expected = torch.cat([self._losses(plain, [one]) for one in self._examples(seed=0)])
         if not expected.isfinite().all():
             raise UserError(
@@ -122,6 +128,16 @@ class Probe:
             return sorted(documents.kernels, reverse=True) if documents else []
 
         return " and ".join(self.engine.infer(run)) or None
+
+    def _check_takes_images(self, plain: ForwardPath) -> None:
+        def run() -> None:
+            self._losses(plain, self._examples(seed=0)[:1])
+
+        if fault := self._on_any_rank(run, "its forward pass fails on its processor's output"):
+            raise UserError(
+                f"a {self.model.config.model_type} model cannot be given images: {fault}\n"
+                "Name a model of another family, or pass --ignore_columns images."
+            )
 
     def _can_use_flash(self) -> bool:
         has_flash = has_flash_attention(self.ranks.device, DTYPES[self.precision])
@@ -200,6 +216,7 @@ class Probe:
         self, path: ForwardPath, examples: list[Example], model: Any
     ) -> tuple[Tensor, PackedSequences | None]:
         """Return the [targets] values to compare, and the layout of a packed row."""
+        path = replace(path, vision=path.vision and path.vision.without_tiles)
         batch = path.collate(examples, self.ranks.device)
         return path.losses(model, batch).cross_entropy, batch.inputs.get("documents")
 
@@ -211,8 +228,21 @@ class Probe:
         draws = [np.append(prefix, random.randint(highest, size=n - len(prefix))) for n in _LENGTHS]
         draws[0][len(prefix)] = 0  # It is then packed first, where the others could see it.
         rows = [tokens[: self.max_length].astype(np.int32) for tokens in draws]
+        if self.vision:
+            return _with_images(rows, self.vision.without_tiles.processor)
         # Each has a prompt, whose positions a path may skip.
         return [Example.of(tokens, len(tokens) // 3) for tokens in rows]
+
+
+def _with_images(rows: list[Any], processor: Processor) -> list[Example]:
+    """Put an image into each row. The last two share theirs, and all that comes before it."""
+    at, examples = SHORTEST_SHARED_PREFIX + 1, []
+    rows = [np.where(row == processor.token_id, row ^ 1, row) for row in rows]
+    for number, row in enumerate(rows):
+        image = processor.sample(min(number, 1))
+        ids = np.concatenate([rows[min(number, 1)][:at], image.input_ids, row[at:]])
+        examples.append(Example.of(ids, at + len(image)).with_images(image.images))
+    return examples
 
 
 def _fastest_correct_path(

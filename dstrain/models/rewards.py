@@ -158,7 +158,7 @@ class TextScorer:
 
 def _shown(reply: Reply) -> str:
     prompt = reply.prompt.fields["prompt"]
-    return repr((prompt[-1]["content"] if isinstance(prompt, list) else prompt)[:80])
+    return repr(str(prompt[-1]["content"] if isinstance(prompt, list) else prompt)[:80])
 
 
 def _imported(given: str) -> Any:

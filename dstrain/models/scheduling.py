@@ -10,6 +10,7 @@ from dstrain.models.mixers import chunk_of_mixers
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 from dstrain.models.rope import length_threshold
+from dstrain.models.vision.tower import TowerCost
 
 
 def scheduler_for(
@@ -17,7 +18,8 @@ def scheduler_for(
 ) -> MicroBatchScheduler:
     """Build the scheduler. `path` is None for generation, and for other padded tasks."""
     config = model.config.get_text_config()
-    cost_model = CostModel.of(config, spec.shape(), chunk_of_mixers(model))
+    tower = TowerCost.of(model, spec)
+    cost_model = CostModel.of(config, spec.shape(), chunk_of_mixers(model), tower.flops)
     if path and path.chunked_head is None:
         cost_model = replace(cost_model, target=0.0, is_causal=path.is_causal)
     return MicroBatchScheduler(

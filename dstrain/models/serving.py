@@ -54,7 +54,19 @@ def ready_to_serve(
         _drop_other_templates(files, own)
     if options.chat_template_path or options.added_tokens:
         files.pop("tekken.json", None)  # Its readers take neither a template nor added tokens.
+    if (processor := spec.source.processor) and options.image_max_pixels:
+        _write_image_settings(files, processor.changed_settings)
     return files
+
+
+def _write_image_settings(files: dict[str, bytes], settings: Mapping[str, Any]) -> None:
+    """Make a server scale images as training did."""
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        with _edited(files, name) as config:
+            own = config if name.startswith("pre") else config.get("image_processor", {})
+            own.update(settings)
+            for older in ("min_pixels", "max_pixels") * ("size" in settings):  # They would win.
+                own.pop(older, None)
 
 
 def _stop_ids(tokenizer: Any, sample: Sequence[Example]) -> list[int]:

@@ -14,12 +14,13 @@ from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from dstrain.checkpoint.adapter import ADAPTED_CONFIG
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, options_in
 from dstrain.config.quantisation import BITSANDBYTES, Quantisation
 from dstrain.core.errors import UserError
 from dstrain.core.extras import bitsandbytes
 from dstrain.core.files import fingerprint, first_unsafe_path, sampled_checksum
 from dstrain.data.classes import Classes
+from dstrain.data.images.processor import Processor
 from dstrain.models.adapters import Adapter
 from dstrain.models.hub import check_absent, explained
 from dstrain.models.quantised.settling import quantisation_of, take_quantization_config
@@ -46,6 +47,7 @@ class ModelSource:
     adapter: Adapter | None
     stored_as: dict[str, Any] | None  # The quantization_config that describes its files, if any.
     quantisation: Quantisation | None  # How its weights are held once they are loaded.
+    processor: Processor | None = None  # A model that takes images has one.
 
     @classmethod
     def open(cls, options: RunConfig, only_config: bool = False) -> "ModelSource":
@@ -82,7 +84,10 @@ class ModelSource:
             config = with_scaled_rope(config, options.rope_scaling, base)
         origin = (name, base, commit, trusted, options.from_scratch)
         source = cls(*origin, Path(file), config, published, None, adapter, *quantised)
-        return source if only_config else replace(source, tokenizer=source._open_tokenizer(options))
+        if only_config:
+            return source
+        tokenizer = source._open_tokenizer(options)
+        return replace(source, tokenizer=tokenizer, processor=source._open_processor(options))
 
     @property
     def location(self) -> str:
@@ -217,6 +222,18 @@ class ModelSource:
             raise
         adapt_tokenizer(tokenizer, options)
         return tokenizer
+
+    def _open_processor(self, options: RunConfig) -> Processor | None:
+        has_tower = getattr(self.config, "vision_config", None) is not None
+        if not has_tower or getattr(self.config, "image_token_id", None) is None:
+            for name in filter(options.is_changed, options_in("Images")):
+                raise UserError(f"{self.name} takes no images\nLeave --{name} out.")
+            return None
+        folder, revision = self.base if self.commit else self.config_file.parent, self.commit
+        if self.adapter and any(self.adapter.folder.glob("*processor_config.json")):
+            folder, revision = self.adapter.folder, None
+        where = str(folder), revision, self.trust_remote_code
+        return Processor(*where, self.config, options.image_max_pixels)
 
     def weight_files(self) -> list[Path]:
         """Return the files of the base model's weights, downloading them if need be."""

@@ -45,7 +45,7 @@ def teacher_of(student: ModelSpec) -> ModelSpec | None:
             f"{name} has another vocabulary than {student.source.name}\n"
             "Name a model with the same tokenizer, and add no tokens to it."
         )
-    return spec
+    return spec.beside(student)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,14 @@ from typing import Any
 from dstrain.core import limits
 from dstrain.core.errors import UserError, first_line
 from dstrain.data.chat import probes
-from dstrain.data.chat.conversation import Conversation, Message, shared_length, shared_suffix_len
+from dstrain.data.chat.conversation import (
+    IMAGE,
+    Conversation,
+    Message,
+    in_parts,
+    shared_length,
+    shared_suffix_len,
+)
 from dstrain.data.chat.time_limit import TimeLimit, TookTooLong
 from dstrain.data.rows import BadRow
 
@@ -26,12 +33,15 @@ class Renderer:
         self._takes_parts = False
         exchange = [probes.ASKING, probes.ANSWERING]
         if probes.ANSWER not in self.probe(exchange):
-            self._takes_parts = probes.ANSWER in self.probe(list(map(_in_parts, exchange)))
+            self._takes_parts = probes.ANSWER in self.probe(list(map(in_parts, exchange)))
 
     def __call__(
         self, messages: Sequence[Message], variables: Mapping[str, Any], as_prompt: bool = False
     ) -> str:
-        messages = list(map(_in_parts, messages) if self._takes_parts else messages)
+        messages = [
+            in_parts(one) if self._takes_parts or IMAGE in (one["content"] or "") else one
+            for one in messages
+        ]
         try:
             source = self.tokenizer.get_chat_template(None, variables.get("tools"))
             fixed = {"chat_template": _with_fixed_date(source), "add_generation_prompt": as_prompt}
@@ -71,10 +81,6 @@ class Renderer:
 
 def with_sentinel(messages: Sequence[Message], index: int) -> list[Message]:
     return [*messages[:index], messages[index] | {"content": SENTINEL}, *messages[index + 1 :]]
-
-
-def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 @functools.cache

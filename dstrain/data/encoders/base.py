@@ -14,6 +14,8 @@ from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
 from dstrain.data.classes import Classes
 from dstrain.data.examples import Item, Tokens
+from dstrain.data.images.processor import Processor
+from dstrain.data.images.rows import RowImages, Stamps
 from dstrain.data.rows import BadColumns, BadRow, Fields, Row
 
 _READ_BY_ALL = ("added_tokens", "truncation_mode")
@@ -24,6 +26,7 @@ class Encoded:
     examples: list[Item] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     first_skipped: str | None = None
+    image_files: Stamps = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Encoder(ABC):
     vocabulary: int
     is_predicting: bool = False  # If set, every row gives one example, which has no target.
     classes: Classes | None = None  # They are set once a classifier's training rows are read.
+    processor: Processor | None = None  # A model that takes images has one.
 
     row_options: ClassVar[tuple[str, ...]]  # It reads these options, and other encoders may not.
     predicts_for_lines: ClassVar[bool] = False  # If so, each line of a .txt file is a row.
@@ -70,7 +74,7 @@ class Encoder(ABC):
         for row in rows:
             encoded.counts["rows"] += 1
             try:
-                encoded.examples += self._read(row, encoded.counts)
+                encoded.examples += self._read(row, encoded)
             except BadRow as problem:
                 if not self.options.skip_bad_rows:
                     may_skip = not (self.is_predicting or isinstance(problem, BadColumns))
@@ -80,13 +84,17 @@ class Encoder(ABC):
                 encoded.first_skipped = encoded.first_skipped or f"{row.place}: {problem}"
         return encoded
 
-    def _read(self, row: Row, counts: Counter[str]) -> list[Item]:
-        if isinstance(row.fields, BadRow):
-            raise row.fields
+    def _read(self, row: Row, encoded: Encoded) -> list[Item]:
+        if isinstance(fields := row.fields, BadRow):
+            raise fields
+        counts = encoded.counts
         try:
+            if self.processor:
+                images = RowImages(self.processor, row.folder, encoded.image_files)
+                fields = images.taken_from(fields)
             if self.is_predicting:
-                return [self._query(row.fields, counts)]
-            examples = self._examples(row.fields, counts)
+                return [self._query(fields, counts)]
+            examples = self._examples(fields, counts)
         except RecursionError:  # in a cell that holds JSON as text
             raise BadRow("a cell is nested too deeply\nFlatten the row.") from None
         counts["dropped"] += not examples
@@ -152,4 +160,7 @@ class Encoder(ABC):
                 f"{column} holds {outside[0]}, but the model has {self.vocabulary} tokens\n"
                 "Use the tokenizer that belongs to the model."
             )
+        if self.processor and self.processor.token_id in tokens and self.processor.is_available:
+            token = self.tokenizer.convert_ids_to_tokens(self.processor.token_id)
+            raise BadRow(f"the text has {token}, but no image for it\nAdd the image to the row.")
         return tokens

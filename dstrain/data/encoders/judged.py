@@ -71,4 +71,5 @@ class JudgedEncoder(PreferenceEncoder):
 
 
 def _judged(*replies: tuple[Example, bool]) -> Judgements:
-    return Judgements(tuple(Judged(one.input_ids, one.labels, good) for one, good in replies))
+    judged = (Judged(one.input_ids, one.labels, good, images=one.images) for one, good in replies)
+    return Judgements(tuple(judged))

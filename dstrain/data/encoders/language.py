@@ -1,6 +1,7 @@
 """Encode text, string pairs, conversations and tokens for a causal language model."""
 
 import bisect
+import copy
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +13,11 @@ import numpy as np
 from dstrain.core import limits
 from dstrain.core.errors import UserError
 from dstrain.data.chat import ChatTemplate, Conversation, Masked, shared_length
+from dstrain.data.chat.conversation import IMAGE
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
+from dstrain.data.images.expanding import expanded, with_image_ids
+from dstrain.data.images.references import ImageRef
 from dstrain.data.rows import BadRow, Fields, Text
 from dstrain.data.shapes import Pair, Recogniser, Shape
 
@@ -35,10 +39,10 @@ class LanguageEncoder(Encoder):
         shape = self._recogniser.recognise(fields)
         uncut = self._untruncated(shape, counts)
         for full in uncut:
-            self._checked(full.input_ids)
+            self._check_text(full)
             self._checked(full.labels[full.labels != IGNORED], "labels")
         if self.options.train_on == "all":
-            uncut = [Example(full.input_ids, full.input_ids) for full in uncut]
+            uncut = [full.trained_throughout() for full in uncut]
         if isinstance(shape, Text):
             blocks = [block for block in self._blocks(*uncut) if block.num_targets]
             return [Turns((block,)) for block in blocks] if self._trains_each_turn else blocks
@@ -56,8 +60,7 @@ class LanguageEncoder(Encoder):
                 counts["string_pairs"] += 1
                 return [self._pair(shape)]
             case Conversation() if self._trains_each_turn:
-                turns = self._template.each_turn(self._within_limits(shape), counts)
-                return list(map(self._tokenised, turns))
+                return self._each_turn(self._within_limits(shape), counts)
             case Conversation():
                 return [self._conversation(shape, counts)]
             case Example():
@@ -72,6 +75,7 @@ class LanguageEncoder(Encoder):
 
     def _prompt_of(self, shape: Shape, counts: Counter[str]) -> Example:
         ids: Any
+        images: Sequence[ImageRef] = ()
         match shape:
             case Text():
                 ids = self._ids(shape.text)
@@ -79,15 +83,24 @@ class LanguageEncoder(Encoder):
                 ids = self._ids(shape.prompt)
                 counts["string_pairs"] += 1
             case Conversation():
-                prompt = self._template.prompt(self._within_limits(shape), self._trains_each_turn)
-                ids = self._ids(prompt, add_special_tokens=False)
+                template, images = self._template_for(shape), shape.images or ()
+                prompt = template.prompt(self._within_limits(shape), self._trains_each_turn)
+                ids = self._tokenised(Masked(prompt), shape, images).input_ids
             case Example():
                 ids = shape.prompt if (shape.labels == IGNORED).any() else shape.input_ids
         if not len(ids):
             raise BadRow("the prompt is empty\nFix the row.")
         # Keep the end whatever the truncation mode, since a reply follows from what comes last.
         counts["prompts_cut"] += len(ids) > self.max_length
-        return Example.of(self._checked(ids[-self.max_length :]), untrained=len(ids))
+        whole = Example.of(ids, untrained=len(ids)).with_images(images)
+        if not len(prompt_kept := whole[-self.max_length :]):
+            raise BadRow("the prompt ends in an image that does not fit\nRaise --max_length.")
+        self._check_text(prompt_kept)
+        return prompt_kept
+
+    def _check_text(self, example: Example) -> None:
+        ids = example.input_ids
+        self._checked(ids[ids >= 0] if example.images else ids)
 
     def _text(self, text: Text) -> Example:
         ids = self._ids(text.text, add_special_tokens=text.opens) if text.text.strip() else []
@@ -103,7 +116,18 @@ class LanguageEncoder(Encoder):
     def _conversation(self, conversation: Conversation, counts: Counter[str]) -> Example:
         if not conversation.messages:
             return Example.of([], untrained=0)
-        return self._tokenised(self._template.whole(self._within_limits(conversation), counts))
+        masked = self._template_for(conversation).whole(self._within_limits(conversation), counts)
+        return self._tokenised(masked, conversation, conversation.images or ())
+
+    def _each_turn(self, conversation: Conversation, counts: Counter[str]) -> list[Example]:
+        examples, turns = [], 0
+        for masked in self._template_for(conversation).each_turn(conversation, counts):
+            turns += len(masked.spans)
+            before = conversation.messages[: conversation.trained[turns - 1]]
+            seen = sum(message["content"].count(IMAGE) for message in before)
+            images = (conversation.images or ())[:seen]
+            examples.append(self._tokenised(masked, conversation, images))
+        return examples
 
     def _within_limits(self, conversation: Conversation) -> Conversation:
         if (count := len(conversation.messages)) > limits.MESSAGES:
@@ -114,30 +138,39 @@ class LanguageEncoder(Encoder):
         self._check_size(*(message["content"] for message in conversation.messages))
         return conversation
 
-    def _tokenised(self, masked: Masked) -> Example:
+    def _tokenised(
+        self, masked: Masked, conversation: Conversation, images: Sequence[ImageRef]
+    ) -> Example:
+        if self.processor and images:
+            masked = expanded(masked, images, self.processor)
+        # A processor adds the BOS token if its template has not.
+        has_bos = masked.text.startswith(self.tokenizer.bos_token or "")
+        adds_bos = self._is_for_processor(conversation) and not has_bos
         stops, count = [(at, at) for at in masked.stops], len(masked.spans)
-        ids, spans = self._token_spans(masked.text, masked.spans + stops)
+        ids, spans = self._token_spans(masked.text, masked.spans + stops, adds_bos)
+        if self.processor and images:
+            ids = with_image_ids(ids, images, self.processor.token_id)
         labels = np.full_like(ids, IGNORED)
         for (_, following), stop in zip(spans[count:], masked.stops.values(), strict=True):
             labels[following : following + 1] = stop
         for start, end in spans[:count]:
             labels[start:end] = ids[start:end]
-        return Example(ids, labels)
+        return Example(ids, labels, images=images)
 
     def _token_spans(
-        self, text: str, spans: Sequence[tuple[int, int]]
+        self, text: str, spans: Sequence[tuple[int, int]], adds_bos: bool
     ) -> tuple[Tokens, list[tuple[int, int]]]:
         """Return a text's tokens, and for each span of characters the tokens that overlap it."""
         self._check_size(text)
         if not self.tokenizer.is_fast:
-            ids = self._ids(text, add_special_tokens=False)
+            ids = self._ids(text, adds_bos)
 
             def token_at(place: int) -> int:
-                return shared_length(self._ids(text[:place], add_special_tokens=False), ids)
+                return shared_length(self._ids(text[:place], adds_bos), ids)
 
             return np.array(ids, np.int32), [(token_at(a), token_at(b)) for a, b in spans]
         tokens = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            text, add_special_tokens=adds_bos, return_offsets_mapping=True, verbose=False
         )
         offsets = tokens["offset_mapping"]  # [tokens, 2]
         starts = [bisect.bisect_right(offsets, start, key=itemgetter(1)) for start, _ in spans]
@@ -153,6 +186,22 @@ class LanguageEncoder(Encoder):
     @functools.cached_property
     def _recogniser(self) -> Recogniser:
         return Recogniser(self.options, needs_answers=not self.is_predicting)
+
+    def _is_for_processor(self, conversation: Conversation) -> bool:
+        """Return whether the conversation is served through the processor, not the tokenizer."""
+        is_asked = conversation.images is not None or not self.tokenizer.chat_template
+        return bool(self.processor and is_asked and self.processor.is_available)
+
+    def _template_for(self, conversation: Conversation) -> ChatTemplate:
+        return self._processors if self._is_for_processor(conversation) else self._template
+
+    @functools.cached_property
+    def _processors(self) -> ChatTemplate:
+        template = self.processor and self.processor.own.chat_template
+        if self.options.chat_template_path or not template:
+            return self._template
+        (tokenizer := copy.copy(self.tokenizer)).chat_template = template
+        return ChatTemplate(tokenizer)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

@@ -10,6 +10,7 @@ from dstrain.config.options import RunConfig
 from dstrain.data.chat import Conversation, Message, shared_length
 from dstrain.data.encoders.language import CHAT_OPTIONS, LanguageEncoder
 from dstrain.data.examples import IGNORED, Example, Item, Preference
+from dstrain.data.images.rows import has_images
 from dstrain.data.marks import PREFERENCE_MARKS, PROMPT_MARKS, REJECTED_COLUMNS, check_marks
 from dstrain.data.rows import BadRow, Fields, as_text, folded, from_json, is_empty
 from dstrain.data.shapes import (
@@ -90,7 +91,7 @@ class PreferenceEncoder(LanguageEncoder):
             example = self._pair(shape)
         else:
             example = self._conversation(shape, counts)
-        self._checked(example.input_ids)
+        self._check_text(example)
         if isinstance(shape, Conversation) and len(shape.messages) - 1 in shape.trained:
             # As in TRL, what the template writes after the last turn's end is scored too.
             tail = np.flatnonzero(example.labels != IGNORED).max(initial=0)
@@ -120,7 +121,7 @@ class PreferenceEncoder(LanguageEncoder):
         prompt = structured(fields[column]) if column else None
         are_strings = not any(isinstance(part, list | dict) for part in (prompt, *answers))
         is_chat = self.options.wrap_in_chat_template or column not in ("prompt", self._named, None)
-        if are_strings and not is_chat:
+        if are_strings and not (is_chat or has_images(fields)):
             refuse_chat_columns(fields, "a row of strings")
             texts = [as_text(*both) for both in zip(answers, columns, strict=True)]
             if column is None:

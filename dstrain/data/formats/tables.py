@@ -69,10 +69,13 @@ def dataset_rows(name: str, dataset: Any, start: Bookmark) -> Iterator[Row]:
 
 
 def _with_media_undecoded(dataset: Any) -> Any:
-    """Turn media decoding off: no task reads media, and it is slow and needs further packages."""
+    """Turn media decoding off: images are kept as their files' bytes, and the rest is not read."""
     for column, feature in dict(dataset.features or {}).items():
-        if type(feature).__name__ in ("Image", "Audio", "Video", "Pdf") and feature.decode:
-            dataset = dataset.cast_column(column, dataclasses.replace(feature, decode=False))
+        item = getattr(feature, "feature", feature)  # It may be a list of them.
+        if type(item).__name__ in ("Image", "Audio", "Video", "Pdf") and item.decode:
+            raw = dataclasses.replace(item, decode=False)
+            raw = raw if item is feature else dataclasses.replace(feature, feature=raw)
+            dataset = dataset.cast_column(column, raw)
     return dataset
 
 

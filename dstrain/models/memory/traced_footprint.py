@@ -22,6 +22,7 @@ from dstrain.models.memory.tracing import Tracer
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.parallel.splitting import splitting_of
 from dstrain.models.scheduling import scheduler_for
+from dstrain.models.vision.tower import TowerCost
 
 _WORTH_TRACING = 2**23  # Below this many bytes of activations, the rule of thumb will do.
 _COPIES_OF_LOGITS = 3  # These are the logits, their log-probabilities and the gradient.
@@ -55,7 +56,7 @@ class TracedFootprint:
     def activations(self, precision: str, casts_weights: bool, casts_frozen: bool) -> Activations:
         if (key := (precision, casts_weights, casts_frozen)) not in self._activations:
             found = self._trace_or_guess(DTYPES[precision], casts_weights, casts_frozen)
-            self._activations[key] = self._with_chunks(found)
+            self._activations[key] = self._with_tower(self._with_chunks(found), DTYPES[precision])
         return self._activations[key]
 
     def load(self, batch: Batch, total_steps: int) -> Load:
@@ -98,6 +99,21 @@ class TracedFootprint:
         except Exception:  # A model can fail in any way on fake tensors.
             log_file.write(traceback.format_exc())
             return replace(guess, untraced_because="the model cannot be traced without its weights")
+
+    def _with_tower(self, text: Activations, dtype: torch.dtype) -> Activations:
+        """Add the vision tower by rule of thumb, since its code reads the values of its inputs."""
+        tower = TowerCost.of(self._meta_model, self._spec)
+        scale = dtype.itemsize * (self._corpus.image_share or 1.0)
+        layer_input, one_layer = scale * tower.layer_input, scale * tower.one_layer
+        if not tower.is_trained:  # It has freed all but its output when the text layers begin.
+            working = max(text.working, one_layer - text.layers)
+            return replace(text, outside=text.outside + 2 * layer_input, working=working)
+        return replace(
+            text,
+            layers=text.layers + tower.layers * one_layer,
+            layer_inputs=text.layer_inputs + tower.layers * layer_input,
+            one_layer=max(text.one_layer, one_layer),
+        )
 
     def _with_chunks(self, traced: Activations) -> Activations:
         if not (self._path and self._path.chunked_head):

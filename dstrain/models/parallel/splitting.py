@@ -52,6 +52,8 @@ def splitting_of(model: Any, spec: ModelSpec, path: ForwardPath | None) -> Split
 def _sequence(model: Any, spec: ModelSpec, path: ForwardPath | None) -> dict[str, Any]:
     if not spec.options.packing:
         raise Unsupported("--packing is false, and it is the packed row that is split")
+    if spec.reads_images:
+        raise Unsupported("the rows have images, whose tokens cannot be split over ranks")
     if mixers_of(model):
         raise Unsupported("its recurrent or convolutional layers need a whole example on one rank")
     if not (path and path.packed):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from dstrain.config.options import RunConfig
+from dstrain.config.options import RunConfig, options_in
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import CollatingTask, Sums
 from dstrain.data.corpus import Corpus
@@ -21,6 +21,7 @@ from dstrain.models.paths import ForwardPath, TokenBatch
 from dstrain.models.plain import PlainModel
 from dstrain.models.rewards import TextScorer
 from dstrain.models.router_loss import router_loss_weight
+from dstrain.models.source import ModelSource
 from dstrain.models.tasks.task_spec import (
     GENERATION_OPTIONS,
     TaskContext,
@@ -28,6 +29,7 @@ from dstrain.models.tasks.task_spec import (
     TraceSample,
     register_task,
 )
+from dstrain.models.vision.tower import TowerCost
 
 TOKEN_ACCURACY = "mean_token_accuracy"  # This is TRL's name for it.
 _TARGETS_TRACED = 23  # The chunked head takes the same memory for any number.
@@ -68,9 +70,13 @@ class DecoderSpec(TaskSpec):
         "fused_kernels",
         "torch_compile",
         "eval_metrics",
+        *options_in("Images"),
     )
     model_kind, peft_task_type = "a causal language model", "CAUSAL_LM"
     is_decoder = True
+
+    def make_encoder(self, source: ModelSource, options: RunConfig, **own: Any) -> Encoder:
+        return super().make_encoder(source, options, processor=source.processor, **own)
 
     def check_trainable(self, spec: ModelSpec) -> None:
         options = spec.options
@@ -93,7 +99,7 @@ class DecoderSpec(TaskSpec):
         return CausalLM(context.path, context.device, weight)
 
     def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
-        return DecoderFlops(model)
+        return DecoderFlops(model, TowerCost.of(model, spec).flops)
 
     def trace_sample(
         self, corpus: Corpus, path: ForwardPath | None, tokens: Callable[[int], Any]

@@ -63,11 +63,9 @@ class DistillationSpec(DecoderSpec):
         )
 
     def plain_share(self, plain: PlainModel, example: Any, step: Sequence[Any]) -> Tensor:
-        options, ids = plain.spec.options, plain.row(example.input_ids)
+        options, inputs = plain.spec.options, plain.inputs(example)
         is_target = plain.row(example.labels)[0, 1:] != IGNORED
-        logits = [
-            run(input_ids=ids).logits[0, :-1][is_target] for run in (plain.forward, plain.teacher)
-        ]
+        logits = [run(**inputs).logits[0, :-1][is_target] for run in (plain.forward, plain.teacher)]
         size = min(one.shape[1] for one in logits)
         p, q = (torch.softmax(one[:, :size].double() / options.kd_temperature, 1) for one in logits)
         middle = options.beta * q + (1 - options.beta) * p

@@ -62,7 +62,8 @@ class GRPO(CollatingTask):
 
     def stage(self, run: ModelMap, examples: list[Prompt]) -> list[Completion]:
         if (number := examples[0].rollout) and number == self._rollout:
-            return self._completions
+            images = [image for prompt in examples for image in prompt.images]  # None is saved.
+            return [one.with_images(images) for one in self._completions]
         completions = roll_out(examples, self.environment, self.options)
         if not number:  # This is an evaluation.
             return completions
@@ -232,7 +233,7 @@ class GRPOSpec(DecoderSpec):
         return decoder_sample(tokens(corpus.shape.longest), path, summed=False)
 
     def plain_losses(self, plain: PlainModel, example: Any) -> Tensor:
-        logits = plain.forward(input_ids=plain.row(example.input_ids)).logits[0, :-1].float()
+        logits = plain.forward(**plain.inputs(example)).logits[0, :-1].float()
         labels, temperature = plain.row(example.labels)[0, 1:], plain.spec.options.temperature or 1
         return F.cross_entropy(logits / temperature, labels, reduction="none")[labels != IGNORED]
 

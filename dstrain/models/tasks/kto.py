@@ -31,7 +31,8 @@ def mismatched(step: Sequence[Example], max_length: int) -> list[Example]:
     for index, own in enumerate(step):
         donor = index - 1 if index and prompts[index - 1] != prompts[index] else donor
         parts = own[: starts[index]].to_arrays(), step[donor][starts[donor] :].to_arrays()
-        examples.append(Example(*map(np.concatenate, zip(*parts, strict=True)))[:max_length])
+        arrays = map(np.concatenate, zip(*parts, strict=True))
+        examples.append(Example(*arrays, images=own.images)[:max_length])
     return examples
 
 

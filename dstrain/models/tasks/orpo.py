@@ -10,7 +10,6 @@ from torch import Tensor
 
 from dstrain.core.protocols import CollatingTask
 from dstrain.data.examples import IGNORED, Example, Preference
-from dstrain.models.flops import DecoderFlops
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.plain import PlainModel
 from dstrain.models.router_loss import router_loss_weight
@@ -25,7 +24,8 @@ class ORPO(ReferenceFree):
     def as_trained(pair: Preference) -> Preference:
         """As in the paper's code and in TRL, the cross-entropy covers the prompt too."""
         ids, labels = pair.chosen.to_arrays()
-        return Preference(Example(ids, np.where(labels == IGNORED, ids, labels)), pair.rejected)
+        labels = np.where(labels == IGNORED, pair.chosen.trained_throughout().labels, labels)
+        return Preference(Example(ids, labels, images=pair.images), pair.rejected)
 
     def pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         won, lost = (one - torch.log(-one.clamp(max=_SUREST).expm1()) for one in (chosen, rejected))
@@ -45,7 +45,7 @@ class ORPOSpec(PreferenceSpec):
         return ORPO(context.path, context.device, context.spec.options, weight, nll_weight=1.0)
 
     def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
-        count = DecoderFlops(model)
+        count = super().flop_counter(spec, model)
         return lambda pairs: count(list(map(ORPO.as_trained, pairs)))
 
     def plain_share(self, plain: PlainModel, example: Any, step: Sequence[Any]) -> Tensor:

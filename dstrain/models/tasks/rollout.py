@@ -55,7 +55,7 @@ def roll_out(
     means = {"reward": rewards} | {f"rewards/{name}/mean": values for name, values in by_name}
     means |= {"completions/mean_length": lengths, "completions/clipped_ratio": is_cut}
     summary = {name: _sum_and_count(values) for name, values in means.items()}
-    start = Example.of(prompts[0].input_ids[:2], untrained=2).to_arrays()
+    start = Example.of(prompts[0].input_ids[:2].clip(min=0), untrained=2).to_arrays()
     if not is_training:
         return [Completion(start[0], start[1], 0.0, 1.0, summary=summary)]
 
@@ -73,9 +73,8 @@ def roll_out(
     for index in np.flatnonzero(is_trained & ((advantages != 0) | (options.beta > 0))):
         prompt = asked[index].input_ids
         whole = Example.of([*prompt, *replies[index].tokens], untrained=len(prompt))
-        completions.append(
-            Completion(whole.input_ids, whole.labels, float(advantages[index]), denominator)
-        )
+        one = Completion(whole.input_ids, whole.labels, float(advantages[index]), denominator)
+        completions.append(one.with_images(asked[index].images))
     return completions
 
 

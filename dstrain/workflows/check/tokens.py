@@ -18,6 +18,7 @@ from dstrain.data.chat import shared_length
 from dstrain.data.corpus import Corpus, training_sources
 from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Example, Turns
+from dstrain.data.images.references import with_own_tokens
 from dstrain.models.tasks.task_spec import task_named
 from dstrain.workflows.check.findings import Finding
 
@@ -119,7 +120,7 @@ def _prompt_fault(example: Any, query: Any, tokenizer: Any, advice: str) -> str 
 
 
 def _input(example: Any) -> list[int]:
-    return list(example.to_arrays()[0].tolist())
+    return list(with_own_tokens(example.to_arrays()[0], example.images).tolist())
 
 
 def _judge_stops(

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from dstrain.config.options import TASK_NAMES, RunConfig
+from dstrain.core import limits
 from dstrain.core.distributed.ranks import join_as_asked
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice, say
@@ -17,7 +16,9 @@ from dstrain.core.process import library_call, quiet_transformers
 from dstrain.core.protocols import Inference
 from dstrain.core.tensors import DTYPES
 from dstrain.data.chat import ChatTemplate, Conversation, Message
-from dstrain.data.rows import BadRow
+from dstrain.data.encoders.base import Encoder
+from dstrain.data.examples import Example
+from dstrain.data.rows import BadRow, Bookmark, Row
 from dstrain.models.generation import Generator, Request
 from dstrain.models.loading import ModelLoader
 from dstrain.models.model_spec import ModelSpec
@@ -39,13 +40,17 @@ class History:
     longest_prompt: int
     system: str | None
     turns: list[Message] = field(default_factory=list)
+    encoder: Encoder | None = None  # A model that takes images has one, which makes its prompts.
+    images: list[str] = field(default_factory=list)  # They go with the next message.
 
-    def prompt_for(self, text: str) -> list[int]:
-        """Return the prompt's tokens, and forget the oldest exchanges if it would be too long."""
-        message = {"role": "user", "content": text}
+    def attach(self, path: str) -> None:
+        self._prompt([{"role": "user", "content": "", "images": [path]}])  # This checks it.
+        self.images.append(path)
+
+    def prompt_for(self, text: str) -> Example:
+        """Return the prompt, and forget the oldest exchanges if it would be too long."""
         for start in range(0, len(self.turns) + 1, 2):
-            prompt = self.render([*self.turns[start:], message])
-            tokens = self.tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+            tokens = self._prompt([*self.turns[start:], self._asking(text)])
             if len(tokens) <= self.longest_prompt:
                 break
         else:
@@ -60,13 +65,32 @@ class History:
                 f"the conversation has outgrown {self.longest_prompt:,} tokens, so the model no "
                 f"longer sees its oldest {start // 2} exchange(s)"
             )
-        return list(tokens)
+        return tokens
 
     def add(self, text: str, reply: str) -> None:
-        self.turns += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        self.turns += [self._asking(text), {"role": "assistant", "content": reply}]
+        self.images = []
+
+    def _asking(self, text: str) -> Message:
+        return {"role": "user", "content": text} | ({"images": self.images} if self.images else {})
+
+    def _prompt(self, turns: list[Message]) -> Example:
+        if self.encoder:
+            row = Row(
+                "the message", {"messages": [*self._system, *turns], "images": []}, Bookmark()
+            )
+            return cast(Example, self.encoder.encode([row]).examples[0])
+        ids = self.tokenizer.encode(self.render(turns), add_special_tokens=False, verbose=False)
+        return Example.of(ids, untrained=len(ids))
+
+    @property
+    def _system(self) -> list[Message]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
 
     def render(self, turns: list[Message]) -> str:
-        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        if self.encoder:
+            return str(self.tokenizer.decode(self._prompt(turns).model_ids.tolist()))
+        system = self._system
         try:
             return ChatTemplate(self.tokenizer).prompt(Conversation([*system, *turns]))
         except BadRow as problem:
@@ -83,7 +107,8 @@ class Chat:
 
     def reply(self, text: str, write: Callable[[str], None]) -> bool:
         """Pass the reply to `write` as it comes. Return whether it ended before the limit."""
-        request = Request(np.array(self.history.prompt_for(text), np.int32), self._replies)
+        prompt = self.history.prompt_for(text)
+        request = Request(prompt.input_ids, self._replies, prompt.images)
         self._replies += 1
         pieces: list[str] = []
 
@@ -107,6 +132,9 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
         spec = _open_chat_model(selection.options, selection.model)
         longest_prompt, _ = spec.source.generation_limits(spec.options)
         history = History(spec.source.tokenizer, longest_prompt, system)
+        if spec.reads_images:
+            encoder = spec.task.make_encoder(spec.source, spec.options)
+            history.encoder = replace(encoder, is_predicting=True, max_length=limits.TOKENS)
         # Try the template before the weights load: it may refuse or drop a system prompt.
         first_prompt = history.render([{"role": "user", "content": "?"}])
         if system and system.strip() not in first_prompt:
@@ -139,13 +167,15 @@ def _open_chat_model(options: RunConfig, name: str) -> ModelSpec:
     source = ModelSource.open(options)
     if source.classes or source.is_encoder or source.config.is_encoder_decoder:
         raise UserError(f"{name} is not a causal language model\nUse `dstrain predict`.")
-    if not source.tokenizer.chat_template:
+    processor = source.processor if source.processor and source.processor.is_available else None
+    if not (source.tokenizer.chat_template or (processor and processor.own.chat_template)):
         raise UserError(
             f"{name} has no chat template, so it is not known how to put a conversation to it\n"
             "Name a chat model, give --chat_template_path, or use `dstrain predict` for plain text."
         )
     reply = options.max_new_tokens or min(_REPLY_TOKENS, (source.positions or 2**31) // 2)
-    limits = {"max_new_tokens": reply, "max_length": source.positions or 2**31}
-    spec = ModelSpec(source, options.with_options(limits | {"task": TASK_NAMES[0]}))
+    lengths = {"max_new_tokens": reply, "max_length": source.positions or 2**31}
+    options = options.with_options(lengths | {"task": TASK_NAMES[0]})
+    spec = ModelSpec(source, options, reads_images=bool(processor))
     spec.check()
     return spec

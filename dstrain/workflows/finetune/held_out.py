@@ -19,7 +19,8 @@ from dstrain.data.sources import Source
 from dstrain.workflows.finetune.inputs import open_model
 
 # These options decide a run's examples, and which of them are held out.
-_DECIDING = {"seed", "use_peft", *options_in("Model", "Data", "Examples", "Classification")}
+_DECIDING = {"seed", "use_peft", "image_max_pixels"}
+_DECIDING |= {*options_in("Model", "Data", "Examples", "Classification")}
 _DECIDING -= {"eval_dataset", "dataset_test_split"}
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,6 +87,7 @@ def _selecting(command: str, asked: Asked) -> Iterator[tuple[Selection, Ranks]]:
 class _Tokenised(NamedTuple):
     examples: Examples
     longest: int
+    has_images: bool
 
 
 def _evaluate(selection: Selection, ranks: Ranks) -> dict[str, float]:
@@ -134,9 +136,11 @@ def _open_to_evaluate(selection: Selection) -> tuple[ModelSpec, dict[str, _Token
     if split and held:
         own = held.examples_for(options) if split.has_runs_tokenizer else None
         sets["eval_held_out" if sets else "eval"] = (
-            _Tokenised(own, held.longest) if own else _tokenised(held.source_for(options), encoder)
+            _Tokenised(own, held.longest, any(own[at].images for at in range(len(own))))
+            if own
+            else _tokenised(held.source_for(options), encoder)
         )
-    return spec, sets
+    return replace(spec, reads_images=any(one.has_images for one in sets.values())), sets
 
 
 def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
@@ -146,7 +150,9 @@ def _predict(selection: Selection, file: Path, ranks: Ranks) -> Path:
         _announce_rows(selection, named, tests, held)
         sources = [*named, *tests, *([held.source_for(selection.options)] if held else [])]
         data = [*named, *tests, *(held.sources if held else [])]
-        return spec, sources, data, [_tokenised(source, encoder) for source in sources]
+        parts = [_tokenised(source, encoder) for source in sources]
+        spec = replace(spec, reads_images=any(part.has_images for part in parts))
+        return spec, sources, data, parts
 
     spec, sources, data, parts = ranks.one_first(open_all)
     examples, longest = Joined([one.examples for one in parts]), max(one.longest for one in parts)
@@ -182,7 +188,7 @@ def _announce_rows(
 
 def _tokenised(source: Source, encoder: Encoder) -> _Tokenised:
     examples = tokenised(source, encoder)
-    return _Tokenised(examples, examples.summary.longest)
+    return _Tokenised(examples, examples.summary.longest, bool(examples.summary.counts["images"]))
 
 
 def _counted(examples: Examples, size: int, counter: ExampleCounter) -> Iterator[list[Any]]:

@@ -112,12 +112,28 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     source, corpus = spec.source, open_corpus(encoder)
     token_ids = tokens_in(corpus) if spec.options.use_peft and spec.task.is_decoder else frozenset()
     spec = replace(spec, classes=corpus.encoder.classes, token_ids=token_ids)
+    spec = _for_images(spec, corpus)
     if spec.replaces_head and source.adapter:
         raise UserError(
             f"the adapter in {source.name} has other classes than the rows\n"
             "Merge it with `dstrain export --merge`, and start from that model."
         )
     return Inputs(settings, machine, spec, spec.task.adapted(corpus))
+
+
+def _for_images(spec: ModelSpec, corpus: Corpus) -> ModelSpec:
+    options, processor, own = spec.options, spec.source.processor, options_in("Images")
+    # A stream's images may come after its first rows.
+    is_trained = bool(corpus.image_share) or (options.streaming and any(map(options.is_given, own)))
+    reads = is_trained or corpus.evaluates_images
+    for name in filter(options.is_changed, own):
+        if not (reads if name == "image_max_pixels" else is_trained):
+            raise UserError(f"--{name} is given, but no training row has an image\nLeave it out.")
+    if processor and options.image_max_pixels and not processor.changed_settings:
+        notice("--image_max_pixels changes nothing: this model's processor has its own size")
+    if reads and any(map(is_model, options.reward_funcs)):
+        raise UserError("a reward model cannot see the rows' images\nUse a reward function.")
+    return replace(spec, reads_images=reads, trains_on_images=is_trained)
 
 
 def open_without_data(options: RunConfig, machine: Machine) -> Inputs:

@@ -11,11 +11,13 @@ from dstrain.config.consistency import asks_to_sample
 from dstrain.core.run_files import SAMPLES
 from dstrain.data.corpus import Corpus
 from dstrain.data.examples import IGNORED, Tokens, unpacked
+from dstrain.data.images.references import as_text
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.loop.callbacks.log_files import Samples
 from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
 from dstrain.models.tasks.references import References
+from dstrain.models.vision.inputs import Vision
 from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.job import Job
 
@@ -48,7 +50,9 @@ class Predictor:
             return predictions
 
         if self.generator:
-            examples = [Request(one.prompt, row) for row, one in enumerate(examples, first_row)]
+            examples = [
+                Request(one.prompt, row, one.images) for row, one in enumerate(examples, first_row)
+            ]
             if not self.generator.can_batch(self._prepared.model, examples):
                 scheduler = replace(scheduler, micro_size=1)
         return replace(scheduler, packed=False).map(predict, examples, self._prepared.ranks)
@@ -71,6 +75,7 @@ def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Gen
         in_lockstep=(plan.sharding.shards_weights or plan.mesh.expert.size > 1)
         and prepared.ranks.size > 1,
         sampling=Sampling.of(options, model.generation_config) if samples else None,
+        vision=Vision.of(model, prepared.spec),
     )
 
 
@@ -81,9 +86,10 @@ def build_samples(
     rows = next(iter(corpus.evaluation.values()))
     count = min(len(rows), job.plan.options.eval_samples)
     examples = [unpacked([rows[index]])[-1] for index in range(count)]  # Take a row's last turn.
-    decode = corpus.encoder.tokenizer.decode
+    tokenizer = corpus.encoder.tokenizer
+    decode = tokenizer.decode
     return Samples(
-        prompts=[decode(one.prompt.tolist()) for one in examples],
+        prompts=[as_text(one.prompt, one.images, tokenizer) for one in examples],
         references=[decode(_reference(one).tolist(), skip_special_tokens=True) for one in examples],
         generate=lambda: [line["prediction"] for line in predictor(examples, scheduler)],
         path=job.folder.path / SAMPLES if job.ranks.is_main else None,

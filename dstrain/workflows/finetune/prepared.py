@@ -24,6 +24,7 @@ from dstrain.models.tasks.references import References
 from dstrain.models.tasks.rollout import Environment
 from dstrain.models.tasks.task_spec import TaskContext
 from dstrain.models.teacher import Teacher
+from dstrain.models.vision.inputs import Vision
 from dstrain.workflows.build import Backend
 from dstrain.workflows.preflight import is_installed
 
@@ -56,7 +57,7 @@ class PreparedModel:
         setting = self.model, self.engine, self.ranks, self.plan.precision
         libraries = KernelLibraries(is_installed("liger_kernel"), is_installed("triton"))
         if spec.task.is_decoder:
-            probe = Probe(*setting, spec.source.max_length(None))
+            probe = Probe(*setting, spec.source.max_length(None), Vision.of(self.model, spec))
             self.path = probe.choose_path(spec.options, libraries)
         elif spec.task.is_classifier and (tuned := classifier_path(spec, self.model)):
             probe = ClassifierProbe(*setting, spec.source.max_length(None))

@@ -44,7 +44,7 @@ def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:
             f"the reference {options.model_name_or_path} has another vocabulary than "
             f"{policy.source.name}\nGive --ref_model a model with the same tokenizer."
         )
-    return spec
+    return spec.beside(policy)
 
 
 def scorer_of(prepared: PreparedModel, task: Any, longest: int) -> Scorer:

@@ -17,6 +17,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Metrics
 from dstrain.data.corpus import evaluation_sources, tokenised
+from dstrain.data.images.references import as_text
 from dstrain.data.loader import in_groups
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.data.order import Examples, Subset
@@ -66,14 +67,17 @@ class RolloutEnvironment:
         engine: Any = self._prepared.engine
         ranks, generator = self._prepared.ranks, self._generator
         generator = generator if keys else replace(generator, sampling=None)
-        requests = list(map(Request, (one.input_ids for one in prompts), keys or itertools.count()))
+        keyed = zip(prompts, keys or itertools.count(), strict=False)
+        requests = [Request(prompt.input_ids, key, prompt.images) for prompt, key in keyed]
+        # An image token in a completion would have no image when it is trained on.
+        banned = generator.vision.processor.token_id if generator.vision else None
         size = SAMPLED_AT_ONCE if generator.can_batch(self._prepared.model, requests) else 1
         own, most = _share(requests, 1, ranks), math.ceil(len(requests) / ranks.mesh.data.size)
         replies: list[Decoded] = []
         with engine.unsharded() if self._gathers else nullcontext():
             for start in range(0, most if generator.in_lockstep else len(own), size):
                 replies += engine.infer(
-                    partial(generator.roll_out, requests=own[start : start + size])
+                    partial(generator.roll_out, requests=own[start : start + size], banned=banned)
                 )
         return list(itertools.starmap(Decoded, _joined(replies, ranks)))
 
@@ -94,9 +98,9 @@ class RolloutEnvironment:
     def best_and_worst(self) -> list[tuple[str, str, float]]:
         """Return the prompt, text and reward of two completions of a rollout's first prompt."""
         ranked = sorted(self._first_group, key=itemgetter(0))
-        decode = self._generator.tokenizer.decode
+        shown = partial(as_text, tokenizer=self._generator.tokenizer)
         return [
-            (decode(reply.prompt.input_ids.tolist()), reply.text, float(reward))
+            (shown(reply.prompt.input_ids, reply.prompt.images), reply.text, float(reward))
             for reward, reply in ranked[-1:] + ranked[:1]
         ]
 
@@ -109,7 +113,9 @@ def text_metrics(
     sets: Mapping[str, Examples] = inputs.corpus.evaluation
     if not spec.task.samples:  # Its examples have lost their rows' columns.
         lengths = spec.source.generation_limits(options)[0], inputs.corpus.encoder.vocabulary
-        encoder = PromptEncoder(spec.source.tokenizer, options, *lengths)
+        encoder = PromptEncoder(
+            spec.source.tokenizer, options, *lengths, processor=spec.source.processor
+        )
         sets = prepared.ranks.one_first(
             lambda: {
                 key: tokenised(one, encoder) for key, one in evaluation_sources(encoder).items()

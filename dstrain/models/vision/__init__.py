@@ -1,0 +1,1 @@
+"""Vision-language models: their inputs, and their vision tower and projector."""
