@@ -24,7 +24,7 @@ from dstrain.workflows.finetune import prepared
 from tests.models import test_paths
 from tests.models.families import plain
 from tests.models.tasks import test_classification, test_grpo, test_post_training
-from tests.rig import adapters, cuda, families, modules, oracle, quantised, tiny
+from tests.rig import adapters, cuda, families, modules, oracle, quantised, tiny, vision
 from tests.rig.cuda import counting
 from tests.rig.pool import Pool
 from tests.rig.runs import (
@@ -326,6 +326,18 @@ def test_post_training_learns_what_it_does_on_a_cpu(train, sgd_job, tmp_path, la
     assert_same(actual, expected)
     in_bf16 = outcome_of(train(layout, job, precision="bf16").output_dir)
     assert all(0 < norm < math.inf for norm in in_bf16.grad_norms)
+
+
+@pytest.mark.slow
+@on(ZERO3)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_images_beside_flash_attention(train, sgd_job, tmp_path, layout, family):
+    inputs = {"model_name_or_path": vision.save(family, tmp_path / "m"), "max_steps": 2}
+    job = sgd_job | WITHOUT_NVCC | inputs | {"dataset": vision.write_rows(tmp_path)}
+    samples = {"eval_dataset": job["dataset"], "eval_samples": 2, "max_new_tokens": 2}
+    run = train(layout, job | samples, precision="bf16")
+    assert f"Attention  {'block' if family == 'gemma3' else 'flash'}\n" in train.output
+    assert_follows(outcome_of(run.output_dir, vision.AUTO), vision.train(job))
 
 
 @on(DDP2, ZERO3, name="first")

@@ -1,7 +1,6 @@
 """Imports the optional libraries, and says how to install one that is missing."""
 
 import importlib
-import logging
 from typing import Any
 
 from dstrain.core.errors import UserError, first_line
@@ -9,8 +8,6 @@ from dstrain.core.errors import UserError, first_line
 
 def bitsandbytes(needed_by: str = "a quantised model") -> Any:
     """Return `bitsandbytes.functional`."""
-    # As it is imported, it warns of a missing CPU kernel for inference, which dstrain never calls.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         return importlib.import_module("bitsandbytes.functional")
     except Exception as error:  # A build for another CUDA version can fail in any way.

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import logging
 import os
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack
@@ -63,6 +64,8 @@ def override(values: MutableMapping[str, Any], undo: ExitStack, **changes: Any) 
 def quiet_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # peft imports bitsandbytes, which warns of a missing CPU kernel that dstrain never calls.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def _tune(options: "RunConfig", ranks: Ranks, undo: ExitStack) -> None:

@@ -28,6 +28,7 @@ from dstrain.models.mixers import mixers_of
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.quantised import weight as quantised
 from dstrain.models.tokenizer import GREW
+from dstrain.models.vision.attention import TOWER_ATTENTION
 from dstrain.models.vision.tower import trained_for_images
 
 
@@ -106,6 +107,13 @@ def freeze_all_but_text(model: Any, conversion: Conversion) -> Any:
     return model
 
 
+def speed_up_tower(model: Any, conversion: Conversion) -> Any:
+    is_wanted = conversion.spec.reads_images and conversion.spec.options.fused_kernels
+    if is_wanted and model.config.vision_config._attn_implementation == "sdpa":
+        model.set_attn_implementation({"vision_config": TOWER_ATTENTION})
+    return model
+
+
 def keep_ranks_in_step(model: Any, _: Conversion) -> Any:
     """Stop ranks from asking for different weights, which would hang their collectives."""
     for mixer in mixers_of(model):  # Ranks call a mixer's submodules different numbers of times.
@@ -180,6 +188,7 @@ CONVERTERS: list[Callable[[Any, Conversion], Any]] = [
     untie_head,
     record_assets,
     freeze_all_but_text,
+    speed_up_tower,
     keep_ranks_in_step,
     autocast_experts,
     turn_off_dropout,

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -137,6 +138,24 @@ class Probe:
             raise UserError(
                 f"a {self.model.config.model_type} model cannot be given images: {fault}\n"
                 "Name a model of another family, or pass --ignore_columns images."
+            )
+
+    def check_tower_keeps_step(self, path: ForwardPath) -> None:
+        """Refuse a model whose calls depend on its images, since ZeRO-3 gathers at each call."""
+        calls: list[Any] = []
+        text, examples = set(self.model.get_decoder().modules()), self._examples(seed=0)
+        with ExitStack() as hooks:
+            for module in set(self.model.modules()) - text:
+                if any(True for _ in module.parameters(recurse=False)):
+                    record = module.register_forward_pre_hook(lambda one, _: calls.append(one))
+                    hooks.enter_context(record)
+            self._losses(path, examples[:1])
+            for_one, calls[:] = list(calls), []
+            self._losses(path, examples[:2])
+        if calls != for_one:
+            raise UserError(
+                f"a {self.model.config.model_type} model calls a layer once for each image, so "
+                "ZeRO-3's ranks would wait for each other\nUse ZeRO-2, with QLoRA if need be."
             )
 
     def _can_use_flash(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.rig import oracle, tiny
+from tests.rig import families, oracle, tiny
 
 AUTO = transformers.AutoModelForImageTextToText
 TEXT = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -23,6 +23,7 @@ QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 32, "initializer_range": 0.1}
 QWEN_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 QWEN_TOKENS += ["<|video_pad|>", "<|endoftext|>"]
 FAMILIES = ("idefics3", "llava", "gemma3", "qwen2_5_vl", "qwen3_vl")
+OTHERS = ("qwen3_5", "llava_next")  # No line of dstrain names these.
 
 
 def _template(name):
@@ -57,6 +58,16 @@ def _llava():
     return processor, "<image>", {"vision_config": TOWER | {"model_type": "clip_vision_model"}}
 
 
+def _llava_next():
+    own, grids = _llava()[0], [[16, 32], [32, 16], [32, 32]]
+    sizes = {"size": {"shortest_edge": 16}, "crop_size": 16, "image_grid_pinpoints": grids}
+    images = transformers.LlavaNextImageProcessorPil(**sizes)
+    processor = transformers.LlavaNextProcessor(
+        images, own.tokenizer, 4, "default", own.chat_template, num_additional_image_tokens=1
+    )
+    return processor, "<image>", _llava()[2] | {"image_grid_pinpoints": grids}
+
+
 def _gemma3():
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "bos_token": "<bos>"}
     named["image_token"] = "<image_soft_token>"
@@ -78,23 +89,32 @@ def _qwen_class(family):
 def _qwen(family):
     size = {"shortest_edge": 64, "longest_edge": 48 * 48}
     images = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=4)
-    tokenizer, template = _tokenizer(QWEN_TOKENS, "<|im_end|>"), _template(family)
+    tokenizer, template = (
+        _tokenizer(QWEN_TOKENS, "<|im_end|>"),
+        _template(family.replace("3_5", "3_vl")),
+    )
     own = {"window_size": 16, "fullatt_block_indexes": [1]}
-    if family == "qwen3_vl":
-        own = {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    if family != "qwen2_5_vl":
+        own = {"num_position_embeddings": 16}
+        own |= {"deepstack_visual_indexes": [0]} if family == "qwen3_vl" else {}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    settings = {"text_config": TEXT | {"rope_parameters": rope}, "vision_config": QWEN_TOWER | own}
+    text = TEXT
+    if family == "qwen3_5":
+        text, rope = families.QWEN_3_5 | TEXT, rope | {"partial_rotary_factor": 1.0}
+    settings = {"text_config": text | {"rope_parameters": rope}, "vision_config": QWEN_TOWER | own}
     return _qwen_class(family)(images, tokenizer, chat_template=template), "<|image_pad|>", settings
 
 
-def save(family, folder):
+def save(family, folder, **text):
     makers = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3}
+    makers |= {"llava_next": _llava_next}
     processor, token, settings = makers[family]() if family in makers else _qwen(family)
-    name = "image_token_index" if family in ("llava", "gemma3") else "image_token_id"
+    name = "image_token_index" if family.startswith(("llava", "gemma")) else "image_token_id"
     settings = {
         "text_config": TEXT,
         name: processor.tokenizer.convert_tokens_to_ids(token),
     } | settings
+    settings["text_config"] = settings["text_config"] | text
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
     torch.manual_seed(0)
     model = AUTO.from_config(config)

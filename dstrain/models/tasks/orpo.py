@@ -53,5 +53,5 @@ class ORPOSpec(PreferenceSpec):
         odds = [torch.logit(torch.exp(-one.double().mean())) for one in (won, lost)]
         preference = -plain.spec.options.beta * F.logsigmoid(odds[0] - odds[1])
         everything = plain.next_token_losses(ORPO.as_trained(example).chosen)[0].sum()
-        nll = everything / sum(len(one.chosen) - 1 for one in step)
+        nll = everything / sum(ORPO.as_trained(one).chosen.num_targets for one in step)
         return nll + (preference + (won_routing + lost_routing) / 2) / len(step)

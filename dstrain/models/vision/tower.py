@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import nn
 
 from dstrain.core.tensors import weight_shape
-from dstrain.models.layers import layer_stacks
+from dstrain.models.layers import body_of, layer_stacks
 from dstrain.models.model_spec import ModelSpec
 
 _VECTORS_PER_LAYER = 16  # that a layer saves for each patch, in units of the tower's width
@@ -35,6 +35,7 @@ def trained_for_images(model: Any, spec: ModelSpec) -> set[nn.Parameter]:
         return set()
     modules = map(model.get_submodule, projector_modules(model))
     projector = {weight for module in modules for weight in module.parameters()}
+    projector |= set(body_of(model).parameters(recurse=False))  # such as a row separator
     trained = set() if spec.options.freeze_projector else projector
     return trained if spec.options.freeze_vision_tower else trained | _used(model) - projector
 

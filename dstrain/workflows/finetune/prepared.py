@@ -59,6 +59,8 @@ class PreparedModel:
         if spec.task.is_decoder:
             probe = Probe(*setting, spec.source.max_length(None), Vision.of(self.model, spec))
             self.path = probe.choose_path(spec.options, libraries)
+            if probe.vision and self.plan.sharding.shards_weights and self.ranks.size > 1:
+                probe.check_tower_keeps_step(self.path)
         elif spec.task.is_classifier and (tuned := classifier_path(spec, self.model)):
             probe = ClassifierProbe(*setting, spec.source.max_length(None))
             self.path = probe.try_packing(tuned, libraries)

@@ -6,15 +6,18 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import dstrain
 from dstrain import UserError, cli
 from dstrain.core.logs.redaction import printable
+from dstrain.models.vision import attention
 from tests.rig import adapters, oracle, tiny, vision
 from tests.rig.runs import (
     DDP1,
@@ -56,6 +59,26 @@ def test_a_family_follows_the_oracle_packed(train, jobs, family):
     job = jobs(family)
     assert_same(outcome(train(DDP2, job).output_dir), vision.train(job))
     assert "Forward    packed" in train.output
+
+
+@slow
+@on(ZERO3)
+@pytest.mark.parametrize("family", vision.OTHERS)
+def test_the_probe_accepts_other_families(train, predict, jobs, layout, family):
+    job = jobs(family) | {"freeze_vision_tower": False}
+    folder = train(layout, job).output_dir
+    assert_same(outcome(folder), vision.train(job))
+    lines = predict(DDP2, model_name_or_path=folder, max_new_tokens=3, precision="fp32")
+    assert [line["prediction"] for line in lines] == vision.replies(folder, job["dataset"], 3)
+
+
+@slow
+@on(ZERO1.split(tensor=2))
+def test_tensor_parallelism(train, jobs, tmp_path, layout):
+    job = jobs("llava") | {
+        "model_name_or_path": vision.save("llava", tmp_path, num_key_value_heads=2)
+    }
+    assert_same(outcome(train(layout, job).output_dir), vision.train(job))
 
 
 @on(ZERO3)
@@ -258,6 +281,24 @@ def test_what_cannot_work_is_refused(train, jobs, language_job):
             train(DDP2, job | changes)
 
 
+def a_call_for_each_image():
+    whole = transformers.LlavaModel.get_image_features
+
+    def one_by_one(model, pixel_values, **arguments):
+        for image in pixel_values[1:]:
+            whole(model, image[None], **arguments)
+        return whole(model, pixel_values, **arguments)
+
+    return mock.patch.object(transformers.LlavaModel, "get_image_features", one_by_one)
+
+
+@slow
+@on(ZERO3)
+def test_a_tower_that_would_hang_zero_3_is_refused(train, jobs, layout):
+    with pytest.raises(UserError, match="calls a layer once for each image"):
+        train(layout, jobs("llava"), [a_call_for_each_image])
+
+
 def test_chat_and_plan_take_images(jobs, monkeypatch, capsys, tmp_path):
     model, rows = jobs("gemma3")["model_name_or_path"], vision.write_rows(tmp_path, [1])
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"/image {tmp_path / '0-0.png'}\nSay.\n"))
@@ -270,3 +311,13 @@ def test_chat_and_plan_take_images(jobs, monkeypatch, capsys, tmp_path):
         return json.loads(capsys.readouterr().out)["memory"]["model_state_bytes"]
 
     assert peak("--freeze_projector") < peak() < peak("--freeze_vision_tower=false")
+
+
+def test_the_towers_attention_is_torchs(monkeypatch):
+    torch.manual_seed(0)
+    states = [torch.randn(2, 256, 3, 8).bfloat16().transpose(1, 2) for _ in range(3)]
+    wanted = F.scaled_dot_product_attention(*(one.float() for one in states), scale=0.25)
+    monkeypatch.setattr(attention, "_has_amx", lambda: False)
+    monkeypatch.setattr(attention, "sdpa_attention_forward", None)
+    output, _ = attention.attend_by_head(None, *states, None, scaling=0.25, is_causal=False)
+    assert (output.transpose(1, 2) - wanted).norm() < 4 * 2**-8 * wanted.norm()
