@@ -324,7 +324,7 @@ def test_post_training_learns_what_it_does_on_a_cpu(train, sgd_job, tmp_path, la
     assert "rank(s) on cuda" in train.output
     actual, expected = (test_post_training.outcome(task, folder) for folder in folders)
     assert_same(actual, expected)
-    in_bf16 = outcome_of(train(layout, job, precision="bf16").output_dir)
+    in_bf16 = test_post_training.outcome(task, train(layout, job, precision="bf16").output_dir)
     assert all(0 < norm < math.inf for norm in in_bf16.grad_norms)
 
 

@@ -41,10 +41,10 @@ _STOPS = {
     "inkling": ("<|content_model_end_sampling|>",),
     "laguna": ("</assistant>",),
     "llama3": ("<|eot_id|>",),
-    "llava mistral olmo3": (EOS,),
+    "llava mistral olmo3 tinyllama": (EOS,),
     "muse": ("<|eot|>",),
     "phi3 phi4_mini": ("<|end|>",),
-    "lfm2 nemotron phi4 qwen smollm2": ("<|im_end|>",),
+    "lfm minicpm nemotron phi4 qwen smollm": ("<|im_end|>",),
 }
 _MARKER = re.compile(
     rf"<[|{_BARS}][^<>\s]+>|<\w+\|>|</?(?:think|tool_call|tool_response|assistant|arg_\w+)>"
@@ -225,6 +225,9 @@ def judge(name, kind):
 def _judge_whole(name, served, turns, examples, notices):
     ((text, runs),) = examples
     rendered = served.text(len(served.messages))
+    if name.startswith("mistral") and _SYSTEM in served.messages and "Rule1" not in rendered:
+        # Older ones write the system prompt only into a prompt, which is what must be trained.
+        rendered = served.prompts(turns[-1])[0] + runs[-1][1]
     assert text in (rendered, *(rendered + stop for stop in stops_of(name) if "glm" in name))
     for index, (before, reply) in zip(turns, runs, strict=True):
         # What follows the message before is the header of some prompt for this turn.

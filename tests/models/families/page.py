@@ -23,8 +23,9 @@ peft, in fp32 on a CPU. No published weights of these families were run, other t
 family that is not listed takes whichever path the [start-up probe](speed.md#less-work) finds exact;
 [`dstrain check`](troubleshooting.md#dstrain-check) tries your own model.
 
-A family is transformers' `model_type`, with a variant after a hyphen. Of a multimodal model, the
-text model is trained. [LoRA](lora.md) adapts linear layers by default, and fused experts if asked.\
+A family is transformers' `model_type`, with a variant after a hyphen. Of a multimodal model, this
+table covers the text; see [Images](images.md).
+[LoRA](lora.md) adapts linear layers by default, and fused experts if asked.\
 """
 
 ON_TEMPLATES = """\

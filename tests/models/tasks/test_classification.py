@@ -91,7 +91,7 @@ MORE_FAMILIES = {
     "albert": ({"classifier_dropout_prob": 0}, None),
     "gpt2": (dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0), None),
     "mistral": ({"num_key_value_heads": 2, "sliding_window": 4}, None),
-    "gemma2": ({"num_key_value_heads": 2, "head_dim": 8}, None),
+    "gemma2": ({"num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 0.1}, None),
     "mpnet": (NO_DROPOUT, "no way to tell it where an example"),
     "mobilebert": (NO_DROPOUT | {"classifier_dropout": 0}, "would see each other"),
 }
