@@ -73,6 +73,11 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
         yield f"{counts['same_answers']:,} row(s) dropped, because their two answers are the same"
     if empty := counts["dropped"] - too_long - counts["same_answers"]:
         yield f"{empty:,} row(s) dropped, because they have no target: no text or no assistant turn"
+    if counts["captions"]:
+        yield (
+            f"{counts['captions']:,} row(s) of plain text are trained without their image. "
+            "To train on captions, write each as a prompt and a completion."
+        )
     yield from template_remarks(counts, encoder).values()
     if counts["string_pairs"] and encoder.tokenizer.chat_template:
         yield (

@@ -120,6 +120,11 @@ def test_each_turn_has_the_images_before_it(encode):
     assert [one["size"] for one in turns.examples[-1].as_json()["images"]] == [(24, 24), (48, 16)]
 
 
+def test_a_caption_without_a_prompt_gets_a_notice(encode, capsys):
+    (example,) = encode([{"text": "A cat.", "image": "a.png"}])
+    assert not example.images and "without their image" in "".join(capsys.readouterr())
+
+
 def huge_png():
     header = b"IHDR" + struct.pack(">IIBBBBB", 9000, 9000, 8, 0, 0, 0, 0)
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]

@@ -18,6 +18,7 @@ from dstrain.data.encoders.base import Encoder
 from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
 from dstrain.data.images.expanding import expanded, with_image_ids
 from dstrain.data.images.references import ImageRef
+from dstrain.data.images.rows import has_images
 from dstrain.data.rows import BadRow, Fields, Text
 from dstrain.data.shapes import Pair, Recogniser, Shape
 
@@ -44,6 +45,7 @@ class LanguageEncoder(Encoder):
         if self.options.train_on == "all":
             uncut = [full.trained_throughout() for full in uncut]
         if isinstance(shape, Text):
+            counts["captions"] += has_images(fields)
             blocks = [block for block in self._blocks(*uncut) if block.num_targets]
             return [Turns((block,)) for block in blocks] if self._trains_each_turn else blocks
         examples = [example for full in uncut if (example := full[self._kept]).num_targets]

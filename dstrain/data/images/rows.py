@@ -136,7 +136,7 @@ class RowImages:
         if not (self.stamps[path] and Path(path).is_file()):
             raise BadRow(
                 f"the image {path[:300]} does not exist\n"
-                "A relative path starts from the data file's folder."
+                f"Fix its path. A relative one starts from {self.folder.absolute()}."
             )
         try:
             return self.processor.reference(Path(path).read_bytes(), path, path)
