@@ -10,7 +10,7 @@ from rich.text import Text
 
 from dstrain.core.logs.redaction import printable
 from dstrain.data.examples import Item, unpacked
-from dstrain.data.images.references import as_text
+from dstrain.data.images.references import readable
 
 _BINS, _BAR_WIDTH = 10, 40
 
@@ -30,7 +30,7 @@ def _shown(example: Item, tokenizer: Any) -> Text:
     shown = Text()
     for is_trained, part in example.segments():
         if not isinstance(part, str):
-            part = as_text(part, example.images, tokenizer, clean_up_tokenization_spaces=False)
+            part = readable(part, example.images, tokenizer, clean_up_tokenization_spaces=False)
         text = f"⟦{printable(str(part))}⟧" if is_trained else printable(str(part))
         shown.append(text, {True: "green", False: "dim", None: ""}[is_trained])
     return shown

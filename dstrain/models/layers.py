@@ -17,7 +17,7 @@ from dstrain.core.errors import UserError, first_line
 WANTED = "wanted_rows"  # This model argument lists the positions whose output is used.
 
 
-def layer_stacks(model: nn.Module) -> list[list[nn.Module]]:
+def transformer_stacks(model: nn.Module) -> list[list[nn.Module]]:
     """Return the lists of layers: an encoder, a decoder and a vision tower each have one."""
     lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
     return [one for one in lists if one and isinstance(one[0], GradientCheckpointingLayer)]
@@ -29,7 +29,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
         isinstance(model, PreTrainedModel) and (model.can_generate() or hasattr(model, "score"))
     ):
         return []
-    return [layer for stack in layer_stacks(model.get_decoder()) for layer in stack]
+    return [layer for stack in transformer_stacks(model.get_decoder()) for layer in stack]
 
 
 def body_of(model: Any) -> Any:
@@ -59,7 +59,7 @@ def mlp_of(layer: nn.Module) -> nn.Module | None:
 
 
 def last_mlp(model: Any) -> nn.Module | None:
-    stacks = layer_stacks(model.get_decoder())
+    stacks = transformer_stacks(model.get_decoder())
     return mlp_of(stacks[0][-1]) if len(stacks) == 1 else None
 
 
@@ -112,7 +112,7 @@ def checkpoint_activations(model: Any, tradeoffs: Tradeoffs) -> None:
     if hasattr(model.config, "vision_config"):
         model.disable_input_require_grads()  # A frozen tower would get a backward pass.
         model.get_decoder().enable_input_require_grads()
-    for stack in layer_stacks(model):
+    for stack in transformer_stacks(model):
         for layer in stack[count:]:
             vars(layer)["gradient_checkpointing"] = False
         if tradeoffs.offloads_activations:

@@ -78,7 +78,7 @@ def outside_images(ids: NDArray[Any], place: int, step: int) -> int:
     return place
 
 
-def as_text(ids: NDArray[Any], images: Iterable[ImageRef], tokenizer: Any, **how: Any) -> str:
+def readable(ids: NDArray[Any], images: Iterable[ImageRef], tokenizer: Any, **how: Any) -> str:
     """Decode tokens for people to read, with a description in place of each image."""
     parts, done = [], 0
     for start, image in located(ids, images):

@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import nn
 
 from dstrain.core.tensors import weight_shape
-from dstrain.models.layers import body_of, layer_stacks
+from dstrain.models.layers import body_of, transformer_stacks
 from dstrain.models.model_spec import ModelSpec
 
 _VECTORS_PER_LAYER = 16  # that a layer saves for each patch, in units of the tower's width
@@ -45,7 +45,7 @@ def _used(model: Any) -> set[nn.Parameter]:
     tower = model.get_encoder(modality="image")
     used = {weight for name, weight in tower.named_parameters() if not _POOLING.match(name)}
     if (read := getattr(model.config, "vision_feature_layer", None)) is not None:  # as in LLaVA
-        layers = layer_stacks(tower)[0]
+        layers = transformer_stacks(tower)[0]
         last = max(index % (len(layers) + 1) for index in (read if type(read) is list else [read]))
         norms = [one for name, one in tower.named_modules() if name.endswith("post_layernorm")]
         used -= {weight for module in (*layers[last:], *norms) for weight in module.parameters()}
@@ -70,7 +70,7 @@ class TowerCost:
         pixels = processor.pixel_inputs([image])["pixel_values"]
         is_patched = pixels.ndim < 4  # Some processors cut the patches themselves.
         patches = pixels.numel() / (pixels.shape[-1] if is_patched else 3 * config.patch_size**2)
-        layers = max(layer_stacks(model.get_encoder(modality="image")), key=len, default=[])
+        layers = max(transformer_stacks(model.get_encoder(modality="image")), key=len, default=[])
         weights = [weight for layer in layers for weight in layer.parameters()]
         is_trained, share = any(one.requires_grad for one in weights), patches / len(image.tokens)
         products = sum(math.prod(weight_shape(one)) for one in weights)

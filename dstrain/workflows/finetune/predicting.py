@@ -11,7 +11,7 @@ from dstrain.config.consistency import asks_to_sample
 from dstrain.core.run_files import SAMPLES
 from dstrain.data.corpus import Corpus
 from dstrain.data.examples import IGNORED, Tokens, unpacked
-from dstrain.data.images.references import as_text
+from dstrain.data.images.references import readable
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.loop.callbacks.log_files import Samples
 from dstrain.models.generation import Generator, Request
@@ -89,7 +89,7 @@ def build_samples(
     tokenizer = corpus.encoder.tokenizer
     decode = tokenizer.decode
     return Samples(
-        prompts=[as_text(one.prompt, one.images, tokenizer) for one in examples],
+        prompts=[readable(one.prompt, one.images, tokenizer) for one in examples],
         references=[decode(_reference(one).tolist(), skip_special_tokens=True) for one in examples],
         generate=lambda: [line["prediction"] for line in predictor(examples, scheduler)],
         path=job.folder.path / SAMPLES if job.ranks.is_main else None,

@@ -17,7 +17,7 @@ from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
 from dstrain.core.protocols import Metrics
 from dstrain.data.corpus import evaluation_sources, tokenised
-from dstrain.data.images.references import as_text
+from dstrain.data.images.references import readable
 from dstrain.data.loader import in_groups
 from dstrain.data.micro_batches import MicroBatchScheduler
 from dstrain.data.order import Examples, Subset
@@ -98,7 +98,7 @@ class RolloutEnvironment:
     def best_and_worst(self) -> list[tuple[str, str, float]]:
         """Return the prompt, text and reward of two completions of a rollout's first prompt."""
         ranked = sorted(self._first_group, key=itemgetter(0))
-        shown = partial(as_text, tokenizer=self._generator.tokenizer)
+        shown = partial(readable, tokenizer=self._generator.tokenizer)
         return [
             (shown(reply.prompt.input_ids, reply.prompt.images), reply.text, float(reward))
             for reward, reply in ranked[-1:] + ranked[:1]
