@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+XLA_VENV ?= .venv-xla
 WHEELS ?= .gpu-wheels
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 # DeepSpeed is installed only on Linux; elsewhere the same run goes on DDP.
 LAUNCHER = $(if $(filter Linux,$(shell uname -s)),deepspeed,python)
 
-.PHONY: demo test test-all lint install gpu-wheels gpu-check docs/models.md
+.PHONY: demo test test-all test-xla lint install gpu-wheels gpu-check docs/models.md
 
 demo: install
 	$(BIN)/$(LAUNCHER) launch/train.py --ds_config ds_configs/zero3.json
@@ -15,8 +16,17 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-all: install
+test-all: install test-xla
 	$(BIN)/pytest -n 2 --dist loadfile -m ''
+
+# torch_xla loads only with the torch that it was built for, so it has an environment of its own.
+test-xla: $(XLA_VENV)/installed
+	$(XLA_VENV)/bin/pytest tests/test_xla.py
+
+$(XLA_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(XLA_VENV)
+	$(XLA_VENV)/bin/pip install --quiet torch==2.9.0 torch_xla==2.9.0 hypothesis pytest pytest-timeout --editable .
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
@@ -52,6 +62,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 docs/models.md: install
 	$(BIN)/python -m tests.models.families.page
+
+docs/run-files.md: $(wildcard dstrain/config/dialects/*.py) docs/make_run_files.py | install
+	$(BIN)/python docs/make_run_files.py > $@
+
+docs/speed.svg: docs/performance.md docs/make_chart.py | install
+	$(BIN)/python docs/make_chart.py > $@
 
 docs/options.md: dstrain/config/options.py docs/make_options.py | install
 	$(BIN)/python docs/make_options.py > $@

@@ -20,6 +20,8 @@ working directory. An unknown option is refused, and so is one that the others l
 Each option decides the **result**, the **layout** or the **output**. A resume refuses a changed
 result option and accepts the others.
 
+The run file may also be [one of Axolotl, LLaMA-Factory or TRL](moving.md).
+
 `--bf16` and `--fp16` stand for `--precision`. `--assistant_only_loss false` and
 `--completion_only_loss false` stand for `--train_on all`."""
 

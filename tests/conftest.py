@@ -40,6 +40,7 @@ _NEEDS = {
     "gpu": (lambda: _HAS_GPU, "there is no CUDA device"),
     "hub": (_is_hub_reachable, "the Hugging Face hub cannot be reached"),
     "libaio": (Path("/usr/include/libaio.h").exists, "libaio-dev is not installed"),
+    "xla": (lambda: is_installed("torch_xla"), "torch_xla is not installed"),
     "shared": (SHARED.is_dir, "../shared is not there"),
 }
 

@@ -11,7 +11,7 @@ PAGE = (ROOT / "docs/moving.md").read_text()
 
 
 def test_every_option_that_it_names_exists():
-    of_commands = {"nproc", "merge"}
+    of_commands = {"nproc", "merge", "config", "dialect"}
     assert set(re.findall(r"`--(\w+)", PAGE)) - RunConfig.model_fields.keys() <= of_commands
 
 

@@ -13,6 +13,7 @@ import yaml
 
 from dstrain.config.options import RunConfig, options_in
 from dstrain.config.quantisation import Quantisation
+from dstrain.config.source_entry import path_of
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.messages import one_line
 from dstrain.core.logs.redaction import redacted
@@ -167,7 +168,7 @@ def _option_rows(options: Mapping[str, Any]) -> list[str]:
 
 def _sources(given: Any) -> list[str]:
     several = given.values() if isinstance(given, dict) else given
-    return [given] if isinstance(given, str) else list(map(str, several or ()))
+    return [given] if isinstance(given, str) else [str(path_of(one)) for one in several or ()]
 
 
 def _is_on_hub(name: str) -> bool:
@@ -177,6 +178,8 @@ def _is_on_hub(name: str) -> bool:
 
 def _public(location: str) -> str:
     """Return a path or URL without its folders and credentials, which may be private."""
+    if "{%" in location or "{{" in location:
+        return "a template in the run's options"
     if "://" in location:
         location = re.split("[?#]", location)[0].rpartition("@")[2]
     return location if _is_on_hub(location) else PurePosixPath(location).name or location

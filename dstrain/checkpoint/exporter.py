@@ -26,7 +26,7 @@ from dstrain.checkpoint.adapter import (
 from dstrain.checkpoint.card import CARD, is_written_by_hand, model_card
 from dstrain.checkpoint.casting import cast_weights, check_statistics
 from dstrain.checkpoint.manifest import Damaged
-from dstrain.checkpoint.reader import Checkpoint
+from dstrain.checkpoint.reader import Checkpoint, open_checkpoint
 from dstrain.checkpoint.store import locate
 from dstrain.checkpoint.stored import LazyTensor
 from dstrain.config.quantisation import QUANTISATION_CONFIG
@@ -67,14 +67,15 @@ def export(
     It runs in one process, and needs neither DeepSpeed nor a GPU.
 
     Args:
-        checkpoint: A checkpoint, a run's output folder, or its `latest` or `best` pointer.
+        checkpoint: A checkpoint, a run's output folder, or its `latest` or `best` pointer. It may
+            be a Hugging Face Trainer's, with or without DeepSpeed's files.
         output_dir: The folder to write. It must not hold a model already.
         dtype: "fp32", "bf16" or "fp16". The default is the precision that the run trained in.
         max_shard_bytes: The size above which the weights are split into several files.
         merge: For a LoRA run, write the merged model instead of the adapter. It is never quantised.
         merge_into: For a QLoRA run, "dequantised" (the default) merges into the weights that the
             adapter was trained on, and "original" into those from before they were quantised.
-        base_model: For a QLoRA run, the folder of the base model, if it has moved.
+        base_model: For QLoRA or a Trainer's adapter, the base model's folder, if it has moved.
 
     Raises:
         UserError: If the input is wrong or damaged. The message names the cause and the fix.
@@ -91,6 +92,8 @@ def export(
     if merge and not opened.has_adapter:
         raise UserError(f"{opened.folder} has no adapter to merge\nLeave --merge out.")
     base = _chosen_base(opened, merge, merge_into, base_model)
+    if merge:
+        opened.merge_into(base.folder)
     for name, content in opened.assets():
         file = folder / name
         if name.endswith(".py") and file.is_file() and file.read_bytes() != content:
@@ -114,7 +117,7 @@ def _chosen_base(checkpoint: Checkpoint, merge: bool, kind: str | None, folder: 
     base = checkpoint.model().get("base", {}) if checkpoint.has_adapter else {}
     for flag, is_given, applies in (
         ("--merge_into", kind, base.get("quantisation")),
-        ("--base_model", folder, base),
+        ("--base_model", folder, base or checkpoint.is_imported),
     ):
         if is_given and not merge:
             raise UserError(f"{flag} is for --merge\nAdd that, or leave it out.")
@@ -144,7 +147,7 @@ def may_replace(name: str) -> bool:
 def open_verified(path: Path) -> Checkpoint:
     folder = locate(path)
     try:
-        checkpoint = Checkpoint(folder)
+        checkpoint = open_checkpoint(folder)
         checkpoint.verify()
     except Damaged as damage:
         raise UserError(f"{folder} is not a whole checkpoint: {damage}\nName another.") from None
@@ -172,13 +175,14 @@ def write_model(
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
         if is_adapter := checkpoint.has_adapter and not merge:
-            (draft / "config.json").rename(draft / ADAPTED_CONFIG)
+            for file in draft.glob("config.json"):
+                file.rename(draft / ADAPTED_CONFIG)
             weights = adapter_weights(checkpoint.averaged_model())
             _save(cast_weights(weights, getattr(torch, dtype_name)), draft / ADAPTER_WEIGHTS)
         else:
             _write_full_model(checkpoint, draft, dtype_name, max_shard_bytes, merge or MergeBase())
         names = [file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()]
-        if not is_written_by_hand(folder / CARD):
+        if not (checkpoint.is_imported or is_written_by_hand(folder / CARD)):
             configs = filter(Path.exists, (draft / "config.json", draft / ADAPTED_CONFIG))
             config = next((json.loads(file.read_bytes()) for file in configs), None)
             card = model_card(checkpoint.run, checkpoint.step, is_adapter, config)

@@ -20,6 +20,7 @@ from dstrain.checkpoint.manifest import (
     optimizer_of,
     read_manifest,
 )
+from dstrain.checkpoint.store import is_hf_trainers
 from dstrain.checkpoint.stored import StoredSlice, materialise, slices_in
 from dstrain.checkpoint.validation import CHECKPOINT
 from dstrain.core.errors import UserError, first_line
@@ -28,6 +29,8 @@ from dstrain.core.protocols import MODEL
 
 
 class Checkpoint:
+    is_imported = False  # Another trainer wrote it.
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
@@ -73,6 +76,9 @@ class Checkpoint:
             k: one for k, one in model["parameters"].items() if one.was_trained or k in in_adapter
         }
         return model | {"parameters": kept}
+
+    def merge_into(self, folder: Path | None) -> None:
+        """Get ready to merge the adapter. dstrain's checkpoints hold or describe their base."""
 
     def averaged_model(self, name: str = MODEL) -> dict[str, Any]:
         model, average = self.model(name), self._tree["models"].get(name + AVERAGE, {})
@@ -126,6 +132,14 @@ class Checkpoint:
         if name not in self._tree["models"]:
             raise UserError(f"{self.folder} has no model named {name}\nName another checkpoint.")
         return {"buffers": {}, "aliases": {}, **self._tree["models"][name]}
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    if not is_hf_trainers(folder):
+        return Checkpoint(folder)
+    from dstrain.checkpoint.hf_trainer.reader import TrainerCheckpoint  # It imports transformers.
+
+    return TrainerCheckpoint(folder)
 
 
 def _has_slices(path: Path, slices: list[StoredSlice]) -> bool:

@@ -16,6 +16,7 @@ from dstrain.core.logs.messages import notice
 
 LATEST, BEST = "latest", "best"
 SET_ASIDE = "set-aside"
+TRAINER_STATE = "trainer_state.json"  # It marks a checkpoint of the Hugging Face Trainer.
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
 
@@ -124,6 +125,10 @@ def locate(path: Path) -> Path:
     store = CheckpointStore(path)
     steps = store.steps()
     return store.path(steps[0]) if steps and not (path / MANIFEST).exists() else path
+
+
+def is_hf_trainers(folder: Path) -> bool:
+    return (folder / TRAINER_STATE).is_file() and not (folder / MANIFEST).exists()
 
 
 def _pointed_at(pointer: Path) -> Path:

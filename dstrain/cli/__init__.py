@@ -30,17 +30,21 @@ _COMMANDS = {
     "predict": "Generate or classify for each row",
     "chat": "Talk to a model, an adapter, a checkpoint or a run's result",
     "export": "Turn a checkpoint into a Hugging Face folder",
+    "convert": "Print the dstrain run file for one of Axolotl, LLaMA-Factory or TRL",
     "report": "Plot one run or several on an HTML page",
     "completion": "Print a script that completes commands and options in your shell",
 }
 _MULTI_RANK = ("train", "check", "profile", "eval", "predict")
-_ONLY_PRINT = ("plan", "data", "chat", "completion")
+_ONLY_PRINT = ("plan", "data", "chat", "convert", "completion")
+# `dstrain sft` and its like take the arguments of `trl sft`.
+_TRL_COMMANDS = {"sft": "causal_lm", "dpo": "dpo", "kto": "kto", "reward": "reward", "grpo": "grpo"}
 _COMMAND_LIST = "\n".join(f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items())
 _HELP = f"""\
 usage: dstrain COMMAND [RUN_FILE] [--option VALUE ...]
 
 {_COMMAND_LIST}
 
+{", ".join(_TRL_COMMANDS)} train too, and take the arguments of TRL's commands.
 `dstrain COMMAND --help` lists a command's options.
 `dstrain --version` prints the version."""
 
@@ -77,6 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, arguments: Sequence[str]) -> int:
+    if name in _TRL_COMMANDS:
+        return _run("train", ["--dialect", "trl", "--task", _TRL_COMMANDS[name], *arguments])
     if name not in _COMMANDS:
         raise UserError(f"{name} is not a command; {suggest(name, _COMMANDS)}")
     command = importlib.import_module(f"dstrain.cli.{name}")

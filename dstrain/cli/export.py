@@ -11,7 +11,9 @@ from dstrain.core.logs.messages import say
 
 def parser() -> Parser:
     parser = Parser("export", __doc__)
-    parser.add_argument("checkpoint", help="A checkpoint, an output folder, or its `best` pointer.")
+    parser.add_argument(
+        "checkpoint", help="A checkpoint, also a Trainer's; an output folder, or its `best`."
+    )
     parser.add_argument("out", help="The folder to write.")
     parser.add_argument(
         "--dtype", type=str.lower, metavar="fp32|bf16|fp16", help="Default: as trained."
@@ -27,7 +29,7 @@ def parser() -> Parser:
         help="For QLoRA: the base as it was in training (the default), or unquantised.",
     )
     parser.add_argument(
-        "--base_model", metavar="FOLDER", help="For QLoRA: the base model, if it has moved."
+        "--base_model", metavar="FOLDER", help="The base to merge into, if it has moved."
     )
     return parser
 

@@ -1,6 +1,7 @@
 """Starts the ranks that `--nproc` asks for, or runs a command as one of them."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from dstrain.core import limits
 from dstrain.core.distributed.environment import SUPERVISED, find_launcher, is_launched
 from dstrain.core.distributed.supervisor import run_ranks
 from dstrain.core.errors import UserError
+from dstrain.core.logs.messages import muted
 
 
 def add_launch_options(parser: Parser) -> Parser:
@@ -27,7 +29,8 @@ def launch(
     """Call `run` as a rank, or start ranks that repeat the command. Return the exit status."""
     find_launcher()
     try:
-        config, args = parser.parse_run(arguments)
+        with muted():  # Its notices are for the process that does the work.
+            _, args = parser.parse_run(arguments)
         if args.nproc and is_launched() and SUPERVISED not in os.environ:
             raise UserError("--nproc starts ranks, but a launcher already has\nLeave --nproc out.")
     except UserError:
@@ -38,4 +41,6 @@ def launch(
         raise
     if args.nproc and args.nproc > 1 and not is_launched():
         return run_ranks([sys.executable, "-m", "dstrain", parser.command, *arguments], args.nproc)
+    with muted() if parser.takes_folder else contextlib.nullcontext():  # These read it again.
+        config, args = parser.parse_run(arguments)
     return run(config, args)

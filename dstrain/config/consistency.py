@@ -22,6 +22,7 @@ def check_consistency(options: RunConfig, evaluates: bool) -> None:
     problems = [*_optimizer_problems(options), *_schedule_problems(options)]
     problems += [*_model_problems(options), *_task_problems(options)]
     problems += [*_data_problems(options), *_layout_problems(options)]
+    problems += _batch_problems(options)
     problems += _output_problems(options, evaluates)
     if problems:
         raise UserError.listing("some options do not fit together", problems)
@@ -50,6 +51,17 @@ def _layout_problems(options: RunConfig) -> Iterator[str]:
             f"--gradient_checkpointing {str(asked).lower()} and --gradient_checkpointing_layers "
             "both say how many layers to checkpoint; keep one"
         )
+
+
+def _batch_problems(options: RunConfig) -> Iterator[str]:
+    if options.tokens_per_rank and not options.tokens_per_step:
+        yield "--tokens_per_rank needs --tokens_per_step"
+    implies = options.per_device_train_batch_size and options.gradient_accumulation_steps
+    if options.tokens_per_step and (options.global_batch_size or implies):
+        other = "global_batch_size" if options.global_batch_size else "gradient_accumulation_steps"
+        yield f"--tokens_per_step and --{other} both set the global batch; keep one"
+    if options.tokens_per_step and options.reward_funcs:
+        yield "a completion's length is not known beforehand; give --global_batch_size for GRPO"
 
 
 def _task_problems(options: RunConfig) -> Iterator[str]:
@@ -113,6 +125,8 @@ def _data_problems(options: RunConfig) -> Iterator[str]:
     pair = options.prompt_column or options.completion_column
     if sum(map(bool, (options.text_column, options.messages_column, pair))) > 1 and sources == 1:
         yield "the column options name more than one shape of row; keep those of one"
+    if options.train_after_eos and options.train_on == "each_turn":
+        yield "--train_on each_turn ends each turn at its stop token; leave --train_after_eos out"
     if options.streaming and not options.max_steps:
         yield "the length of a stream is not known beforehand; give --max_steps"
     if options.streaming and options.validation_split:
@@ -145,9 +159,10 @@ def _output_problems(options: RunConfig, evaluates: bool) -> Iterator[str]:
     for name in ("hub_model_id", "hub_private_repo"):
         if getattr(options, name) and not options.push_to_hub:
             yield f"--{name} needs --push_to_hub"
-    for name in ("wandb_project", "wandb_entity", "wandb_tags"):
-        if getattr(options, name) and not {"wandb", "none"} & set(options.report_to):
-            yield f"--{name} needs --report_to wandb"
+    for name in options_in("Tracking")[1:]:  # The first is report_to.
+        tracker = name.partition("_")[0]
+        if getattr(options, name) and not {tracker, "none"} & set(options.report_to):
+            yield f"--{name} needs --report_to {tracker}"
     if options.load_weights_from and options.resume_from_checkpoint:
         yield "--load_weights_from starts at step 0 and --resume_from_checkpoint goes on; keep one"
 

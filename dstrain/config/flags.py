@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from dstrain.config.dialects.recognising import DIALECTS
 from dstrain.config.options import TASK_NAMES, RunConfig, declared
-from dstrain.config.run_file import overlay, read_run_file
+from dstrain.config.run_file import overlay, read_with_flags
 from dstrain.config.spellings import ALIASES, MASK_SWITCHES, PRECISION_SWITCHES, usual_name
 from dstrain.core.errors import UserError
 
@@ -20,16 +21,19 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, takes_folder: bool = False) -> None:
         """With `takes_folder`, the folder of a run or a model may stand in for a run file."""
         super().__init__(f"dstrain {command}", description=description, allow_abbrev=False)
-        self.command, self._takes_folder = command, takes_folder
+        self.command, self.takes_folder = command, takes_folder
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}\nSee `{self.prog} --help`.")
 
     def add_run_options(self) -> None:
         self.usage = "%(prog)s [RUN_FILE] [--option VALUE ...]"
-        folder = ", or a run's folder or checkpoint" if self._takes_folder else ""
+        folder = ", or a run's folder or checkpoint" if self.takes_folder else ""
         text = f"YAML or JSON{folder}; flags win."
         self.add_argument("run_file", nargs="?", type=Path, metavar="RUN_FILE", help=text)
+        self.add_argument("--config", type=Path, metavar="FILE", help="A run file of TRL.")
+        dialects = "|".join([*DIALECTS, "dstrain"])
+        self.add_argument("--dialect", metavar=dialects, help="Default: what the keys suggest.")
         self.add_argument("--local_rank", help=argparse.SUPPRESS)
         self.add_options(RunConfig.model_fields)
 
@@ -55,25 +59,46 @@ class Parser(argparse.ArgumentParser):
 
     def parse_options(self, arguments: Sequence[str]) -> tuple[dict[str, Any], argparse.Namespace]:
         """Return the options that flags give, and the namespace with the command's own flags."""
-        parsed, extras = self.parse_known_args([_usual_flag(word) for word in arguments])
-        unknown = [word[2:].partition("=")[0] for word in extras if word.startswith("--")]
-        if others := [name for name in unknown if name in RunConfig.model_fields]:
-            self.error(f"{self.command} has no use for --{others[0]}")
-        if unknown:
-            RunConfig(**dict.fromkeys(unknown, ""))  # raises, with the nearest real option
+        flags, unknown, parsed = self._parse(arguments)
+        RunConfig(**unknown)  # It raises, and says how dstrain spells each.
+        return flags, parsed
+
+    def parse_run(
+        self, arguments: Sequence[str], prefers_trl: bool = False
+    ) -> tuple[RunConfig, argparse.Namespace]:
+        """Return the run's options. The namespace's `flags` are those that the flags alone give."""
+        flags, unknown, parsed = self._parse(arguments)
+        if parsed.run_file and parsed.config:
+            self.error(f"{parsed.run_file} and --config both name the run file")
+        file = parsed.run_file = parsed.run_file or parsed.config
+        dialect = parsed.dialect or (parsed.config and "trl")
+        parsed.flags = flags | unknown | ({"dialect": dialect} if dialect else {})
+        if file and self.takes_folder and (file.is_dir() or file.name in _POINTERS):
+            return overlay({}, parsed.flags), parsed
+        return overlay(*read_with_flags(file, parsed.flags, prefers_trl)), parsed
+
+    def _parse(
+        self, arguments: Sequence[str]
+    ) -> tuple[dict[str, Any], dict[str, Any], argparse.Namespace]:
+        """Return the flags that are options, those that may be another trainer's, and the rest."""
+        own: list[str] = []
+        unknown: dict[str, Any] = {}
+        words = list(map(_usual_flag, arguments))
+        while words:
+            flag, equals, value = (word := words.pop(0)).partition("=")
+            if not flag.startswith("--") or flag == "--" or flag in self._option_string_actions:
+                own.append(word)
+                continue
+            if flag[2:] in RunConfig.model_fields:
+                self.error(f"{self.command} has no use for {flag}")
+            has_value = not equals and words and not words[0].startswith("--")
+            unknown[flag[2:]] = words.pop(0) if has_value else value or "true"
+        parsed, extras = self.parse_known_args(own)
         if extras:
             self.error(f"{extras[0]} belongs to no option; separate several values with commas")
         names = (*RunConfig.model_fields, *PRECISION_SWITCHES, *MASK_SWITCHES)
         flags = {name: getattr(parsed, name, None) for name in names}
-        return {name: value for name, value in flags.items() if value is not None}, parsed
-
-    def parse_run(self, arguments: Sequence[str]) -> tuple[RunConfig, argparse.Namespace]:
-        """Return the run's options. The namespace's `flags` are those that the flags alone give."""
-        flags, parsed = self.parse_options(arguments)
-        parsed.flags, file = flags, parsed.run_file
-        if not file or (self._takes_folder and (file.is_dir() or file.name in _POINTERS)):
-            return overlay({}, flags), parsed
-        return overlay(read_run_file(file), flags), parsed
+        return {name: value for name, value in flags.items() if value is not None}, unknown, parsed
 
 
 def describe(name: str) -> str:

@@ -22,7 +22,9 @@ PreferenceLoss = Annotated[
     Literal["sigmoid", "ipo", "hinge", "sft", "dapo", "grpo", "dr_grpo"], v.FoldCase
 ]
 Scorers = Annotated[tuple[str | Callable[..., Any], ...], v.Commas]
-Tracker = Annotated[Literal["none", "wandb", "tensorboard"], v.FoldCase]
+Tracker = Annotated[Literal["none", "wandb", "tensorboard", "mlflow", "trackio"], v.FoldCase]
+TokenRole = Literal["bos_token", "eos_token", "pad_token", "unk_token"]
+TrainOn = Literal["assistant", "each_turn", "last_turn", "completion", "all"]
 ProblemType = Annotated[Literal["single_label_classification", "regression"], v.FoldCase]
 
 
@@ -30,6 +32,12 @@ def _task_named(name: str) -> str:
     if name not in TASK_NAMES:
         raise ValueError(f"should be {', '.join(map(repr, TASK_NAMES[:-1]))} or {TASK_NAMES[-1]!r}")
     return name
+
+
+def _not_one(size: float) -> float:
+    if size == 1:
+        raise ValueError("should be a share below 1, or a number of examples from 2")
+    return size
 
 
 def _group(title: str, shared: T) -> Any:
@@ -45,6 +53,7 @@ _model = _group("Model", T.RESULT | T.FINETUNE)
 _lora = _group("LoRA", T.RESULT | T.FINETUNE)
 _quantisation = _group("Quantisation", T.RESULT | T.FINETUNE | T.INFERENCE | T.FIXED | T.EXPORTED)
 _images = _group("Images", T.RESULT | T.FINETUNE | T.FIXED)
+_sft = _group("Supervised fine-tuning", T.RESULT | T.FINETUNE)
 _preferences = _group("Preferences", T.RESULT | T.EVAL | T.FINETUNE)
 _distillation = _group("Distillation", T.RESULT | T.EVAL | T.FINETUNE)
 _grpo = _group("GRPO", T.RESULT | T.FINETUNE)
@@ -121,7 +130,7 @@ class RunConfig(BaseModel):
     lora_alpha: v.Count = _lora(32, "Its output is scaled by this over the rank.", T.FIXED)
     lora_dropout: v.Beta = _lora(0.0, "Dropout on its input.")
     lora_target_modules: v.Words = _lora(
-        (), "Modules to adapt, such as q_proj,v_proj. Default: all linear but the head.", T.FIXED
+        (), "Such as q_proj,v_proj, or peft-default. Default: all linear but the head.", T.FIXED
     )
     lora_target_parameters: v.Words = _lora(
         (), "Fused MoE weights, such as experts.gate_up_proj,experts.down_proj.", T.FIXED
@@ -143,6 +152,11 @@ class RunConfig(BaseModel):
     freeze_projector: bool = _images(False, "Do not train the layers between it and the text.")
     image_max_pixels: v.Count | None = _images(
         None, "The processor scales larger images down. Default: its own.", T.INFERENCE | T.EXPORTED
+    )
+
+    neftune_noise_alpha: v.Amount = _sft(0.0, "NEFTune's noise on the embeddings, such as 5.")
+    label_smoothing_factor: v.Beta = _sft(
+        0.0, "The share of each target that is spread over the vocabulary, in training."
     )
 
     beta: v.Amount = _preferences(
@@ -245,8 +259,8 @@ class RunConfig(BaseModel):
     eval_dataset: v.Sources = _data(
         None, "The evaluation rows; several sets as name=path,name=path.", T.OUTPUT
     )
-    validation_split: Annotated[v.Positive, Field(lt=1)] | None = _data(
-        None, "Hold this share of the training examples out, and evaluate on it."
+    validation_split: Annotated[v.CountOrShare, AfterValidator(_not_one)] | None = _data(
+        None, "Hold this share or number of the training examples out, and evaluate on them."
     )
     dataset_config: str | None = _data(
         None, "The configuration of a hub data set, or of a downloaded copy.", T.SCORING | T.PATH
@@ -276,29 +290,55 @@ class RunConfig(BaseModel):
     wrap_in_chat_template: bool = _examples(
         False, "Train a prompt and a completion that are strings as a user and an assistant turn."
     )
-    train_on: Annotated[Literal["assistant", "each_turn", "last_turn", "all"], v.FoldCase] = (
-        _examples(
-            "assistant",
-            "The assistant's turns or the completion; each turn after the very prompt that it is "
-            "served with; the last turn only; or prompts too.",
-        )
+    alpaca_prompt: bool = _examples(
+        False, "Write rows of instructions in Alpaca's prompt, not in the chat template."
+    )
+    system_prompt: str | None = _examples(None, "For conversations that have none.", T.CHAT)
+    chat_template_kwargs: v.Keywords = _examples(
+        {}, "The template's variables, such as enable_thinking=false. A row's own win.", T.CHAT
+    )
+    train_on: Annotated[TrainOn, v.FoldCase] = _examples(
+        "assistant",
+        "The assistant's turns or the completion; each turn after the very prompt that it is "
+        "served with; the last turn only; the completion, but all of a row of messages, as TRL "
+        "does; or prompts too.",
+    )
+    train_after_eos: bool = _examples(
+        False, "Also train what the template writes after a reply's stop token, as TRL does."
     )
     chat_template_path: v.Location | None = _examples(
-        None, "A Jinja file, a model to take it from, or chatml.", T.CHAT | T.PATH | T.EXPORTED
+        None,
+        "A Jinja file, a model to take it from, chatml or llama3.",
+        T.CHAT | T.PATH | T.EXPORTED,
     )
     added_tokens: v.Words = _examples(
         (), "Tokens to add to the vocabulary, such as <think>,</think>.", T.FIXED | T.EXPORTED
+    )
+    special_tokens: Annotated[dict[TokenRole, Annotated[str, Field(min_length=1)]], v.Pairs] = (
+        _examples({}, "Such as eos_token=<|im_end|>. A new token is added.", T.FIXED | T.EXPORTED)
     )
     max_length: Annotated[v.Length, Field(ge=2)] | None = _examples(
         None, "Most tokens in an example. Default: the model's limit, at most 4096."
     )
     truncation_mode: Annotated[Literal["keep_start", "keep_end", "drop"], v.FoldCase] = _examples(
-        "keep_start", "What becomes of a longer row. Plain text is cut into blocks instead."
+        "keep_start", "What becomes of a longer row."
+    )
+    split_long_text: bool = _examples(True, "Cut longer plain text into blocks instead.")
+    max_prompt_length: v.Length | None = _examples(
+        None, "Keep only this many last tokens of a preference pair's prompt."
     )
     packing: bool = _examples(True, "Pack examples end to end instead of padding.", T.LAYOUT)
 
     global_batch_size: v.BatchSize | None = _batch(
         None, "Effective batch size in examples. Default: next two x ranks, or 32.", T.RESULT
+    )
+    tokens_per_step: v.Count | None = _batch(
+        None, "Set the global batch to this over the examples' mean length.", T.RESULT | T.FINETUNE
+    )
+    tokens_per_rank: bool = _batch(
+        False,
+        "Multiply --tokens_per_step by the ranks that the run starts on.",
+        T.RESULT | T.FINETUNE,
     )
     per_device_train_batch_size: v.BatchSize | None = _batch(
         None, "The micro-batch size, in longest examples; lower it on OOM. Default: what fits."
@@ -418,8 +458,10 @@ class RunConfig(BaseModel):
     )
 
     output_dir: v.Location | None = _output(None, "Default: runs/<model>-<hash of result options>.")
-    logging_steps: v.Count = _output(1, "Log every this many steps.")
-    eval_steps: v.Count | None = _output(None, "Evaluate every this many steps, and at the last.")
+    logging_steps: v.CountOrShare = _output(1, "Log every this many steps, or share of the run.")
+    eval_steps: v.CountOrShare | None = _output(
+        None, "Evaluate as often as this, and at the last step."
+    )
     eval_strategy: Annotated[Literal["steps", "epoch"], v.FoldCase] | None = _output(
         None, "epoch evaluates at the end of every epoch."
     )
@@ -432,11 +474,18 @@ class RunConfig(BaseModel):
     )
 
     report_to: Annotated[tuple[Tracker, ...], v.Commas] = _tracking(
-        (), "Where else to log: wandb, tensorboard, or none."
+        (), "Where else to log: wandb, tensorboard, mlflow, trackio, or none."
     )
     wandb_project: str | None = _tracking(None, "Default: WANDB_PROJECT, else dstrain.")
     wandb_entity: str | None = _tracking(None, "The team or user. Default: WANDB_ENTITY.")
     wandb_tags: v.Words = _tracking((), "Labels for the run. Default: WANDB_TAGS.")
+    mlflow_tracking_uri: str | None = _tracking(
+        None, "Default: MLFLOW_TRACKING_URI, else MLflow's."
+    )
+    mlflow_experiment_name: str | None = _tracking(
+        None, "Default: MLFLOW_EXPERIMENT_NAME, else dstrain."
+    )
+    trackio_project: str | None = _tracking(None, "Default: dstrain.")
 
     push_to_hub: bool = _hub(False, "Upload the final model to the Hugging Face hub.")
     hub_model_id: str | None = _hub(None, "Its name there. Default: that of output_dir.")
@@ -451,7 +500,9 @@ class RunConfig(BaseModel):
     )
     phase_timers: bool = _diagnostics(False, "Log the seconds spent on each part of a step.")
 
-    save_steps: v.Count | None = _checkpoints(None, "Save every this many steps, and at the last.")
+    save_steps: v.CountOrShare | None = _checkpoints(
+        None, "Save every this many steps, or share of the run, and at the last step."
+    )
     save_strategy: Annotated[Literal["steps", "epoch", "no"], v.FoldCase] | None = _checkpoints(
         None, "epoch saves at the end of every epoch; no saves only when the run ends."
     )
@@ -463,7 +514,9 @@ class RunConfig(BaseModel):
         None, "Save and exit after this long, such as 3h50m.", T.NO_DRY_RUN
     )
     resume_from_checkpoint: v.Location | None = _checkpoints(
-        None, "A checkpoint. Default: the newest complete one in output_dir.", T.NO_DRY_RUN
+        None,
+        "A checkpoint, which may be a Hugging Face Trainer's. Default: the newest in output_dir.",
+        T.NO_DRY_RUN,
     )
     allow_changed: v.Words = _checkpoints(
         (), "Result options that may differ from the checkpoint.", T.NO_DRY_RUN

@@ -1,4 +1,4 @@
-"""Run files hold a run's options, as YAML or JSON."""
+"""Run files hold a run's options, as YAML or JSON, in dstrain's words or another trainer's."""
 
 import contextlib
 import json
@@ -11,10 +11,22 @@ import yaml
 
 from dstrain.config.bounded_yaml import load_yaml
 from dstrain.config.consistency import SAMPLING, asks_to_sample
-from dstrain.config.options import RunConfig
-from dstrain.config.spellings import MASK_SWITCHES, PRECISION_SWITCHES, usual_spelling
+from dstrain.config.dialects.recognising import dialect_named, is_option, may_be_trls, recognise
+from dstrain.config.dialects.table import Dialect
+from dstrain.config.dialects.translation import Translation
+from dstrain.config.dialects.trl import TRL
+from dstrain.config.options import RunConfig, given_options
+from dstrain.config.spellings import (
+    MASK_SWITCHES,
+    PRECISION_SWITCHES,
+    folded_name,
+    usual_name,
+    usual_spelling,
+)
+from dstrain.config.values import parse_scalar
 from dstrain.core.errors import UserError
 from dstrain.core.files import read_config_text
+from dstrain.core.logs.messages import notice
 
 Described = RunConfig | str | os.PathLike[str] | None
 
@@ -38,6 +50,54 @@ class _TextLoader(yaml.BaseLoader):
 
 def read_run_file(path: Path) -> dict[str, Any]:
     """Return the options in a YAML or JSON run file, as RunConfig takes them."""
+    return read_with_flags(path, {})[0]
+
+
+def read_with_flags(
+    path: Path | None, flags: Mapping[str, Any], prefers_trl: bool = False
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a run file's options and the flags to put on top, both in dstrain's words.
+
+    With `prefers_trl`, a file that both TRL and dstrain can read is taken to be TRL's.
+    """
+    keys, flags = _read_keys(path) if path else {}, dict(flags)
+    folded = {folded_name(name): value for name, value in keys.items()}
+    dialect, named = recognise(folded), flags.pop("dialect", None)
+    if named:
+        dialect = dialect_named(named)
+    elif not dialect and may_be_trls(folded) and prefers_trl:
+        dialect = TRL
+    elif not dialect and may_be_trls(folded) and os.environ.get("RANK", "0") == "0":
+        notice(f"{path} is read with dstrain's defaults; for those of TRL, add --dialect trl")
+    return _translated(dialect, path, folded, flags) if dialect else (usual_spelling(keys), flags)
+
+
+def _translated(
+    dialect: Dialect, path: Path | None, keys: dict[str, Any], flags: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Translate the file together with those flags that are keys of its trainer too."""
+    flags = {folded_name(name): value for name, value in flags.items() if value is not None}
+    if "dataset" in flags:
+        keys = {name: value for name, value in keys.items() if name not in dialect.data_keys}
+    written, own = {}, {}
+    for name, value in (keys | flags).items():
+        if value is None:
+            continue
+        if is_option(name) and name not in dialect.keys:
+            own[name] = value
+        else:
+            written[name] = value
+    own = usual_spelling(own)
+    translation = Translation(dialect, path, written, own)
+    options = usual_spelling(translation.run())
+    in_file = {name: own[name] for name in own.keys() - set(map(usual_name, flags))}
+    described = given_options(overlay(options, in_file))
+    translation.tell()
+    named = {name: described[name] for name in flags.keys() & described.keys()}
+    return described, named | {name: own[name] for name in own.keys() - in_file.keys()}
+
+
+def _read_keys(path: Path) -> dict[str, Any]:
     text = read_config_text(path)
     with contextlib.suppress(ValueError, RecursionError):
         json.loads(text)
@@ -55,13 +115,18 @@ def read_run_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a run file\nWrite one `option: value` on each line.")
     if "zero_optimization" in options:
         raise UserError(f"{path} is a DeepSpeed config, not a run file\nPass it as --ds_config.")
-    return usual_spelling(options)
+    if "distributed_type" in options:
+        raise UserError(
+            f"{path} is a config of accelerate, not a run file\n"
+            f"Start with `accelerate launch --config_file {path} -m dstrain train RUN_FILE`."
+        )
+    return options
 
 
 def as_config(config: Described, options: Mapping[str, Any]) -> RunConfig:
     """Return a RunConfig, or the run file at a path, with these options on top."""
     if isinstance(config, str | os.PathLike):
-        return overlay(read_run_file(Path(config).expanduser()), options)
+        return overlay(*read_with_flags(Path(config).expanduser(), options))
     if not isinstance(config, RunConfig | None):
         raise UserError(
             f"the config is a {type(config).__name__}\nGive a RunConfig or the path of a run file."
@@ -80,6 +145,15 @@ def overlay(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> RunConfig
         {"warmup_steps", "warmup_ratio"},
     ]
     overridden = {name for names in alternatives if names & given.keys() for name in names}
+    split = {"per_device_train_batch_size", "gradient_accumulation_steps"}
+    if "global_batch_size" in given or split <= given.keys():
+        overridden |= {"tokens_per_step", "tokens_per_rank"}
+    if "tokens_per_step" in given:
+        overridden |= {"global_batch_size", "tokens_per_rank"}
+    if given.keys() & {"global_batch_size", "tokens_per_step"} and split <= from_file.keys():
+        overridden.add("gradient_accumulation_steps")
+    if parse_scalar(given.get("push_to_hub")) is False:
+        overridden |= {"hub_model_id", "hub_private_repo"}
     # The file's dataset_config goes with the data sets that it was written for.
     if (sources := from_file.keys() & {"dataset", "eval_dataset"}) and sources <= given.keys():
         overridden.add("dataset_config")

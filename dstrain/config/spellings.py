@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from dstrain.config.dialects.hints import describe_flag
 from dstrain.config.optimizer_kinds import squash
 from dstrain.config.values import parse_scalar
-from dstrain.core.errors import UserError, nearest
+from dstrain.core.errors import UserError
 
 ALIASES = {
     "deepspeed": "ds_config",
@@ -24,9 +25,12 @@ PRECISION_SWITCHES = ("bf16", "fp16")
 MASK_SWITCHES = ("assistant_only_loss", "completion_only_loss")
 
 
+def folded_name(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
 def usual_name(name: str) -> str:
-    folded = name.strip().lower().replace("-", "_")
-    return ALIASES.get(folded, folded)
+    return ALIASES.get(folded_name(name), folded_name(name))
 
 
 def usual_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,8 +91,8 @@ def describe_invalid(error: ValidationError, known: Iterable[str]) -> list[str]:
     for detail in error.errors():
         name = str(detail["loc"][0])
         if detail["type"] == "extra_forbidden":
-            match = nearest(name, [*known, *ALIASES, *PRECISION_SWITCHES, *MASK_SWITCHES])
-            problem = f"--{name} is not an option" + (f"; did you mean --{match}?" if match else "")
+            hint = describe_flag(name, [*known, *ALIASES, *PRECISION_SWITCHES, *MASK_SWITCHES])
+            problem = f"--{name} is not an option{hint}"
         else:
             problem = f"--{name} {detail['input']!r:.200} {reason_of(detail['msg'])}"
         problems.setdefault(name, problem)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from dstrain.config.source_entry import SourceEntry, checked_entry
 from dstrain.core import limits
 
 
@@ -51,12 +52,19 @@ def _words(value: Any) -> Any:
         return [value]
     if not isinstance(value, str):
         return [value] if callable(value) else value
-    if re.match(r'\s*\[\s*["\d\]]', value):  # a JSON list, unlike the token [PAD]
+    if re.match(r'\s*\[\s*["\d\]{]', value):  # a JSON list, unlike the token [PAD]
         return _json(value)
     return [word.strip() for word in value.split(",") if word.strip()]
 
 
 def _keywords(value: Any) -> Any:
+    value = _pairs(value)
+    if isinstance(value, dict):
+        return {name: parse_scalar(item) for name, item in value.items()}
+    return value
+
+
+def _pairs(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _json(value)
     elif isinstance(value, str):
@@ -64,8 +72,6 @@ def _keywords(value: Any) -> Any:
         if not all(equals for _, equals, _ in pairs):
             raise ValueError("should be JSON or name=value,name=value")
         value = {name.strip(): text.strip() for name, _, text in pairs}
-    if isinstance(value, dict):
-        return {name: parse_scalar(item) for name, item in value.items()}
     return value
 
 
@@ -95,10 +101,12 @@ def _sources(value: Any) -> Any:
     """Parse one data source, a list of them, or a mapping of them by name."""
     if isinstance(value, str) and not _names_files(_expand_home(value)):
         words = _words(value)
-        if words and all(re.match(r"\w+=", word) for word in words):
+        if words and all(re.match(r"\w+=", str(word)) for word in words):
             value = dict(word.split("=", 1) for word in words)
-        elif len(words) > 1:
+        elif len(words) > 1 or any(isinstance(word, dict) for word in words):
             value = words
+    if type(value) is dict and "path" in value and value.keys() <= SourceEntry.model_fields.keys():
+        value = [value] if len(value) > 1 else value  # Alone, `path` is the name of a source.
     if type(value) is dict:
         return {str(name): _source(source) for name, source in value.items()}
     return list(map(_source, value)) if isinstance(value, list | tuple) else _source(value)
@@ -114,13 +122,23 @@ def _source(value: Any) -> Any:
         return _expand_home(os.fspath(value))
     if type(value).__module__.startswith("datasets."):
         return value
+    if type(value) is dict:
+        return (entry := checked_entry(value)) | {"path": _expand_home(entry["path"])}
     raise ValueError("should be a path, a hub name or a `datasets` object")
+
+
+def _count_or_share(value: Any) -> Any:
+    number = _number(value)
+    if isinstance(number, int | float) and 0 < number < 2**63 and (number < 1 or number % 1 == 0):
+        return number if number < 1 else int(number)
+    raise ValueError("should be a whole number from 1, or a share between 0 and 1")
 
 
 Sources = Annotated[Any, BeforeValidator(_sources)]
 FoldCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+CountOrShare = Annotated[int | float, BeforeValidator(_count_or_share)]
 BatchSize = Annotated[Count, Field(le=limits.BATCH_SIZE)]
 Length = Annotated[Count, Field(le=limits.TOKENS)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
@@ -134,4 +152,5 @@ _PathAsText = BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLik
 Location = Annotated[str, Field(min_length=1), _PathAsText, AfterValidator(_expand_home)]
 Commas = BeforeValidator(_words)
 Words = Annotated[tuple[str, ...], Commas]
+Pairs = BeforeValidator(_pairs)
 Keywords = Annotated[dict[str, Any], BeforeValidator(_keywords)]

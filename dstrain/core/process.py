@@ -79,7 +79,7 @@ def _tune(options: "RunConfig", ranks: Ranks, undo: ExitStack) -> None:
     if ranks.device.type == "cpu":
         undo.callback(malloc.keep_freed_memory, None)
         malloc.keep_freed_memory(True)
-    else:
+    elif ranks.device.type == "cuda":
         _tune_gpu(options, undo)
     if options.deterministic:
         workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

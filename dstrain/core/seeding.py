@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from dstrain.core.distributed import xla
+
 
 def seed_everything(*context: object, device: torch.device | None = None) -> None:
     """Seed torch, NumPy, Python and the given device from values such as a seed and a step."""
@@ -20,6 +22,8 @@ def seed_everything(*context: object, device: torch.device | None = None) -> Non
     random.seed(seed)
     if device and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+    elif device and device.type == "xla":
+        xla.seed(seed)
 
 
 @contextlib.contextmanager

@@ -150,7 +150,7 @@ def _key(source: Source, encoder: Encoder) -> tuple[str, bool]:
     skipping = encoder.options.skip_bad_rows and source.name
     reading = [type(encoder).__qualname__, encoder.is_predicting, encoder.fingerprint(), skipping]
     if encoder.processor:  # The same rows in another folder name other images.
-        paths = (getattr(shard, "path", Path("rows")) for shard in source.shards)
+        paths = [file.path for file in source.files] or [Path("rows")]
         reading += [encoder.processor.fingerprint(), [str(one.absolute().parent) for one in paths]]
     return files.fingerprint([content, reading, code, libraries]), all(content)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from dstrain.config.options import RunConfig
 from dstrain.config.planning.facts import DataShape, Position
+from dstrain.config.source_entry import path_of
 from dstrain.core.distributed.hardware import core_count
 from dstrain.core.errors import UserError
 from dstrain.core.files import fingerprint
@@ -25,11 +26,11 @@ from dstrain.data.counts import (
     remarks,
 )
 from dstrain.data.encoders.base import Encoder
-from dstrain.data.examples import Item, Preference
+from dstrain.data.examples import Item, Preference, unpacked
 from dstrain.data.order import Epochs, Examples, Joined, Sampler, Subset, hold_out
 from dstrain.data.parallel import in_chunks
 from dstrain.data.rows import BadRow, Row, folded
-from dstrain.data.sources import FileShard, Source, SourceOpener
+from dstrain.data.sources import Source, SourceOpener
 from dstrain.data.stream import Stream, Streams, sample_checksum
 
 _ROWS_CHECKED_FIRST, _BYTES_CHECKED_FIRST = 100, 2**22
@@ -77,26 +78,44 @@ def open_corpus(encoder: Encoder) -> Corpus:
     if options.streaming:
         first, counts = _first_examples(sources, encoder), Counter[str]()
         for example in first:
-            counts["tokens"] += len(example)
+            counts["tokens"] += sum(map(len, unpacked([example])))
             count_images(example, counts)
-        streamed, identity = _streamed(sources, encoder, seed), _stream_fingerprint(sources, first)
-        images = _image_share(counts), evaluates_images
+        sampler, content = _streamed(sources, encoder, seed)
+        mean_length = counts["tokens"] / len(first) if first else None
+        streamed = sampler, DataShape(0, encoder.longest_possible, mean_length=mean_length), content
+        identity, images = (
+            _stream_fingerprint(sources, first),
+            (_image_share(counts), evaluates_images),
+        )
         return Corpus(*streamed, evaluation, tested, longest, encoder, identity, *images)
 
     parts: list[Examples] = list(cached)
     if options.validation_split:
-        splits = [hold_out(part, options.validation_split, options.seed) for part in parts]
+        sizes = _held_out_sizes(options.validation_split, list(map(len, parts)))
+        splits = [hold_out(*both, options.seed) for both in zip(parts, sizes, strict=True)]
         parts = [kept for kept, _ in splits]
         evaluation["eval_held_out" if tests else "eval"] = Joined([held for _, held in splits])
     if not all(map(len, parts)):
         raise UserError("--validation_split leaves a source with nothing to train on\nLower it.")
     examples = Joined(parts)
-    shape = DataShape(len(examples), max(part.summary.longest for part in cached))
+    counts = sum((one.summary.counts for one in cached), Counter[str]())
+    shape = DataShape(
+        len(examples),
+        max(part.summary.longest for part in cached),
+        mean_length=counts["tokens"] / counts["examples"],
+    )
     content = fingerprint([part.summary.fingerprint for part in cached])
     sampler = Epochs(examples, options.dataset_weights, seed)
     longest = max(longest, shape.longest)
-    images = _image_share(sum((one.summary.counts for one in cached), Counter())), evaluates_images
+    images = _image_share(counts), evaluates_images
     return Corpus(sampler, shape, content, evaluation, tested, longest, encoder, None, *images)
+
+
+def _held_out_sizes(asked: float, sizes: list[int]) -> list[int]:
+    """Return how many examples to hold out of each source, given a share or a total."""
+    if asked < 1:
+        return [max(1, round(asked * size)) for size in sizes]
+    return np.diff(np.round(np.cumsum([0, *sizes]) * asked / sum(sizes))).astype(int).tolist()
 
 
 def _image_share(counts: Counter[str]) -> float:
@@ -144,9 +163,7 @@ def tokenised(source: Source, encoder: Encoder) -> CachedExamples:
     return examples
 
 
-def _streamed(
-    sources: list[Source], encoder: Encoder, seed: int | None
-) -> tuple[Sampler, DataShape, str]:
+def _streamed(sources: list[Source], encoder: Encoder, seed: int | None) -> tuple[Sampler, str]:
     weights = encoder.options.dataset_weights
     content = [
         [shard.fingerprint(thorough=False) or source.name for shard in source.shards]
@@ -156,8 +173,7 @@ def _streamed(
         shards = [shard for source in sources for shard in source.shards]
         sources = [Source(", ".join(source.name for source in sources), shards)]
     streams = [Stream(source, encoder, seed) for source in sources]
-    sampler, shape = Streams(streams, weights), DataShape(0, encoder.longest_possible)
-    return sampler, shape, fingerprint([content, encoder.fingerprint()])
+    return Streams(streams, weights), fingerprint([content, encoder.fingerprint()])
 
 
 def _first_examples(sources: list[Source], encoder: Encoder) -> list[Item]:
@@ -176,7 +192,7 @@ def _first_rows(source: Source) -> list[Row]:
 
 def _stream_fingerprint(sources: list[Source], first: list[Item]) -> str:
     """Hash each source's first rows, and every byte of the files unless they are too large."""
-    files = [one for source in sources for one in source.shards if isinstance(one, FileShard)]
+    files = [file for source in sources for file in source.files]
     is_small = sum(file.stamp[0] for file in files) <= _MOST_BYTES_CHECKSUMMED
     contents = [file.fingerprint(thorough=True) for file in files if is_small]
     contents += [image.digest for example in first for image in example.images]
@@ -189,7 +205,8 @@ def by_name(sources: Any) -> dict[str, Any]:
         return sources
     if not isinstance(sources, list):
         return {} if sources is None else {"": sources}
-    stems = [Path(one).name.partition(".")[0] if isinstance(one, str) else "" for one in sources]
+    paths = map(path_of, sources)
+    stems = [Path(one).name.partition(".")[0] if isinstance(one, str) else "" for one in paths]
     names = [re.sub(r"\W", "_", stem) for stem in stems]
     are_distinct = len(set(names)) == len(names) and all(names)
     return dict(zip(names if are_distinct else map(str, itertools.count(1)), sources, strict=False))

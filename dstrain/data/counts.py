@@ -68,7 +68,8 @@ def remarks(counts: Counter[str], first_skipped: str | None, encoder: Encoder) -
     if too_long := counts["too_long"] - truncated:
         yield f"{too_long:,} row(s) dropped, because {limit} left them no target"
     if counts["prompts_cut"]:
-        yield f"{counts['prompts_cut']:,} prompt(s) cut to their last {encoder.max_length} tokens"
+        kept = encoder.options.max_prompt_length or encoder.max_length
+        yield f"{counts['prompts_cut']:,} prompt(s) cut to their last {kept} tokens"
     if counts["same_answers"]:
         yield f"{counts['same_answers']:,} row(s) dropped, because their two answers are the same"
     if empty := counts["dropped"] - too_long - counts["same_answers"]:

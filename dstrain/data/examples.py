@@ -18,6 +18,7 @@ class Item(ABC):
     """This is the base of all examples. Its length is the number of tokens that a model runs."""
 
     label = ""  # Only a classifier's example has one.
+    shares_prefix = True  # Examples that start with the same tokens have the same states there.
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -68,10 +68,9 @@ class Joined:
         return self.parts[part][index - self.starts[part]]
 
 
-def hold_out(examples: Examples, share: float, seed: int) -> tuple[Subset, Subset]:
+def hold_out(examples: Examples, held: int, seed: int) -> tuple[Subset, Subset]:
     """Return the examples to train on and those to evaluate on, each in the order of the file."""
     drawn = permutation(len(examples), seed)
-    held = max(1, round(share * len(examples)))
     return Subset(examples, np.sort(drawn[held:])), Subset(examples, np.sort(drawn[:held]))
 
 

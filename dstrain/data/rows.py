@@ -41,6 +41,10 @@ class Text:
     opens: bool = True
     closes: bool = True
 
+    @property
+    def is_whole(self) -> bool:
+        return self.opens and self.closes
+
 
 def without_columns(rows: Iterator[Row], columns: Iterable[str]) -> Iterator[Row]:
     """Leave the given columns, in any letter case, out of every row."""

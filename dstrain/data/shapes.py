@@ -27,6 +27,11 @@ from dstrain.data.tool_calls import tool_schemas
 from dstrain.data.turns import as_messages, structured
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
+# The prompt of Stanford Alpaca (Taori et al. 2023), which a model trained on it must be given.
+_ALPACA_PROMPT = (
+    "Below is an instruction that describes a task{paired}. Write a response that appropriately "
+    "completes the request.\n\n### Instruction:\n{instruction}\n\n{context}### Response:\n"
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Recogniser:
     def _as_asked(self, conversation: Conversation) -> Conversation:
         """Apply --train_on, and refuse a mark that disagrees with it."""
         if self._needs_answers:
-            check_marked_turns(conversation, trains_all=self._options.train_on == "all")
+            check_marked_turns(conversation, trains_all(conversation, self._options))
         if self._options.train_on == "last_turn":
             return replace(conversation, trained=conversation.trained[-1:])
         return conversation
@@ -117,9 +122,12 @@ class Recogniser:
         return conversation_of(fields, context, reply if self._needs_answers else [])
 
     def _chat(self, fields: Fields, column: str) -> Conversation:
-        return conversation_of(fields, [], as_messages(fields[column], column))
+        conversation = conversation_of(fields, [], as_messages(fields[column], column))
+        return replace(conversation, is_one_column=True)
 
-    def _alpaca(self, fields: Fields, _: str, output_column: str) -> Conversation:
+    def _alpaca(self, fields: Fields, _: str, output_column: str) -> Shape:
+        if self._options.alpaca_prompt:
+            return Pair(_in_alpaca_prompt(fields), as_text(fields[output_column], output_column))
         reply = as_turns(fields[output_column], "assistant", output_column)
         return conversation_of(fields, [], alpaca_prompt(fields) + reply)
 
@@ -139,6 +147,27 @@ class Recogniser:
             real = as_integers(fields, "attention_mask", length) != 0
         _refuse_packed(fields, length, real)
         return Example(input_ids[real], labels[real])
+
+
+def trains_all(shape: Shape, options: RunConfig) -> bool:
+    """Return whether --train_on makes every token of this row a target."""
+    has_no_completion = isinstance(shape, Conversation) and shape.is_one_column
+    return options.train_on == "all" or (options.train_on == "completion" and has_no_completion)
+
+
+def _in_alpaca_prompt(fields: Fields) -> str:
+    for column in ("system", "history", "tools", "images"):
+        if has_images(fields) if column == "images" else not is_empty(fields.get(column)):
+            raise BadRow(
+                f"Alpaca's prompt has no place for {column}\n"
+                f"Pass --alpaca_prompt false, or --ignore_columns {column}."
+            )
+    context = as_text(fields.get("input", ""), "input")
+    return _ALPACA_PROMPT.format(
+        paired=", paired with an input that provides further context" if context else "",
+        instruction=as_text(fields["instruction"], "instruction"),
+        context=context and f"### Input:\n{context}\n\n",
+    )
 
 
 def _refuse_packed(fields: Fields, length: int, real: Any) -> None:

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from dstrain.config.source_entry import SourceEntry
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice
 from dstrain.data.dataset_shards import dataset_shards, is_stream, join_datasets, slice_dataset
 from dstrain.data.file_shards import FORMATS, count_rows, format_of, slice_shards
 from dstrain.data.file_shards import FileShard as FileShard
 from dstrain.data.folders import choose_config, data_among, files_of_split, no_such_split
+from dstrain.data.mapping import MappedShard, RowMapping, unmapped
 from dstrain.data.rows import Bookmark, Row
 from dstrain.data.split_slices import SplitSlice, parse_split
 
@@ -33,15 +35,18 @@ class Source:
     has_splits: bool = False  # whether the split that was asked for had an effect
     has_configs: bool = False  # whether the config did
 
+    @property
+    def files(self) -> list[FileShard]:
+        return [one for one in map(unmapped, self.shards) if isinstance(one, FileShard)]
+
     def rows(self) -> Iterator[Row]:
         for shard in self.shards:
             yield from shard.rows(Bookmark())
 
     def check_unchanged(self) -> None:
         """Raise if one of its files has been written to since the source was opened."""
-        for shard in self.shards:
-            if isinstance(shard, FileShard):
-                shard.check_unchanged()
+        for file in self.files:
+            file.check_unchanged()
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -72,11 +77,13 @@ class SourceOpener:
         for source in sources:
             applies = not some_have_splits or _has_splits(source)
             opened.append(self.open(source, split if applies else "train"))
-            if not applies and "[" in split:
+            if not applies and "[" in split and not (type(source) is dict and "split" in source):
                 notice(f"{opened[-1].name} has no splits, so {split} does not apply to it")
         return opened
 
     def open(self, source: Any, split: str) -> Source:
+        if type(source) is dict:
+            return self._from_entry(SourceEntry(**source), split)
         if not isinstance(source, str):
             return self._from_datasets("the data set object", source, split)
         path = Path(source)
@@ -101,6 +108,26 @@ class SourceOpener:
             raise UserError(f"the data set {source} does not exist\nCheck the path.")
         return self._from_files(source, lambda _: files, _slices_of_one_split(source, split), split)
 
+    def _from_entry(self, entry: SourceEntry, split: str) -> Source:
+        mapping = RowMapping.of(entry)
+        opener = replace(
+            self,
+            config=entry.config or self.config,
+            is_row=mapping.is_row if mapping and entry.columns else self.is_row,
+            max_rows=min(filter(None, (entry.max_samples, self.max_rows)), default=None),
+        )
+        split = entry.split or split
+        if entry.loading_arguments:
+            opened = opener._loaded(entry.path, opener.config, split, **entry.loading_arguments)
+        else:
+            opened = opener.open(entry.path, split)
+        if entry.config and not opened.has_configs:
+            raise UserError(f"{entry.path} has no config {entry.config}\nTake it out of its entry.")
+        shards = [MappedShard(one, mapping) for one in opened.shards] if mapping else opened.shards
+        # The run's own split and config have no effect where the entry has them.
+        has_splits = opened.has_splits and not entry.split
+        return Source(opened.name, shards, has_splits, opened.has_configs and not entry.config)
+
     def _from_files(
         self, name: str, files_of: Callable[[str], list[Path]], slices: list[SplitSlice], split: str
     ) -> Source:
@@ -119,10 +146,10 @@ class SourceOpener:
         shards = slice_shards(shards, 0, self.max_rows)
         return Source(self._named(name, split), shards, has_splits="[" in split)
 
-    def _loaded(self, source: str, config: str | None, split: str) -> Source:
+    def _loaded(self, source: str, config: str | None, split: str, **more: Any) -> Source:
         """Open a data set with `load_dataset`, which slices a split unless it streams it."""
         load = partial(
-            _call_datasets, "load_dataset", source, name=config, streaming=self.streaming
+            _call_datasets, "load_dataset", source, name=config, streaming=self.streaming, **more
         )
         if self.streaming and "[" in split:
             parts = []
@@ -165,6 +192,8 @@ def _is_hub_name(source: str) -> bool:
 
 
 def _has_splits(source: Any) -> bool:
+    if type(source) is dict:
+        return "split" not in source and _has_splits(source["path"])
     if not isinstance(source, str):
         return isinstance(source, Mapping)
     path = Path(source)

@@ -21,6 +21,7 @@ from dstrain.data.classes import Classes
 from dstrain.models.hub import check_absent
 
 KEY_PREFIX = "base_model.model."
+PEFTS_DEFAULT = "peft-default"  # As a target, it means what peft adapts when none is named.
 _OTHER_FILES = (
     *(ADAPTED_CONFIG, "tokenizer_config.json", "tokenizer.json", "tokenizer.model"),
     *("special_tokens_map.json", "chat_template.jinja", QUANTISATION_CONFIG),
@@ -83,7 +84,7 @@ class LoraTargets:
         # peft shortens the config's target_modules, so they can match more than was adapted.
         layers = {plain_name(name) for name in checkpoint.model()["adapter"]["layers"]}
         modules = sorted(layers - {name.rpartition(".")[0] for name in parameters})
-        patterns = config["rank_pattern"], config["alpha_pattern"]
+        patterns = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
         return cls(modules, parameters, *patterns, config.get("trainable_token_indices"))
 
 
@@ -163,7 +164,7 @@ class Adapter:
         with safe_open(self.weights, "pt") as file:
             return set(file.keys())
 
-    def check_agrees(self, options: RunConfig) -> None:
+    def check_agrees(self, options: RunConfig, name: object = None) -> None:
         """Refuse LoRA options that differ from the adapter's own settings, which always apply."""
         problems = []
         for option in set(options_in("LoRA")) - {"use_peft"}:
@@ -172,7 +173,9 @@ class Adapter:
                 continue
             if isinstance(asked, tuple):
                 asked = whole_patterns(asked)
-                agrees = asked in ([own], ["all-linear"]) or self._is_named_by(asked, option)
+                agrees = asked in ([own], ["all-linear"], [PEFTS_DEFAULT]) or self._is_named_by(
+                    asked, option
+                )
                 own = own if isinstance(own, str) else sorted(_leaves(own or ()))
             else:
                 agrees = asked == own
@@ -181,7 +184,9 @@ class Adapter:
         if options.is_given("use_peft") and not options.use_peft:
             problems.append("--use_peft is false; to train in full, first `dstrain export --merge`")
         if problems:
-            heading = f"the options disagree with the adapter in {options.model_name_or_path}"
+            heading = (
+                f"the options disagree with the adapter in {name or options.model_name_or_path}"
+            )
             raise UserError.listing(heading, sorted(problems), "Leave them out.")
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dstrain.config.planning.run_plan import Tradeoffs
+from dstrain.core.distributed import xla
 from dstrain.core.errors import UserError, first_line
 
 WANTED = "wanted_rows"  # This model argument lists the positions whose output is used.
@@ -115,6 +116,11 @@ def checkpoint_activations(model: Any, tradeoffs: Tradeoffs) -> None:
     for stack in transformer_stacks(model):
         for layer in stack[count:]:
             vars(layer)["gradient_checkpointing"] = False
+        if xla.device():
+            for layer in stack[:count]:
+                vars(layer)["_gradient_checkpointing_func"] = xla.checkpoint
+            model.enable_input_require_grads()  # That kind is re-entrant.
+            continue
         if tradeoffs.offloads_activations:
             for layer in stack[:count]:
                 run = vars(layer)["_gradient_checkpointing_func"]

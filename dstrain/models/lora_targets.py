@@ -17,7 +17,14 @@ from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
 from dstrain.core.tensors import full_shape
-from dstrain.models.adapters import KEY_PREFIX, LoraTargets, is_plain_name, matches, whole_patterns
+from dstrain.models.adapters import (
+    KEY_PREFIX,
+    PEFTS_DEFAULT,
+    LoraTargets,
+    is_plain_name,
+    matches,
+    whole_patterns,
+)
 
 # People pass these whatever the family, and peft skips those that the model lacks.
 _USUAL_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -45,6 +52,7 @@ def choose_targets(model: Any, options: RunConfig, in_full: Collection[str]) -> 
     if is_default := words in ([], ["all-linear"]):
         names = [name for name in modules if _is_default_target(model, name)]
     else:
+        words = _pefts_default(model) if words == [PEFTS_DEFAULT] else words
         names = _named_modules(model, modules, words, options)
     parameters = _named_parameters(model, modules, options)
     # A linear layer whose own weight is named is adapted through that weight.
@@ -77,6 +85,13 @@ def fused_experts(model: nn.Module) -> list[str]:
     """Return the names of the parameters that hold one matrix for each expert."""
     named = model.named_parameters()
     return [name for name, weight in named if "expert" in name and len(full_shape(weight)) == 3]
+
+
+def _pefts_default(model: Any) -> list[str]:
+    known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    if (family := model.config.model_type) not in known:
+        raise UserError(f"peft has no default targets for {family}\nName --lora_target_modules.")
+    return [known[family]] if isinstance(known[family], str) else list(known[family])
 
 
 def _is_default_target(model: Any, name: str) -> bool:

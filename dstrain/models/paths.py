@@ -19,6 +19,7 @@ from dstrain.core.tensors import take_rows, to_device
 from dstrain.data.costs import shared_length
 from dstrain.data.examples import IGNORED, Example, Labelled
 from dstrain.data.images.references import outside_images
+from dstrain.models import neftune
 from dstrain.models.attention import BLOCK_ATTENTION, FLASH_ATTENTION, check_attention
 from dstrain.models.fusing import can_fuse, fuse
 from dstrain.models.head import LogitRule, SoftTargets, install_chunked_cross_entropy
@@ -49,6 +50,7 @@ class TokenBatch:
     # Under sequence parallelism, the inputs and the targets are only this rank's.
     own: OwnRows | None = None
     soft_targets: SoftTargets | None = None  # Their loss replaces the cross-entropy.
+    noise: neftune.Noise | None = None
 
 
 class Losses(NamedTuple):
@@ -122,6 +124,7 @@ class ForwardPath:
     def collate(self, examples: Sequence[Example], device: torch.device) -> TokenBatch:
         examples = examples or [_DUMMY]
         arrays, positions, extras = self._laid_out(examples, device)
+        arrays |= neftune.noise_arrays(examples, positions, arrays["input_ids"].shape)
         labels = np.concatenate([example.labels[1:] for example in examples])
         predictors = np.concatenate([own[:-1] for own in positions])
         on_device = partial(to_device, device=device, dtype=torch.int64)
@@ -132,6 +135,7 @@ class ForwardPath:
             labels = labels[slots]
         if self.skips_rows:  # A dummy batch keeps one row, so that every weight gets a gradient.
             arrays[WANTED] = np.unique(predictors) if len(predictors) else np.zeros(1)
+        noise = neftune.Noise.taken_from(arrays, device)
         inputs = {name: on_device(array) for name, array in arrays.items()}
         return TokenBatch(
             inputs | extras | {"use_cache": False},
@@ -140,6 +144,7 @@ class ForwardPath:
             on_device(np.array([example.num_targets for example in examples])),
             on_device(np.concatenate(positions)).split(list(map(len, positions))),
             own,
+            noise=noise,
         )
 
     def _laid_out(self, examples: Sequence[Example], device: torch.device) -> _Layout:
@@ -164,7 +169,8 @@ class ForwardPath:
         self, model: Any, batch: TokenBatch, *, summed: bool = False, router_loss: bool = False
     ) -> Losses:
         inputs = batch.inputs | ({"output_router_logits": True} if router_loss else {})
-        with selective_recomputation() if self.recomputes else nullcontext():
+        recomputing = selective_recomputation() if self.recomputes else nullcontext()
+        with recomputing, neftune.added(batch.noise, model):
             output = (body_of(model) if self.chunked_head else model)(**inputs)
         if self.chunked_head:
             hidden = take_rows(output[0].flatten(0, 1), batch.predictors)  # [targets, hidden]
@@ -194,8 +200,9 @@ def lay_out(
     examples: Sequence[Example | Labelled], is_causal: bool = True
 ) -> tuple[list[int], PackedSequences]:
     """Return the examples' order in a packed row and its layout, with shared prefixes once."""
-    if not is_causal:  # An encoder's prefix depends on what follows it, so none is shared.
-        documents = PackedSequences(list(map(len, examples)), [0] * len(examples), is_causal=False)
+    # An encoder's prefix depends on what follows it, so none is shared.
+    if not (is_causal and all(one.shares_prefix for one in examples)):
+        documents = PackedSequences(list(map(len, examples)), [0] * len(examples), is_causal)
         return list(range(len(examples))), documents
     # Sorting puts each example next to the one that shares its longest prefix.
     order = sorted(range(len(examples)), key=lambda index: examples[index].input_ids.tobytes())

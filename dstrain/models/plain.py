@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dstrain.data.examples import IGNORED, Example
 from dstrain.data.images.references import located
+from dstrain.models import neftune
 from dstrain.models.model_spec import ModelSpec
 
 
@@ -21,6 +22,7 @@ class PlainModel:
     router_loss_weight: float
     references: Mapping[int, Sequence[float]]  # Reference log-probabilities, by `id(example)`.
     teacher: Any = None
+    model: Any = None  # `forward` runs this module.
 
     def row(self, tokens: Any) -> Tensor:
         return torch.tensor([tokens.tolist()], device=self.device)  # [1, length]
@@ -35,11 +37,16 @@ class PlainModel:
             inputs |= {k: one.to(self.device) for k, one in processor.pixel_inputs(images).items()}
         return inputs
 
-    def next_token_losses(self, example: Example) -> tuple[Tensor, Tensor | float]:
+    def next_token_losses(
+        self, example: Example, smoothing: float = 0.0
+    ) -> tuple[Tensor, Tensor | float]:
         """Return each target's cross-entropy, and the weighted router auxiliary loss."""
         routing = {"output_router_logits": True} if self.router_loss_weight else {}
-        output = self.forward(**self.inputs(example), use_cache=False, **routing)
+        arrays = neftune.noise_arrays([example], [slice(None)], (1, len(example)))
+        with neftune.added(neftune.Noise.taken_from(arrays, self.device), self.model):
+            output = self.forward(**self.inputs(example), use_cache=False, **routing)
         labels = self.row(example.labels)[0, 1:]
         logits = output.logits[0, :-1][labels != IGNORED].float()  # [targets, vocabulary]
-        losses = F.cross_entropy(logits, labels[labels != IGNORED], reduction="none")
+        targets = labels[labels != IGNORED]
+        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
         return losses, self.router_loss_weight * output.aux_loss if routing else 0.0

@@ -160,7 +160,8 @@ class Probe:
 
     def _can_use_flash(self) -> bool:
         has_flash = has_flash_attention(self.ranks.device, DTYPES[self.precision])
-        return has_flash and suits_flash_attention(self.model)
+        has_varlen = torch.__version__ >= "2.11"  # It compares as a version, not as text.
+        return has_flash and has_varlen and suits_flash_attention(self.model)
 
     def _kernels(
         self, tuned: ForwardPath, compiles: bool | None, libraries: KernelLibraries

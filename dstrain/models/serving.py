@@ -52,7 +52,7 @@ def ready_to_serve(
     is_several = isinstance(tokenizer.chat_template, dict)  # A processor refuses to mix these.
     if tokenizer.chat_template and (is_rewritten or is_replaced or is_several):
         _drop_other_templates(files, own)
-    if options.chat_template_path or options.added_tokens:
+    if options.chat_template_path or options.added_tokens or options.special_tokens:
         files.pop("tekken.json", None)  # Its readers take neither a template nor added tokens.
     if (processor := spec.source.processor) and options.image_max_pixels:
         _write_image_settings(files, processor.changed_settings)

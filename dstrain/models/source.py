@@ -147,8 +147,8 @@ class ModelSource:
             rows = max(rows, self.adapter.vocabulary_size())
         if self.tokenizer is None:
             return rows + len(options.added_tokens)
-        adds_tokens = options.added_tokens or options.chat_template_path or self.from_scratch
-        return max(rows, len(self.tokenizer)) if adds_tokens else rows
+        adds_tokens = options.added_tokens or options.special_tokens or options.chat_template_path
+        return max(rows, len(self.tokenizer)) if adds_tokens or self.from_scratch else rows
 
     def max_length(self, asked: int | None) -> int:
         if not (limit := self.positions):

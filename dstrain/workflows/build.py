@@ -26,6 +26,7 @@ from dstrain.data.loader import TrainingLoader
 from dstrain.engines.base import BaseEngine
 from dstrain.engines.ddp import DDPBackend
 from dstrain.engines.loss_scale import LossScale
+from dstrain.engines.xla import XLABackend
 from dstrain.engines.zero.backend import DeepSpeedBackend
 from dstrain.loop.cadence import Cadence, Cadences
 from dstrain.loop.callbacks.best import Best
@@ -37,8 +38,10 @@ from dstrain.loop.callbacks.log_files import MetricsFile, Starts
 from dstrain.loop.callbacks.preemption import STOP_FILE, FolderGuard, Preemption
 from dstrain.loop.loop import Loop, Span
 from dstrain.loop.meter import Meter
+from dstrain.loop.trackers.mlflow import MLflow
 from dstrain.loop.trackers.relay import Relay, Tracker
 from dstrain.loop.trackers.tensorboard import TensorBoard
+from dstrain.loop.trackers.trackio import Trackio
 from dstrain.loop.trackers.wandb import Wandb
 from dstrain.models.description import show_summary
 from dstrain.workflows.job import Job, Workload
@@ -55,6 +58,8 @@ def build_backend(plan: Plan, ranks: Ranks) -> Backend:
         notice(
             "--activation_offloading needs a GPU; on a CPU activations are in host memory anyway"
         )
+    if ranks.device.type == "xla":
+        return XLABackend(plan, ranks)
     return (DeepSpeedBackend if plan.backend == "deepspeed" else DDPBackend)(plan, ranks)
 
 
@@ -112,14 +117,14 @@ def monitored_metric(job: Job) -> tuple[str, bool]:
 
 
 def build_cadences(job: Job, work: Workload) -> Cadences:
-    options = job.plan.options
+    options, every = job.plan.options, job.plan.every
     is_default = not (options.save_steps or options.save_strategy)
     seconds = options.save_interval or (DEFAULT_SAVE_SECONDS if is_default else None)
     seconds = seconds if job.ranks.is_main else None  # Each clock would ask for a save of its own.
     return Cadences(
-        log=Cadence(options.logging_steps, work.logs_each_epoch),
-        evaluate=Cadence(options.eval_steps, options.eval_strategy == "epoch"),
-        save=Cadence(options.save_steps, options.save_strategy == "epoch", seconds),
+        log=Cadence(every(options.logging_steps), work.logs_each_epoch),
+        evaluate=Cadence(every(options.eval_steps), options.eval_strategy == "epoch"),
+        save=Cadence(every(options.save_steps), options.save_strategy == "epoch", seconds),
         evaluates_on_start=options.eval_on_start,
     )
 
@@ -270,7 +275,8 @@ def _trackers(job: Job) -> Iterator[Tracker]:
         facts = {name: record[name] for name in ("world_size", "total_steps", "versions")}
         return dict(redacted(record["options"] | facts | {"ds_config": job.plan.ds_config}))
 
-    if "wandb" in job.plan.options.report_to:
-        yield Wandb(job.folder.path, job.plan.options, config)
+    for kind in (Wandb, MLflow, Trackio):
+        if kind.name in job.plan.options.report_to:
+            yield kind(job.folder.path, job.plan.options, config)
     if "tensorboard" in job.plan.options.report_to:
         yield TensorBoard(job.folder.path / "tensorboard", config)

@@ -22,6 +22,7 @@ from dstrain.loop.cadence import Cadence, Cadences
 from dstrain.loop.loop import Span
 from dstrain.workflows import memory_guard
 from dstrain.workflows.build import build_loop
+from dstrain.workflows.finetune import on_xla
 from dstrain.workflows.finetune.inputs import Inputs
 from dstrain.workflows.finetune.run import build_workload, open_job, open_run
 from dstrain.workflows.job import Job, Workload
@@ -75,6 +76,8 @@ class DryRun:
 def open_dry_run(
     command: str, given: RunConfig, ranks: Ranks, must_fit: bool = True
 ) -> Iterator[DryRun]:
+    if ranks.device.type == "xla":
+        raise on_xla.refusal(f"`dstrain {command}`")
     asked = options_for_dry_run(command, given)
     with capture.redirected(), _scratch(command, Path(given.output_dir or "runs"), ranks) as path:
         inputs = open_run(asked.with_options({"output_dir": path, "run_name": command}), ranks)

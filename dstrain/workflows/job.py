@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from dstrain.checkpoint.runs.folder import RunFolder
@@ -17,6 +18,8 @@ from dstrain.core.protocols import BatchLoader, Callback, Stateful, TrainModule
 from dstrain.engines.base import BaseEngine
 from dstrain.loop.evaluation import Evaluation
 from dstrain.workflows.preflight import is_installed, plan_for
+
+_OPTIONAL_TRACKERS = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "trackio": "Trackio"}
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,13 @@ class Job:
     def check_may_run(self) -> None:
         """Refuse a checkpoint or an output folder that belongs to another run."""
         options, checkpoint = self.plan.options, self.start.checkpoint
-        wants_tensorboard = "tensorboard" in options.report_to
-        if wants_tensorboard and not self.ranks.on_main(lambda: is_installed("tensorboard")):
-            raise UserError(
-                "--report_to tensorboard needs TensorBoard, which is not installed\n"
-                "Install it with `pip install tensorboard`, or as dstrain's tensorboard extra."
-            )
-        if checkpoint:
+        for name in filter(options.report_to.__contains__, _OPTIONAL_TRACKERS):
+            if not self.ranks.on_main(partial(is_installed, name)):
+                raise UserError(
+                    f"--report_to {name} needs {_OPTIONAL_TRACKERS[name]}, which is not installed\n"
+                    f"Install it with `pip install {name}`, or as dstrain's {name} extra."
+                )
+        if checkpoint and not checkpoint.is_imported:
             for text in check_resumable(checkpoint.run, self.identity, options, checkpoint.folder):
                 notice(text)
         self.ranks.on_main(lambda: self.folder.check_same_run(self.identity, self.start))

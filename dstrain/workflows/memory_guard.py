@@ -72,8 +72,8 @@ def disk_warning(plan: Plan, folder: Path) -> str | None:
     assert memory is not None
     # A new checkpoint is written before the oldest is removed.
     count = options.save_total_limit + 1 + tracks_best(options)
-    if options.save_steps:
-        count = min(count, -(-plan.total_steps // options.save_steps))
+    if every := plan.every(options.save_steps):
+        count = min(count, -(-plan.total_steps // every))
     elif options.save_strategy and not saves_on_the_way(plan):
         count = 1
     needed = min(count, plan.total_steps) * memory.checkpoint_bytes + memory.other_disk_bytes

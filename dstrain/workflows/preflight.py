@@ -3,13 +3,14 @@
 import importlib.util
 import math
 import secrets
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.identity import allowed_changes
+from dstrain.config.dialects.accelerate import as_launched
 from dstrain.config.ds.reading import read_ds_config
 from dstrain.config.options import RunConfig
 from dstrain.config.planning.choosing import choose
@@ -18,7 +19,7 @@ from dstrain.config.planning.parallelism import degrees_of
 from dstrain.config.planning.plan_inputs import PlanInputs
 from dstrain.config.planning.run_plan import Plan
 from dstrain.config.planning.settings import Settings, settle
-from dstrain.core.distributed import hardware
+from dstrain.core.distributed import hardware, xla
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.gpus import recognise
 from dstrain.core.logs.messages import notice, say
@@ -45,6 +46,7 @@ def this_machine(world_size: int, local_size: int) -> Machine:
         native_bf16=hardware.has_native_bf16(),
         memory_per_rank=hardware.memory_per_rank(local_size),
         has_deepspeed=is_installed("deepspeed"),
+        is_xla=world_size == 1 and xla.device() is not None,
     )
 
 
@@ -58,6 +60,7 @@ def read_settings(
     options: RunConfig, machine: Machine, has_eval_data: bool = False, trains: bool = True
 ) -> Settings:
     """Read the DeepSpeed config that the options name, and reconcile the two."""
+    options, launched = as_launched(options)
     source = options.ds_config
     if source is None and options.backend == "deepspeed":
         source = "zero2"
@@ -68,6 +71,10 @@ def read_settings(
         for section in ("sequence_parallel_size", "tensor_parallel", "expert_parallel"):
             ds.pop(section)
     settings = settle(options, ds, machine, has_eval_data)
+    if launched:
+        origins = settings.origins | dict.fromkeys(launched, "accelerate's config")
+        told = f"accelerate's config sets {', '.join(f'--{name}' for name in launched)}"
+        settings = replace(settings, origins=origins, notices=(told, *settings.notices))
     if trains:  # Inference may be called under no_grad, where the trial step would fail.
         allowed_changes(options)
         try_optimizer(settings.options)

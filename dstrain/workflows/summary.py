@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from dstrain.checkpoint.store import BEST
+from dstrain.core.distributed import xla
 from dstrain.core.logs import capture, log_file
 from dstrain.core.logs.messages import one_line, say
 from dstrain.core.protocols import Progress
@@ -60,6 +61,8 @@ def row(title: str, *lines: str) -> None:
 
 
 def _describe(device: torch.device) -> str:
+    if device.type == "xla":
+        return f"XLA device on a {xla.kind()}"
     if device.type != "cuda":
         return f"CPU with {torch.get_num_threads()} thread(s)"
     card = torch.cuda.get_device_properties(device)

@@ -31,7 +31,7 @@ def scripts(tmp_path_factory):
         ("dstrain train --precision fp", ["fp16", "fp32"]),
         ("dstrain plan --ds_config zero2", ["zero2", "zero2_offload"]),
         ("dstrain export --mer", ["--merge", "--merge_into"]),
-        ("dstrain chat --sys", ["--system"]),
+        ("dstrain chat --sys", ["--system", "--system_prompt"]),
         ("dstrain completion z", ["zsh"]),
     ],
 )

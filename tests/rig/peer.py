@@ -20,6 +20,19 @@ _MODULES = {
 _AS_GIVEN = ("max_steps", "learning_rate", "weight_decay", "optim")
 
 
+def train_run_file(path):
+    """Do what `trl sft --config PATH` does, and return the losses. It needs its own process too."""
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        os.environ.pop(variable, None)
+    from trl.scripts import sft
+
+    arguments = sft.make_parser().parse_args_and_config(["--config", str(path)])
+    sft.main(*arguments)
+    last = transformers.trainer_utils.get_last_checkpoint(arguments[1].output_dir)
+    state = transformers.TrainerState.load_from_json(f"{last}/trainer_state.json")
+    return [line["loss"] for line in state.log_history if "loss" in line]
+
+
 def train(name, job, for_trainer=None, **settings):
     """Call this in a process of its own, since accelerate keeps global state."""
     for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):

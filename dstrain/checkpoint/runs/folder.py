@@ -12,7 +12,7 @@ from dstrain.checkpoint.exporter import holds_model
 from dstrain.checkpoint.runs.claim import claim, writing
 from dstrain.checkpoint.runs.identity import differences
 from dstrain.checkpoint.runs.resume import Start
-from dstrain.checkpoint.store import LATEST, CheckpointStore
+from dstrain.checkpoint.store import LATEST, CheckpointStore, is_hf_trainers
 from dstrain.config.planning.run_plan import Plan
 from dstrain.core.distributed.ranks import Ranks
 from dstrain.core.errors import UserError
@@ -202,6 +202,12 @@ class RunFolder:
             raise UserError(
                 f"{self.loss_of_record()}, and no checkpoint says which run the folder holds\n"
                 "Restore the file, or start again in another --output_dir."
+            )
+        if theirs := [step for step in self.store.steps() if is_hf_trainers(self.store.path(step))]:
+            raise UserError(
+                f"{self.shown} holds the checkpoints of a Hugging Face Trainer, which stay as they "
+                "are\nGive another --output_dir, and to go on from the newest, "
+                f"--resume_from_checkpoint {self.shown / self.store.path(theirs[0]).name}."
             )
         if found:
             raise UserError(

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dstrain.config.ds.adoption import TRUE_BATCH_KEY
-from dstrain.config.planning.facts import Position
+from dstrain.config.planning.facts import DataShape, Position
 from dstrain.config.planning.settings import Settings
 from dstrain.core import limits
 from dstrain.core.distributed.mesh import Mesh
@@ -49,17 +49,21 @@ class Batch:
 
 
 def global_batch_size(
-    settings: Settings, mesh: Mesh, kept: int | None, completions: int = 0
+    settings: Settings, mesh: Mesh, kept: int | None, data: DataShape
 ) -> tuple[int, str]:
     """Return the global batch size and its origin. `kept` is that of a resumed checkpoint.
 
     An implied one counts every rank, so that no degree of parallelism changes it.
     """
-    options, ranks = settings.options, mesh.world_size
+    options, ranks, completions = settings.options, mesh.world_size, data.completions
     stated = options.global_batch_size
     micro, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if kept and stated in (None, kept):
         return kept, "kept from the checkpoint"
+    if tokens := options.tokens_per_step:
+        tokens, length = tokens * ranks**options.tokens_per_rank, data.mean_length or data.longest
+        size = min(max(1, round(tokens / length)), limits.BATCH_SIZE)
+        return size, f"{tokens:,} tokens a step over a mean length of {length:.1f}"
     implied = micro * accumulation * ranks if micro and accumulation else None
     product, each = f"{micro} x {accumulation} x {ranks} rank(s)", completions or 1
     if implied and stated and stated * each == implied // ranks * mesh.data.size:

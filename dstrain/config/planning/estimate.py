@@ -237,7 +237,7 @@ def _file_io(plan: Plan, weights: Weights, sharded: Weights, machine: Machine) -
 def saves_on_the_way(plan: Plan) -> bool:
     """Return whether the options ask for a save before the last step."""
     options = plan.options
-    by_steps = options.save_steps and options.save_steps < plan.total_steps
+    by_steps = (plan.every(options.save_steps) or plan.total_steps) < plan.total_steps
     may_span_epochs = options.max_steps or options.num_train_epochs > 1
     by_epochs = options.save_strategy == "epoch" and may_span_epochs
     return bool(by_steps or by_epochs or options.save_interval)

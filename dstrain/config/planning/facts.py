@@ -22,6 +22,7 @@ class Machine:
     nodes: int = 1
     host_memory_per_rank: int | None = None  # beside a GPU, if it is known
     gpu: str = ""  # its key in GPUS, if it has one
+    is_xla: bool = False  # It is planned for as a CPU with the XLA device's memory.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class DataShape:
     longest_in_evaluation: int = 0
     completions: int = 0  # that are sampled for each example, if it is only a prompt
     repeats: int = 1  # the steps that are taken on each batch
+    mean_length: float | None = None  # Without it, every example counts as the longest.
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ def with_gpu(machine: Machine, spelling: str) -> Machine:
         machine,
         device="cuda",
         gpu=name,
+        is_xla=False,
         native_bf16=GPUS[name].has_bf16,
         memory_per_rank=int(GPUS[name].gib * 2**30),
         host_memory_per_rank=None,

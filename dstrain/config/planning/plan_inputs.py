@@ -37,8 +37,7 @@ class PlanInputs:
     @property
     def global_batch(self) -> tuple[int, str]:
         """Return the global batch size and where it comes from."""
-        kept, completions = self.kept_batch_size, self.data.completions
-        return global_batch_size(self.settings, self.mesh, kept, completions)
+        return global_batch_size(self.settings, self.mesh, self.kept_batch_size, self.data)
 
     @property
     def total_steps(self) -> int:

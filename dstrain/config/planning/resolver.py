@@ -270,4 +270,4 @@ def fill_zero_sizes(ds: DSConfig, model: ModelShape, plan: Plan) -> None:
         if ds.offload_device(what) == "nvme":
             ds.fill(f"{ZERO}.offload_{what}.nvme_path", swap_folder, "inside --output_dir")
     if ds.get("steps_per_print") == AUTO:
-        ds.set("steps_per_print", plan.options.logging_steps, "--logging_steps")
+        ds.set("steps_per_print", plan.every(plan.options.logging_steps), "--logging_steps")

@@ -1,5 +1,6 @@
 """A plan holds every decision about a run, and is made before any weight is loaded."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -127,6 +128,12 @@ class Plan:
         """Return the most examples of a data set that an evaluation in training uses, or None."""
         batches = 1 if self.options.fast_dev_run else self.options.max_eval_batches
         return batches and batches * self.batch.global_size
+
+    def every(self, steps: float | None) -> int | None:
+        """Return an interval such as --save_steps in steps. Below 1, it is a share of the run."""
+        if steps is None or steps >= 1:
+            return None if steps is None else int(steps)
+        return max(1, math.ceil(round(steps * self.total_steps, 9)))
 
     @property
     def rate_factor(self) -> float:

@@ -76,6 +76,9 @@ def settle(
             "Use stage 0 (--ds_config zero0) or --backend ddp, or choose another --optim."
         )
     precision = _choose_precision(options, ds, machine)
+    if machine.is_xla and (precision == "fp16" or kind.is_8bit):
+        what = "--optim adamw_8bit" if kind.is_8bit else "--precision fp16"
+        raise UserError(f"an XLA device cannot run {what}\nUse adamw, in bf16 or fp32.")
     options = _with_optimizer_defaults(options)
     return Settings(options, backend, precision, ds, origins, tuple(notices), evaluates)
 
@@ -90,6 +93,8 @@ def _with_optimizer_defaults(options: RunConfig) -> RunConfig:
 def _choose_backend(
     options: RunConfig, ds: DSConfig | None, machine: Machine
 ) -> tuple[Backend, str | None]:
+    if options.backend == "deepspeed" and machine.is_xla:
+        raise UserError("DeepSpeed does not run on an XLA device\nLeave --backend out.")
     if options.backend == "deepspeed" and not machine.has_deepspeed:
         raise UserError(
             "--backend deepspeed was asked for, but DeepSpeed is not installed\n"
@@ -103,9 +108,10 @@ def _choose_backend(
             return "ddp", f"{kind.title} {kind.needs_full_tensors}, so it runs on DDP, unsharded"
     elif ds.stage == 0:
         return "ddp", f"{ds.name}: stage 0 shards nothing, so it runs on the DDP engine"
-    if options.backend != "ddp" and machine.has_deepspeed:
+    if options.backend != "ddp" and machine.has_deepspeed and not machine.is_xla:
         return "deepspeed", None
     cause = "--backend is ddp" if options.backend == "ddp" else "DeepSpeed is not installed"
+    cause = "DeepSpeed does not run on an XLA device" if machine.is_xla else cause
     return "ddp", (
         f"{cause}, so the run goes on DDP, without ZeRO's sharding or offload. The batch, "
         f"optimizer, schedule, clipping and precision of {ds.name} still hold."

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from dstrain.core.distributed import xla
 from dstrain.core.distributed.environment import LocalRankInfo
 from dstrain.core.errors import UserError
 
@@ -22,12 +23,12 @@ def only_gpu() -> str | None:
 
 
 def claim_device(local: LocalRankInfo, has_own_gpu: bool) -> torch.device:
-    """Make this rank's GPU the current device and return it, or return the CPU if it has none.
+    """Make this rank's GPU the current device and return it, or else an XLA device or the CPU.
 
     With `has_own_gpu`, it sees one GPU that no other rank does, as under `srun --gpus-per-task 1`.
     """
     if not torch.cuda.is_available():
-        return torch.device("cpu")
+        return xla.device() or torch.device("cpu")
     needed = max(local.local_size, local.local_rank + 1)
     if needed > (count := torch.cuda.device_count()) and not has_own_gpu:
         raise UserError(
@@ -65,13 +66,15 @@ def cpu_features() -> set[str]:
 def has_native_bf16() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if xla.device():
+        return xla.kind() == "TPU"
     return bool(cpu_features() & {"avx512_bf16", "amx_bf16", "bf16"})
 
 
 def memory_per_rank(local_size: int) -> int:
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    return host_memory() // local_size
+    return (xla.memory() if xla.device() else None) or host_memory() // local_size
 
 
 def host_memory() -> int:

@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from dstrain.core.distributed import xla
 from dstrain.core.gpus import GPUS, recognise
 from dstrain.core.tensors import DTYPES
 
@@ -40,6 +41,9 @@ def _timings(size: int, device: torch.device, precision: str, window: float) -> 
     seconds: list[float] = []
     while len(seconds) < 2 or sum(seconds) < window:
         began = time.perf_counter()
-        torch.mm(left, right.T, out=product)[0, 0].item()  # `item` waits for the GPU.
+        torch.mm(left, right.T, out=product)
+        if device.type == "xla":  # It would otherwise compute only the element that is read.
+            xla.run_graph(wait=True)
+        product[0, 0].item()  # It waits for the GPU.
         seconds.append(time.perf_counter() - began)
     return seconds

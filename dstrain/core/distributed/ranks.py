@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
-from dstrain.core.distributed import groups, heartbeat
+from dstrain.core.distributed import groups, heartbeat, xla
 from dstrain.core.distributed.environment import LocalRankInfo, RankLost, is_launched
 from dstrain.core.distributed.hardware import claim_device, only_gpu
 from dstrain.core.distributed.mesh import Axis, Mesh
@@ -311,6 +311,11 @@ def _ranks_of(world: dist.ProcessGroup) -> Ranks:
     local = LocalRankInfo.of(rank, hosts)
     watchdog = Watchdog(rank, local.local_rank)
     watchdog.hosts = hosts
+    if size > 1 and xla.device():
+        raise UserError(
+            f"{size} ranks were started, but dstrain uses one XLA device, in one process\n"
+            "Start it without a launcher, or set USE_TORCH_XLA=0 to train on the CPU."
+        )
     device = claim_device(local, has_own_gpu=bool(gpus[rank]) and gpus.count(gpus[rank]) == 1)
     mesh = Mesh.of(size, rank)
     ranks = Ranks(rank, size, local, device, mesh, _on_shutdown, watchdog, control_group)

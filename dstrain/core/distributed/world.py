@@ -45,7 +45,7 @@ class World:
 
     @property
     def device(self) -> torch.device:
-        """Return this rank's GPU, or the CPU."""
+        """Return this rank's GPU or XLA device, or the CPU."""
         return self._ranks.device
 
     def barrier(self) -> None:
@@ -67,7 +67,8 @@ class World:
             raise UserError(f"{how} is not a reduction; {suggest(how, _REDUCTIONS)}")
         is_tensor = isinstance(value, torch.Tensor)
         exact = torch.float64 if isinstance(value, float) else None
-        own = torch.as_tensor(value, dtype=exact).detach().to(self.device).contiguous()
+        device = "cpu" if self.device.type == "xla" else self.device  # gloo knows no XLA tensor.
+        own = torch.as_tensor(value, dtype=exact).detach().to(device).contiguous()
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own)
         every = torch.stack(parts)

@@ -15,6 +15,7 @@ class Conversation:
     trained: tuple[int, ...] = ()  # indices of messages; the others are only context
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as tools
     images: tuple[Any, ...] | None = None  # one for each IMAGE; None if the row could have none
+    is_one_column: bool = False  # The row does not set a prompt apart from the rest.
 
 
 def in_parts(message: Message) -> Message:

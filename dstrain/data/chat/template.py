@@ -53,6 +53,14 @@ class ChatTemplate:
         """Return the ids of the tokens that end a reply. The first ends one without tool calls."""
         return [self._endings.ids[token] for token in self._endings.stops]
 
+    def with_trailers(self, masked: Masked) -> Masked:
+        """Extend each span over what the template writes after a stop token, such as a newline."""
+        trailer = self._endings.of_text.trailer
+        spans = [
+            (a, b + len(trailer) * masked.text.startswith(trailer, b)) for a, b in masked.spans
+        ]
+        return replace(masked, spans=spans)
+
     def prompt(self, conversation: Conversation, each_turn: bool = False) -> str:
         """Return the text that asks for a reply, leaving out a reply that the row ends in."""
         conversation = self._adapted(conversation, each_turn)

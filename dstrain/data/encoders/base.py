@@ -19,6 +19,9 @@ from dstrain.data.images.rows import RowImages, Stamps
 from dstrain.data.rows import BadColumns, BadRow, Fields, Row
 
 _READ_BY_ALL = ("added_tokens", "truncation_mode")
+# These count only once they are changed, so that a stream of an earlier release still resumes.
+_LATER_OPTIONS = {"alpaca_prompt", "system_prompt", "chat_template_kwargs", "train_after_eos"}
+_LATER_OPTIONS |= {"split_long_text", "max_prompt_length"}
 
 
 @dataclass
@@ -104,6 +107,7 @@ class Encoder(ABC):
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         names = {*_READ_BY_ALL, *self.row_options} - {"chat_template_path"}  # Its text is below.
+        names -= {name for name in _LATER_OPTIONS if not self.options.is_changed(name)}
         options = {name: getattr(self.options, name) for name in names}
         specials = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         return [rules, specials, tokenizer.chat_template, options, self.max_length, self.vocabulary]

@@ -44,7 +44,8 @@ class JudgedEncoder(PreferenceEncoder):
             counts["string_pairs"] += 1
         else:
             raise BadColumns("KTO needs a prompt and a reply to it\nName their columns.")
-        reply = (full := self._scored(shape, counts))[self._kept]
+        (full,) = self._with_short_prompt([self._scored(shape, counts)], counts)
+        reply = full[self._kept]
         is_kept = self._is_kept(len(full) > len(reply), counts, reply.num_targets > 0)
         return [_judged((reply, is_desirable))] if is_kept else []
 

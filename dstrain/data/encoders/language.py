@@ -5,6 +5,7 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -19,11 +20,17 @@ from dstrain.data.examples import IGNORED, Example, Item, Tokens, Turns
 from dstrain.data.images.expanding import expanded, with_image_ids
 from dstrain.data.images.references import ImageRef
 from dstrain.data.images.rows import has_images
-from dstrain.data.rows import BadRow, Fields, Text
-from dstrain.data.shapes import Pair, Recogniser, Shape
+from dstrain.data.rows import BadColumns, BadRow, Fields, Text
+from dstrain.data.shapes import Pair, Recogniser, Shape, trains_all
 
-CHAT_OPTIONS = ("messages_column", "prompt_column", "wrap_in_chat_template", "chat_template_path")
-_OPTIONS: tuple[str, ...] = (*CHAT_OPTIONS, "text_column", "completion_column", "train_on")
+CHAT_OPTIONS = (
+    *("messages_column", "prompt_column", "wrap_in_chat_template", "chat_template_path"),
+    *("system_prompt", "chat_template_kwargs"),
+)
+_OPTIONS: tuple[str, ...] = (
+    *(*CHAT_OPTIONS, "text_column", "completion_column", "alpaca_prompt"),
+    *("train_on", "train_after_eos", "split_long_text"),
+)
 
 
 class LanguageEncoder(Encoder):
@@ -42,10 +49,11 @@ class LanguageEncoder(Encoder):
         for full in uncut:
             self._check_text(full)
             self._checked(full.labels[full.labels != IGNORED], "labels")
-        if self.options.train_on == "all":
+        if trains_all(shape, self.options):
             uncut = [full.trained_throughout() for full in uncut]
         if isinstance(shape, Text):
             counts["captions"] += has_images(fields)
+        if isinstance(shape, Text) and (self.options.split_long_text or not shape.is_whole):
             blocks = [block for block in self._blocks(*uncut) if block.num_targets]
             return [Turns((block,)) for block in blocks] if self._trains_each_turn else blocks
         examples = [example for full in uncut if (example := full[self._kept]).num_targets]
@@ -62,7 +70,7 @@ class LanguageEncoder(Encoder):
                 counts["string_pairs"] += 1
                 return [self._pair(shape)]
             case Conversation() if self._trains_each_turn:
-                return self._each_turn(self._within_limits(shape), counts)
+                return self._each_turn(self._completed(shape), counts)
             case Conversation():
                 return [self._conversation(shape, counts)]
             case Example():
@@ -82,11 +90,12 @@ class LanguageEncoder(Encoder):
             case Text():
                 ids = self._ids(shape.text)
             case Pair():
+                self._refuse_system_prompt()
                 ids = self._ids(shape.prompt)
                 counts["string_pairs"] += 1
             case Conversation():
                 template, images = self._template_for(shape), shape.images or ()
-                prompt = template.prompt(self._within_limits(shape), self._trains_each_turn)
+                prompt = template.prompt(self._completed(shape), self._trains_each_turn)
                 ids = self._tokenised(Masked(prompt), shape, images).input_ids
             case Example():
                 ids = shape.prompt if (shape.labels == IGNORED).any() else shape.input_ids
@@ -109,6 +118,7 @@ class LanguageEncoder(Encoder):
         return Example.of(self._with_eos(ids) if ids and text.closes else ids, untrained=0)
 
     def _pair(self, pair: Pair) -> Example:
+        self._refuse_system_prompt()
         ids = self._ids(pair.prompt + pair.completion)
         # A token that straddles the two counts as the completion's.
         prompt_length = shared_length(self._ids(pair.prompt), ids)
@@ -118,7 +128,9 @@ class LanguageEncoder(Encoder):
     def _conversation(self, conversation: Conversation, counts: Counter[str]) -> Example:
         if not conversation.messages:
             return Example.of([], untrained=0)
-        masked = self._template_for(conversation).whole(self._within_limits(conversation), counts)
+        template = self._template_for(conversation)
+        masked = template.whole(self._completed(conversation), counts)
+        masked = template.with_trailers(masked) if self.options.train_after_eos else masked
         return self._tokenised(masked, conversation, conversation.images or ())
 
     def _each_turn(self, conversation: Conversation, counts: Counter[str]) -> list[Example]:
@@ -131,13 +143,27 @@ class LanguageEncoder(Encoder):
             examples.append(self._tokenised(masked, conversation, images))
         return examples
 
-    def _within_limits(self, conversation: Conversation) -> Conversation:
+    def _refuse_system_prompt(self) -> None:
+        if self.options.system_prompt:
+            raise BadColumns(
+                "--system_prompt has no place in a pair of strings\nPass --wrap_in_chat_template."
+            )
+
+    def _completed(self, conversation: Conversation) -> Conversation:
+        """Check a conversation's size, and give it the run's system prompt and variables."""
         if (count := len(conversation.messages)) > limits.MESSAGES:
             raise BadRow(
                 f"the conversation has {count:,} messages, and the limit is {limits.MESSAGES:,}\n"
                 "Split it."
             )
         self._check_size(*(message["content"] for message in conversation.messages))
+        system, messages = self.options.system_prompt, conversation.messages
+        if system and not (messages and messages[0]["role"] in ("system", "developer")):
+            messages = [{"role": "system", "content": system}, *messages]
+            trained = tuple(index + 1 for index in conversation.trained)
+            conversation = replace(conversation, messages=messages, trained=trained)
+        if variables := self.options.chat_template_kwargs:
+            conversation = replace(conversation, variables=variables | conversation.variables)
         return conversation
 
     def _tokenised(

@@ -49,7 +49,12 @@ def answer_columns(fields: Fields, options: RunConfig) -> tuple[str, ...] | None
 
 
 class PreferenceEncoder(LanguageEncoder):
-    row_options: ClassVar[tuple[str, ...]] = (*CHAT_OPTIONS, "chosen_column", "rejected_column")
+    row_options: ClassVar[tuple[str, ...]] = (
+        *CHAT_OPTIONS,
+        "chosen_column",
+        "rejected_column",
+        "max_prompt_length",
+    )
     sequences_per_example = 2
 
     @property
@@ -72,6 +77,7 @@ class PreferenceEncoder(LanguageEncoder):
             # Where a token straddles the prompt and one answer, both are scored from there.
             prompt = min(int(np.argmax(full.labels != IGNORED)) for full in uncut)
             uncut = [Example.of(full.input_ids, prompt) for full in uncut]
+        uncut = self._with_short_prompt(uncut, counts)
         chosen, rejected = self._cut(*uncut)
         differ = not np.array_equal(chosen.input_ids, rejected.input_ids)
         has_target = differ and min(chosen.num_targets, rejected.num_targets) > 0
@@ -97,6 +103,14 @@ class PreferenceEncoder(LanguageEncoder):
             tail = np.flatnonzero(example.labels != IGNORED).max(initial=0)
             example.labels[tail + 1 :] = example.input_ids[tail + 1 :]
         return example
+
+    def _with_short_prompt(self, answers: list[Example], counts: Counter[str]) -> list[Example]:
+        """Apply --max_prompt_length, which takes the same first tokens from every answer."""
+        if not (limit := self.options.max_prompt_length):
+            return answers
+        excess = max(0, min(int(np.argmax(one.labels != IGNORED)) for one in answers) - limit)
+        counts["prompts_cut"] += bool(excess)
+        return [one[excess:] for one in answers]
 
     def _cut(self, chosen: Example, rejected: Example) -> tuple[Example, Example]:
         """Truncate both answers by the same tokens, so that they still answer one prompt."""

@@ -28,7 +28,7 @@ def hyperparameters(options: RunConfig) -> dict[str, Any]:
     return arguments | options.optim_args
 
 
-def torch_optimizer(model: nn.Module, options: RunConfig) -> Optimizer:
+def torch_optimizer(model: nn.Module, options: RunConfig, may_fuse: bool = True) -> Optimizer:
     groups, arguments = parameter_groups(model, options.weight_decay), hyperparameters(options)
     match options.optim:
         case "adamw_8bit":
@@ -41,14 +41,14 @@ def torch_optimizer(model: nn.Module, options: RunConfig) -> Optimizer:
             return MuonWithAdamW(groups, hidden_matrices(model), **arguments)
         case "lbfgs":
             return torch.optim.LBFGS([p for group in groups for p in group["params"]], **arguments)
-        case name if name in _FUSED_IN_TORCH:
+        case name if name in _FUSED_IN_TORCH and may_fuse:
             arguments["fused"] = True
     constructor: Callable[..., Optimizer] = getattr(torch.optim, OPTIMIZERS[options.optim].title)
     return constructor(groups, **arguments)
 
 
-def describe_torch_optimizer(options: RunConfig) -> str:
-    kernel = "torch, fused" if options.optim in _FUSED_IN_TORCH else "torch"
+def describe_torch_optimizer(options: RunConfig, may_fuse: bool = True) -> str:
+    kernel = "torch, fused" if options.optim in _FUSED_IN_TORCH and may_fuse else "torch"
     kind = OPTIMIZERS[options.optim]
     return f"{kind.title} ({'bitsandbytes' if kind.is_8bit else kernel})"
 

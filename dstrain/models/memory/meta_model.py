@@ -40,16 +40,18 @@ def trainable_meta_model(spec: ModelSpec) -> Any:
         return convert(marked_meta_model(spec), Conversion(spec, is_meta=True)).train()
 
 
-def fastest_path(spec: ModelSpec, model: Any, device: str) -> ForwardPath | None:
+def fastest_path(
+    spec: ModelSpec, model: Any, device: str, is_plain: bool = False
+) -> ForwardPath | None:
     """Install the fastest path that installs. The probe, which needs weights, may reject it."""
-    if spec.task.is_classifier and (packed := classifier_path(spec, model)):
+    if spec.task.is_classifier and not is_plain and (packed := classifier_path(spec, model)):
         with contextlib.suppress(Exception):
             packed.install(model)
             return packed
     if not spec.task.is_decoder:
         return None
     tuned = replace(ForwardPath.tuned(model, spec.options, device), skips_rows=False)
-    for path in (tuned, replace(tuned, packed=False)):
+    for path in [] if is_plain else [tuned, replace(tuned, packed=False)]:
         with contextlib.suppress(Exception):
             path.install(model)
             return path

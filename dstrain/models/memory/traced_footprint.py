@@ -31,7 +31,9 @@ _COPIES_OF_LOGITS = 3  # These are the logits, their log-probabilities and the g
 class TracedFootprint:
     """A footprint that computes and caches each estimate when it is first asked for."""
 
-    def __init__(self, spec: ModelSpec, corpus: Corpus, device: str) -> None:
+    def __init__(
+        self, spec: ModelSpec, corpus: Corpus, device: str, is_plain: bool = False
+    ) -> None:
         self._device = device
         self._spec, self._corpus, self._shape = spec, corpus, spec.shape()
         self._meta_model = trainable_meta_model(spec)
@@ -48,7 +50,7 @@ class TracedFootprint:
         self.weights = replace(
             weights, file_bytes=file_bytes, stored_frozen=stored_frozen, active_share=active
         )
-        self._path = fastest_path(spec, self._meta_model, device)
+        self._path = fastest_path(spec, self._meta_model, device, is_plain)
         self.splitting = splitting_of(self._meta_model, spec, self._path)
         self._activations: dict[tuple[str, bool, bool], Activations] = {}
         self._loads: dict[tuple[Batch, int], Load] = {}

@@ -1,7 +1,7 @@
 """Next-token prediction."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -17,11 +17,15 @@ from dstrain.data.examples import Example
 from dstrain.data.shapes import Recogniser
 from dstrain.models.flops import DecoderFlops
 from dstrain.models.model_spec import ModelSpec
+from dstrain.models.neftune import WithNoise
 from dstrain.models.paths import ForwardPath, TokenBatch
 from dstrain.models.plain import PlainModel
 from dstrain.models.rewards import TextScorer
 from dstrain.models.router_loss import router_loss_weight
+from dstrain.models.smoothing import SmoothedTargets
 from dstrain.models.source import ModelSource
+from dstrain.models.tasks.bucketed_lm import TOKEN_ACCURACY, BucketedLM
+from dstrain.models.tasks.padding import Padding
 from dstrain.models.tasks.task_spec import (
     GENERATION_OPTIONS,
     TaskContext,
@@ -31,7 +35,6 @@ from dstrain.models.tasks.task_spec import (
 )
 from dstrain.models.vision.tower import TowerCost
 
-TOKEN_ACCURACY = "mean_token_accuracy"  # This is TRL's name for it.
 _TARGETS_TRACED = 23  # The chunked head takes the same memory for any number.
 
 
@@ -40,6 +43,7 @@ class CausalLM(CollatingTask):
     path: ForwardPath
     device: torch.device
     router_loss_weight: float = 0.0  # Only a mixture of experts has a router auxiliary loss.
+    label_smoothing: float = 0.0
 
     def denominators(self, examples: Sequence[Example]) -> dict[str, float]:
         return {"tokens": sum(example.num_targets for example in examples)}
@@ -48,6 +52,10 @@ class CausalLM(CollatingTask):
         return self.path.collate(examples, self.device)
 
     def sums(self, model: torch.nn.Module, batch: TokenBatch) -> Sums:
+        if self.label_smoothing and model.training:
+            batch = replace(
+                batch, soft_targets=SmoothedTargets(batch.targets, self.label_smoothing)
+            )
         has_aux = bool(self.router_loss_weight) and model.training
         total, hits, aux_losses = self.path.losses(model, batch, summed=True, router_loss=has_aux)
         metrics = {}
@@ -94,9 +102,11 @@ class DecoderSpec(TaskSpec):
         return multimodal if config.is_encoder_decoder else [*multimodal, "CausalLM"]
 
     def build(self, context: TaskContext) -> CollatingTask:
-        assert context.path is not None
+        smoothing = context.spec.options.label_smoothing_factor
+        if context.path is None:  # An XLA device has none.
+            return BucketedLM(Padding.of(context.model, context.device), smoothing)
         weight = router_loss_weight(context.model, context.spec)
-        return CausalLM(context.path, context.device, weight)
+        return CausalLM(context.path, context.device, weight, smoothing)
 
     def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
         return DecoderFlops(model, TowerCost.of(model, spec).flops)
@@ -110,13 +120,21 @@ class DecoderSpec(TaskSpec):
         return plain.next_token_losses(example)[0]
 
     def plain_share(self, plain: PlainModel, example: Any, step: Sequence[Any]) -> Tensor:
-        losses, router_loss = plain.next_token_losses(example)
+        smoothing = plain.spec.options.label_smoothing_factor
+        losses, router_loss = plain.next_token_losses(example, smoothing)
         return (losses + router_loss).sum() / sum(one.num_targets for one in step)
 
 
 @register_task
 class CausalLMSpec(DecoderSpec):
     name = "causal_lm"
+    options = (*DecoderSpec.options, *options_in("Supervised fine-tuning"))
+
+    def adapted(self, corpus: Corpus) -> Corpus:
+        options = corpus.encoder.options
+        if not (alpha := options.neftune_noise_alpha):
+            return corpus
+        return replace(corpus, training=WithNoise(corpus.training, alpha, options.seed))
 
     def recognises_row(self, fields: Any, options: RunConfig, is_encoder: bool) -> bool:
         return Recogniser(options).is_row(fields)

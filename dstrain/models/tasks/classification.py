@@ -28,7 +28,7 @@ from dstrain.models.packed_classifier import PackedInputs
 from dstrain.models.paths import ForwardPath
 from dstrain.models.plain import PlainModel
 from dstrain.models.source import ModelSource
-from dstrain.models.tasks.padding import masked_inputs, padded
+from dstrain.models.tasks.padding import Padding
 from dstrain.models.tasks.task_spec import TaskContext, TaskSpec, TraceSample, register_task
 
 
@@ -72,9 +72,10 @@ class Labelling(CollatingTask):
         rows, pad = examples or [self.dummy], self.model.config.pad_token_id
         if self.path:
             return PackedInputs.of(rows, self.model, self.path, self.device)
-        inputs = masked_inputs([row.input_ids for row in rows], pad, self.device)
+        padded = Padding.of(self.model, self.device)
+        inputs = padded.masked_inputs([row.input_ids for row in rows], pad)
         if len(self.dummy.token_type_ids):
-            inputs["token_type_ids"] = padded([row.token_type_ids for row in rows], 0, self.device)
+            inputs["token_type_ids"] = padded([row.token_type_ids for row in rows], 0)
         return inputs
 
 
@@ -215,7 +216,7 @@ class ClassificationSpec(TaskSpec):
 
         def loss(model: Any) -> Tensor:
             if path is None:
-                return logits_of(model, masked_inputs([ids], 0, cpu)).sum()
+                return logits_of(model, Padding(cpu).masked_inputs([ids], 0)).sum()
             example = Labelled(ids, ids[:0])
             return logits_of(model, PackedInputs.of([example], model, path, cpu)).sum()
 

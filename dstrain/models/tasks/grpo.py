@@ -33,7 +33,13 @@ from dstrain.models.teacher import Teacher
 
 LOSSES = ("dapo", "grpo", "dr_grpo")
 _FLAT_ROLLOUTS = 10  # After this many in a row without an advantage, the user is told.
-_AS_THE_POLICY = ("added_tokens", "chat_template_path", "tokenizer_name_or_path", "rope_scaling")
+_AS_THE_POLICY = (
+    "added_tokens",
+    "special_tokens",
+    "chat_template_path",
+    "tokenizer_name_or_path",
+    "rope_scaling",
+)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 from dstrain.models.plain import PlainModel
 from dstrain.models.source import ModelSource
-from dstrain.models.tasks.causal_lm import TOKEN_ACCURACY
-from dstrain.models.tasks.padding import masked_inputs, padded
+from dstrain.models.tasks.bucketed_lm import TOKEN_ACCURACY
+from dstrain.models.tasks.padding import Padding
 from dstrain.models.tasks.task_spec import (
     GENERATION_OPTIONS,
     TaskContext,
@@ -43,15 +43,15 @@ class Seq2SeqBatch:
 @dataclass(frozen=True)
 class Seq2Seq(CollatingTask):
     pad_token_id: int
-    device: torch.device
+    padded: Padding
 
     def denominators(self, examples: Sequence[Seq2SeqExample]) -> dict[str, float]:
         return {"tokens": sum(example.num_targets for example in examples)}
 
     def collate(self, examples: Sequence[Seq2SeqExample]) -> Seq2SeqBatch:
         rows = examples or [_DUMMY]
-        inputs = masked_inputs([row.prompt for row in rows], self.pad_token_id, self.device)
-        labels = padded([row.target for row in rows], IGNORED, self.device)
+        inputs = self.padded.masked_inputs([row.prompt for row in rows], self.pad_token_id)
+        labels = self.padded([row.target for row in rows], IGNORED)
         return Seq2SeqBatch(inputs, labels, weight=int(bool(examples)))
 
     def sums(self, model: Any, batch: Seq2SeqBatch) -> Sums:
@@ -78,7 +78,9 @@ class Seq2SeqSpec(TaskSpec):
         return ["Seq2SeqLM"]
 
     def build(self, context: TaskContext) -> CollatingTask:
-        return Seq2Seq(context.model.config.pad_token_id or 0, context.device)
+        return Seq2Seq(
+            context.model.config.pad_token_id or 0, Padding.of(context.model, context.device)
+        )
 
     def flop_counter(self, spec: ModelSpec, model: Any) -> Callable[[Sequence[Any]], float]:
         return Seq2SeqFlops(model)
@@ -91,7 +93,7 @@ class Seq2SeqSpec(TaskSpec):
             first = next(corpus.training.draws(Position(), _EXAMPLES_FOR_PROPORTIONS)).examples
             sides = zip(*(example.to_arrays() for example in first), strict=True)
             lengths = [max(map(len, side)) for side in sides]
-        pair, task = Seq2SeqExample(*map(tokens, lengths)), Seq2Seq(0, torch.device("cpu"))
+        pair, task = Seq2SeqExample(*map(tokens, lengths)), Seq2Seq(0, Padding(torch.device("cpu")))
 
         def loss(model: Any) -> Tensor:
             return task.sums(model, task.collate([pair])).losses["tokens"]

@@ -34,7 +34,7 @@ class Reference:
         self.parameters = {plain_name(name): p for name, p in self.model.named_parameters()}
         self.ref_log_probs: dict[int, list[float]] = {}  # They are by the id of an example.
         self._task = spec.task
-        self._plain = PlainModel(self.model, spec, device, router_loss_weight, {})
+        self._plain = PlainModel(self.model, spec, device, router_loss_weight, {}, model=self.model)
         if taught_by := teacher_of(spec):
             teacher = Reference(taught_by, device, 0).model
             self._plain = replace(self._plain, teacher=teacher.requires_grad_(False))
@@ -58,7 +58,7 @@ class Reference:
     def losses(self, example: Any, model: Any = None) -> Tensor:
         """Return the loss of each target, in this model or in another of its kind."""
         with _in_full_precision():
-            plain = replace(self._plain, forward=model or self.model)
+            plain = replace(self._plain, forward=model or self.model, model=model or self.model)
             return self._task.plain_losses(plain, example).cpu()
 
     def step(self, examples: Sequence[Any], rounded: bool = False) -> PlainStep:

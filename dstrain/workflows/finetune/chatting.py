@@ -39,6 +39,7 @@ class History:
     tokenizer: Any
     longest_prompt: int
     system: str | None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     turns: list[Message] = field(default_factory=list)
     encoder: Encoder | None = None  # A model that takes images has one, which makes its prompts.
     images: list[str] = field(default_factory=list)  # They go with the next message.
@@ -92,7 +93,9 @@ class History:
             return str(self.tokenizer.decode(self._prompt(turns).model_ids.tolist()))
         system = self._system
         try:
-            return ChatTemplate(self.tokenizer).prompt(Conversation([*system, *turns]))
+            return ChatTemplate(self.tokenizer).prompt(
+                Conversation([*system, *turns], (), self.variables)
+            )
         except BadRow as problem:
             fix = "Leave --system out, or set" if system else "Set"
             raise UserError(f"{first_line(problem)}\n{fix} --chat_template_path.") from None
@@ -131,7 +134,8 @@ def open_chat(model: str | None, system: str | None, options: dict[str, Any]) ->
     with library_call(asked.options) as ranks, selected("chat", asked, ranks) as selection:
         spec = _open_chat_model(selection.options, selection.model)
         longest_prompt, _ = spec.source.generation_limits(spec.options)
-        history = History(spec.source.tokenizer, longest_prompt, system)
+        system, variables = system or spec.options.system_prompt, spec.options.chat_template_kwargs
+        history = History(spec.source.tokenizer, longest_prompt, system, variables)
         if spec.reads_images:
             encoder = spec.task.make_encoder(spec.source, spec.options)
             history.encoder = replace(encoder, is_predicting=True, max_length=limits.TOKENS)

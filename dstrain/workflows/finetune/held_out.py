@@ -44,7 +44,8 @@ class Split:
                 f"{names} gives other examples than the run had, so those that it held out cannot "
                 "be found\nRestore the data, or name rows with --eval_dataset."
             )
-        name = f"the held-out {100 * (self.options.validation_split or 0):g}% of {names}"
+        size = self.options.validation_split or 0
+        name = f"the held-out {f'{100 * size:g}%' if size < 1 else size} of {names}"
         longest = corpus.longest_in_evaluation
         return HeldOut(name, corpus.evaluation["eval"], longest, sources, corpus.encoder)
 

@@ -38,6 +38,7 @@ from dstrain.models.source import ModelSource
 from dstrain.models.tasks.guessing import infer_task
 from dstrain.models.tasks.task_spec import check_options_fit, task_named
 from dstrain.models.teacher import teacher_of
+from dstrain.workflows.finetune.on_xla import check_runs_on_xla
 from dstrain.workflows.preflight import machine_of, plan_for, read_settings, this_machine
 
 
@@ -71,7 +72,7 @@ class Inputs:
             self.settings,
             *facts,
             start.position,
-            start.batch_size,
+            start.batch_size if start.tokens_per_step == options.tokens_per_step else None,
             splitting=self._footprint.splitting,
             companions=self._companions,
             with_qlora=with_qlora,
@@ -92,7 +93,7 @@ class Inputs:
 
     @functools.cached_property
     def _footprint(self) -> TracedFootprint:
-        return TracedFootprint(self.spec, self.corpus, self.machine.device)
+        return TracedFootprint(self.spec, self.corpus, self.machine.device, self.machine.is_xla)
 
 
 def settle_options(options: RunConfig, machine: Machine) -> Settings:
@@ -113,6 +114,8 @@ def open_inputs(settings: Settings, machine: Machine) -> Inputs:
     token_ids = tokens_in(corpus) if spec.options.use_peft and spec.task.is_decoder else frozenset()
     spec = replace(spec, classes=corpus.encoder.classes, token_ids=token_ids)
     spec = _for_images(spec, corpus)
+    if machine.is_xla:
+        check_runs_on_xla(spec)
     if spec.replaces_head and source.adapter:
         raise UserError(
             f"the adapter in {source.name} has other classes than the rows\n"

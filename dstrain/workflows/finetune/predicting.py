@@ -18,6 +18,7 @@ from dstrain.models.generation import Generator, Request
 from dstrain.models.sampling import Sampling
 from dstrain.models.tasks.references import References
 from dstrain.models.vision.inputs import Vision
+from dstrain.workflows.finetune import on_xla
 from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.job import Job
 
@@ -61,6 +62,8 @@ class Predictor:
 def build_generator(prepared: PreparedModel, follows_model: bool = False) -> Generator:
     """Return a generator. Its default is greedy, or with `follows_model` the model's own."""
     source, options, model = prepared.spec.source, prepared.spec.options, prepared.model
+    if prepared.ranks.device.type == "xla":
+        raise on_xla.refusal("generation")
     samples = asks_to_sample(options)
     if samples is None and follows_model:
         samples = model.generation_config.do_sample

@@ -26,6 +26,7 @@ from dstrain.models.tasks.task_spec import TaskContext
 from dstrain.models.teacher import Teacher
 from dstrain.models.vision.inputs import Vision
 from dstrain.workflows.build import Backend
+from dstrain.workflows.finetune.on_xla import check_runs_on_xla
 from dstrain.workflows.preflight import is_installed
 
 
@@ -41,6 +42,8 @@ class PreparedModel:
 
     @classmethod
     def for_inference(cls, spec: ModelSpec, backend: Backend, plan: Plan, ranks: Ranks) -> Self:
+        if ranks.device.type == "xla":
+            check_runs_on_xla(spec)
         ranks.one_first(spec.source.fetch_weights)
         model, _ = backend.load(ModelLoader(spec, backend.placement()), trains_base=False)
         backend.set_dtypes(model.requires_grad_(False))
@@ -56,7 +59,9 @@ class PreparedModel:
         spec, device = self.spec, self.ranks.device
         setting = self.model, self.engine, self.ranks, self.plan.precision
         libraries = KernelLibraries(is_installed("liger_kernel"), is_installed("triton"))
-        if spec.task.is_decoder:
+        if device.type == "xla":  # The faster paths all have shapes that follow the examples.
+            self.path = None
+        elif spec.task.is_decoder:
             probe = Probe(*setting, spec.source.max_length(None), Vision.of(self.model, spec))
             self.path = probe.choose_path(spec.options, libraries)
             if probe.vision and self.plan.sharding.shards_weights and self.ranks.size > 1:

@@ -25,7 +25,13 @@ from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.job import Job
 
 Scorer = Callable[[Sequence[Any]], list[Any]]
-TOKENIZER_OPTIONS = ("added_tokens", "chat_template_path", "tokenizer_name_or_path", "seed")
+TOKENIZER_OPTIONS = (
+    "added_tokens",
+    "special_tokens",
+    "chat_template_path",
+    "tokenizer_name_or_path",
+    "seed",
+)
 
 
 def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dstrain.checkpoint.adapter import plain_name
+from dstrain.checkpoint.hf_trainer.reader import TrainerCheckpoint
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.checkpoint.runs.folder import RunFolder
 from dstrain.checkpoint.runs.resume import find_start, open_named
@@ -38,7 +39,7 @@ from dstrain.models.serving import ready_to_serve
 from dstrain.models.source_files import describe_source, source_files
 from dstrain.workflows import memory_guard
 from dstrain.workflows.build import build_backend, build_engine, monitored_metric, start_weights
-from dstrain.workflows.finetune import demo
+from dstrain.workflows.finetune import demo, hf_resume
 from dstrain.workflows.finetune.frozen_state import frozen_state
 from dstrain.workflows.finetune.inputs import Inputs, open_inputs, settle_options
 from dstrain.workflows.finetune.predicting import Predictor, build_samples
@@ -113,11 +114,18 @@ def open_job(
     has_callbacks: bool = False,
 ) -> tuple[Inputs, Job]:
     """Find where the run starts, and plan it. The inputs come back fitted to that start."""
-    start = find_start(folder.store, inputs.options.resume_from_checkpoint, ranks, folder.cwd)
-    inputs = _with_earlier_lora_targets(inputs, start.checkpoint, ranks)
+    asked = inputs.options.resume_from_checkpoint
+    start = find_start(folder.store, asked, ranks, folder.cwd, imports=True)
+    if isinstance(start.checkpoint, TrainerCheckpoint):
+        with ranks.sync_errors():
+            inputs = hf_resume.fitted_to(start.checkpoint, inputs)
+    else:
+        inputs = _with_earlier_lora_targets(inputs, start.checkpoint, ranks)
     describe = partial(_describe, inputs, ranks, has_callbacks)
     job = Job.open(inputs.plan_inputs, describe, folder, start, ranks, began, must_fit)
     job.check_may_run()
+    if isinstance(start.checkpoint, TrainerCheckpoint):
+        hf_resume.check_goes_on(start.checkpoint, job.plan)
     return inputs, job
 
 
@@ -156,7 +164,8 @@ def build_workload(
     checkpoint_activations(model, plan.tradeoffs)
     references.score_with_start_weights(prepared, task, engine)
     if checkpoint:
-        engine.load_state(_with_plain_names(checkpoint.engine_state()))
+        state = _with_plain_names(checkpoint.engine_state())
+        engine.load_state(hf_resume.with_buffers(state, model) if checkpoint.is_imported else state)
 
     scheduler = prepared.scheduler(corpus.shape.longest)
     longest = corpus.longest_in_evaluation or scheduler.longest

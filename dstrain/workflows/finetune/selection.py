@@ -14,7 +14,7 @@ from typing import Any, Literal
 from dstrain.checkpoint.runs.trained import RecordedRun, check_weights, is_checkpoint, loadable
 from dstrain.config.consistency import check_sampling, warn_of_unread
 from dstrain.config.options import RunConfig, given_options, options_in, options_with
-from dstrain.config.run_file import Described, overlay, read_run_file
+from dstrain.config.run_file import Described, overlay, read_with_flags
 from dstrain.config.spellings import usual_spelling
 from dstrain.config.traits import Trait
 from dstrain.core.distributed.ranks import Ranks
@@ -52,8 +52,8 @@ class Asked:
             return cls(config.with_options(named), given_options(config), named, "options")
         path = Path(config).expanduser()
         if not (path.is_dir() or is_checkpoint(path)):
-            described = read_run_file(path)
-            return cls(overlay(described, options), described, named, "file")
+            described, options = read_with_flags(path, options)
+            return cls(overlay(described, options), described, usual_spelling(options), "file")
         folder = path
         if not RecordedRun.find(path):  # It is a model or a checkpoint.
             named = with_model(named, str(path))

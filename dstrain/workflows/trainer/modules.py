@@ -94,7 +94,7 @@ class PreparedModules:
         self._gather = backend.placement().gather
         first = next(iter(self.engines.values()), None)
         self.inference: Inference = first or backend.inference(model)
-        if not (first or plan.sharding.shards_weights):
+        if ranks.size > 1 and not (first or plan.sharding.shards_weights):
             for parameter in model.parameters():
                 dist.broadcast(parameter.detach(), src=0)  # A training engine would do this.
         self._task, self._dtype = self._users_task()

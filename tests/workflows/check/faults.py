@@ -79,7 +79,7 @@ def unmasked_padding():
         masked = own(*arguments)
         return masked | {"attention_mask": torch.ones_like(masked["attention_mask"])}
 
-    return _wrapped(classification, "masked_inputs", inputs)
+    return _wrapped(classification.Padding, "masked_inputs", inputs)
 
 
 def optimizer_not_loaded():

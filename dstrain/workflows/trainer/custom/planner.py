@@ -90,9 +90,8 @@ class ModulePlanner:
         return self._plan_inputs(start.position, start.batch_size)
 
     def _plan_inputs(self, start: Position, kept_batch_size: int | None) -> PlanInputs:
-        size, _ = global_batch_size(
-            self.settings, Mesh.of(self.machine.world_size), kept_batch_size
-        )
+        mesh, uncounted = Mesh.of(self.machine.world_size), DataShape(0, longest=1)
+        size, _ = global_batch_size(self.settings, mesh, kept_batch_size, uncounted)
         steps = [split.count_steps(size) or 1 for split in self.splits] or [1]
         # To the resolver, an epoch of several splits is one of as many full steps.
         (index,) = start.streams or (0,)
