@@ -39,6 +39,7 @@ _BLOCKS = f"{_TEXT} --global_batch_size 1 --max_length"
 # By name: the model, the ranks, and the options.
 CASES = {
     "DDP": ("narrow-30", 1, f"{_CHAT} --global_batch_size 4"),
+    "DDP, 50 steps": ("narrow-30", 1, f"{_CHAT} --global_batch_size 4 --max_steps 50"),
     "DDP, accumulating": ("smol-6", 2, _SPLIT),
     "ZeRO-1": ("smol-6", 2, f"{_QUESTIONS} --global_batch_size 2 --ds_config zero1"),
     "ZeRO-2, accumulating": ("smol-6", 2, f"{_SPLIT} --ds_config zero2"),

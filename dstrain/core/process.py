@@ -77,8 +77,7 @@ def _tune(options: "RunConfig", ranks: Ranks, undo: ExitStack) -> None:
     hardware.share_cores(ranks.local.local_size)
     hardware.reset_peak_memory()
     if ranks.device.type == "cpu":
-        undo.callback(malloc.keep_freed_memory, None)
-        malloc.keep_freed_memory(True)
+        _tune_cpu(undo)
     elif ranks.device.type == "cuda":
         _tune_gpu(options, undo)
     if options.deterministic:
@@ -92,6 +91,15 @@ def _tune(options: "RunConfig", ranks: Ranks, undo: ExitStack) -> None:
         torch.use_deterministic_algorithms(True)
     for patch in _patches:
         undo.enter_context(patch(ranks))
+
+
+def _tune_cpu(undo: ExitStack) -> None:
+    undo.callback(malloc.keep_freed_memory, None)
+    malloc.keep_freed_memory(True)
+    # oneDNN, and torch on top of it, each cache a 16-bit kernel for each of 1,024 shapes, which is
+    # 600 MiB. Only the shapes of one micro-batch recur. Both read their limit on first use.
+    caches = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+    override(os.environ, undo, **{name: os.environ.get(name, "128") for name in caches})
 
 
 def _tune_gpu(options: "RunConfig", undo: ExitStack) -> None:

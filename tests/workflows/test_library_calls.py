@@ -21,6 +21,7 @@ import yaml
 import dstrain
 from dstrain.checkpoint.runs.resume import Start
 from dstrain.config.planning.facts import Machine
+from dstrain.core.process import library_call
 from dstrain.workflows.finetune.inputs import open_inputs, settle_options
 from dstrain.workflows.preflight import plan_for
 from tests.rig import modules, oracle
@@ -252,3 +253,13 @@ def steps_with_a_full_collection(options):
 def test_every_rank_collects_garbage_at_the_same_steps(pools, tmp_path):
     options = modules.OPTIONS | {"max_steps": 110, "logging_steps": 50, "output_dir": tmp_path}
     assert pools[2].call(steps_with_a_full_collection, options) == [[50, 100]] * 2
+
+
+def test_onednns_kernel_caches_are_bounded_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "7")
+    with library_call(dstrain.RunConfig()) as ranks:
+        if ranks.device.type != "cpu":
+            pytest.skip("oneDNN runs only on a CPU")
+        assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "128"
+        assert os.environ["LRU_CACHE_CAPACITY"] == "7"

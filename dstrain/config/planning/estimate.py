@@ -20,6 +20,7 @@ _Phases = dict[str, dict[str, float]]
 _RUNTIME = {"host": 560 * _MIB, "deepspeed": 10 * _MIB, "cuda": 1024 * _MIB, "nccl": 512 * _MIB}
 _EXAMPLE_BYTES, _TOKEN_BYTES = 600, 8  # an example's Python objects; a token's id and label
 _HOST_RUNTIME_FOR_CUDA = 2048 * _MIB
+_KERNEL_CACHE = 80 * _MIB  # oneDNN's 16-bit kernels on a CPU, as core/process.py bounds them
 # Heap fragmentation, as a share of what a step allocates and frees. A CPU rank is capped at it.
 _FRAGMENTATION = {"cpu": 0.15, "cuda": 0.1}
 _SLACK = 0.07  # further fragmentation if memory is spare, as a share of all that a rank holds
@@ -67,6 +68,7 @@ def estimate(plan: Plan, plan_inputs: PlanInputs) -> Memory:
         examples = plan.batch.global_size * readers // plan.mesh.data.size
         runtime += 2 * (_EXAMPLE_BYTES * examples + _TOKEN_BYTES * load.step_tokens * readers)
     if machine.device == "cpu":
+        runtime += _KERNEL_CACHE * (plan.precision != "fp32")
         merged = {phase: _added(device[phase], host[phase]) for phase in device}
         device_pool, host_pool = _pool(merged, runtime, plan_inputs.limit), None
         if plan.tradeoffs.reuses_memory:
