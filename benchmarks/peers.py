@@ -73,6 +73,10 @@ def trl_settings(stage: int, precision: str, sizes: dict[str, Any] = DOCUMENTED_
     import torch
 
     let_accelerate_see_cpu_ranks()
+    if stage == 3:  # the model is partitioned as it loads, before the Trainer starts DeepSpeed
+        import deepspeed
+
+        deepspeed.init_distributed()
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     ds_config = dict.fromkeys((*batch, "gradient_clipping"), "auto") | {
         "bf16": {"enabled": "auto"},
