@@ -12,6 +12,7 @@ from dstrain.core.errors import UserError
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Not config.json, which would make transformers look for a full model beside the adapter.
 ADAPTED_CONFIG = "model_config.json"
+KEY_PREFIX = "base_model.model."  # peft puts it before the name of every weight.
 _COPY = ".modules_to_save.default"
 _ROWS = ".token_adapter.trainable_tokens_delta.default"
 _OF_THE_ADAPTER = re.compile(r"\.(lora_|trainable_tokens_)")

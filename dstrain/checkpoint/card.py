@@ -14,6 +14,7 @@ import yaml
 from dstrain.config.options import RunConfig, options_in
 from dstrain.config.quantisation import Quantisation
 from dstrain.config.source_entry import path_of
+from dstrain.config.values import is_template
 from dstrain.core.files import fingerprint
 from dstrain.core.logs.messages import one_line
 from dstrain.core.logs.redaction import redacted
@@ -178,7 +179,7 @@ def _is_on_hub(name: str) -> bool:
 
 def _public(location: str) -> str:
     """Return a path or URL without its folders and credentials, which may be private."""
-    if "{%" in location or "{{" in location:
+    if is_template(location):
         return "a template in the run's options"
     if "://" in location:
         location = re.split("[?#]", location)[0].rpartition("@")[2]

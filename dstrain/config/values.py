@@ -47,6 +47,11 @@ def _json(text: str) -> Any:
     return json.loads(text)
 
 
+def is_template(text: str) -> bool:
+    """Return whether the text is Jinja, where it could also be a name or a path."""
+    return "{{" in text or "{%" in text
+
+
 def _words(value: Any) -> Any:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return [value]

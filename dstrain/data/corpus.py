@@ -82,12 +82,12 @@ def open_corpus(encoder: Encoder) -> Corpus:
             count_images(example, counts)
         sampler, content = _streamed(sources, encoder, seed)
         mean_length = counts["tokens"] / len(first) if first else None
-        streamed = sampler, DataShape(0, encoder.longest_possible, mean_length=mean_length), content
-        identity, images = (
-            _stream_fingerprint(sources, first),
-            (_image_share(counts), evaluates_images),
+        shape = DataShape(0, encoder.longest_possible, mean_length=mean_length)
+        identity = _stream_fingerprint(sources, first)
+        images = _image_share(counts), evaluates_images
+        return Corpus(
+            sampler, shape, content, evaluation, tested, longest, encoder, identity, *images
         )
-        return Corpus(*streamed, evaluation, tested, longest, encoder, identity, *images)
 
     parts: list[Examples] = list(cached)
     if options.validation_split:

@@ -11,6 +11,7 @@ from jinja2 import meta, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
 from dstrain.config.source_entry import SourceEntry
+from dstrain.config.values import is_template
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import fingerprint
 from dstrain.data.rows import BadColumns, BadRow, Bookmark, Fields, Row, folded, from_json
@@ -39,10 +40,6 @@ _JINJA = _Environment(undefined=_Absent, keep_trailing_newline=True)
 _compiled = functools.cache(_JINJA.from_string)
 
 
-def _is_template(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
 def _is_key(node: Any) -> TypeGuard[nodes.Const]:
     return isinstance(node, nodes.Const) and isinstance(node.value, str)
 
@@ -55,7 +52,7 @@ class RowMapping:
     def of(cls, entry: SourceEntry) -> "RowMapping | None":
         for name, text in entry.columns.items():
             try:
-                _compiled(text if _is_template(text) else "")
+                _compiled(text if is_template(text) else "")
             except jinja2.TemplateSyntaxError as error:
                 raise UserError(
                     f"{entry.path}: the template of the column {name} is not valid Jinja: "
@@ -71,7 +68,7 @@ class RowMapping:
     def _columns_read(self) -> set[str]:
         names: set[str] = set()
         for text in self.entry.columns.values():
-            if not _is_template(text):
+            if not is_template(text):
                 names.add(text)
                 continue
             tree = _JINJA.parse(text)
@@ -94,7 +91,7 @@ class RowMapping:
         present, names = folded(written), folded(dict.fromkeys(written, ""))
         fields: Fields = {}
         for name, text in self.entry.columns.items():
-            if _is_template(text):
+            if is_template(text):
                 given = {str(key): cell for key, cell in written.items() if cell is not None}
                 fields[name] = _rendered(name, text, present | given)
             elif (column := text.strip().lower()) in names:

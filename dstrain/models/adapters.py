@@ -12,7 +12,13 @@ import transformers
 from safetensors import safe_open
 from transformers.utils import cached_file
 
-from dstrain.checkpoint.adapter import ADAPTED_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, plain_name
+from dstrain.checkpoint.adapter import (
+    ADAPTED_CONFIG,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    KEY_PREFIX,
+    plain_name,
+)
 from dstrain.checkpoint.reader import Checkpoint
 from dstrain.config.options import RunConfig, options_in
 from dstrain.config.quantisation import QUANTISATION_CONFIG
@@ -20,7 +26,6 @@ from dstrain.core.errors import UserError
 from dstrain.data.classes import Classes
 from dstrain.models.hub import check_absent
 
-KEY_PREFIX = "base_model.model."
 PEFTS_DEFAULT = "peft-default"  # As a target, it means what peft adapts when none is named.
 _OTHER_FILES = (
     *(ADAPTED_CONFIG, "tokenizer_config.json", "tokenizer.json", "tokenizer.model"),

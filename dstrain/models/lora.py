@@ -17,12 +17,12 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from dstrain.checkpoint.adapter import plain_name
+from dstrain.checkpoint.adapter import KEY_PREFIX, plain_name
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.logs.messages import notice
 from dstrain.core.tensors import Gather
 from dstrain.models import token_rows
-from dstrain.models.adapters import KEY_PREFIX, Adapter
+from dstrain.models.adapters import Adapter
 from dstrain.models.lora_targets import choose_targets, fused_experts, is_within, modules_named
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource

@@ -13,12 +13,12 @@ from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from dstrain.checkpoint.adapter import KEY_PREFIX
 from dstrain.config.options import RunConfig
 from dstrain.core.errors import UserError, suggest
 from dstrain.core.logs.messages import notice
 from dstrain.core.tensors import full_shape
 from dstrain.models.adapters import (
-    KEY_PREFIX,
     PEFTS_DEFAULT,
     LoraTargets,
     is_plain_name,

@@ -8,9 +8,17 @@ import jinja2
 import transformers
 
 from dstrain.config.options import RunConfig
+from dstrain.config.values import is_template
 from dstrain.core.errors import UserError, first_line
 from dstrain.core.files import read_config_text
 
+# A reference model needs these as the policy has them, or its tokens would differ.
+TOKENIZER_OPTIONS = (
+    "added_tokens",
+    "special_tokens",
+    "chat_template_path",
+    "tokenizer_name_or_path",
+)
 GREW = "dstrain_added_tokens"  # This attribute says whether the options added tokens.
 # This attribute lists a template's tokens that servers must show, such as <think>.
 VISIBLE = "dstrain_visible_tokens"
@@ -47,7 +55,7 @@ def _template_from(source: str) -> tuple[Any, dict[str, bool]]:
     if source.lower() in _BUILT_IN:
         template, markers = _BUILT_IN[source.lower()]
         return template, dict.fromkeys(markers, True)
-    if "{%" in source or "{{" in source:
+    if is_template(source):
         return _checked(source, "--chat_template_path"), {}
     try:
         other = transformers.AutoTokenizer.from_pretrained(source)

@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dstrain.checkpoint.adapter import plain_name
+from dstrain.checkpoint.adapter import KEY_PREFIX, plain_name
 from dstrain.checkpoint.stored import LazyTensor
 from dstrain.core.errors import UserError, first_line
 
-PREFIX = "base_model.model."
 _LAYER = re.compile(r"(.+)\.lora_(embedding_)?A\.default(\.weight)?")
 
 
 def name_in_model(key: str, config: Mapping[str, Any]) -> str:
     """peft's file leaves the adapter's name, "default", out of every key."""
-    name = key.removeprefix(PREFIX)
+    name = key.removeprefix(KEY_PREFIX)
     if name.endswith(".lora_magnitude_vector"):
         return f"{name}.default.weight"
     if ".lora_" in name:
@@ -29,7 +28,7 @@ def name_in_model(key: str, config: Mapping[str, Any]) -> str:
 
 def key_in_file(name: str) -> str:
     key = re.sub(r"(\.modules_to_save)?\.default", "", name)
-    return PREFIX + key.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+    return KEY_PREFIX + key.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
 def describe_adapter(

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dstrain.checkpoint.adapter import plain_name
-from dstrain.checkpoint.hf_trainer.adapters import PREFIX
+from dstrain.checkpoint.adapter import KEY_PREFIX, plain_name
 from dstrain.checkpoint.hf_trainer.pickles import load_pickle
 from dstrain.checkpoint.hf_trainer.reader import TrainerCheckpoint
 from dstrain.checkpoint.hf_trainer.tensors import Piece, Pieced, moments_of
@@ -70,7 +69,7 @@ def _optimizer_state(
     checkpoint: TrainerCheckpoint, model: Any, trained: Mapping[str, nn.Parameter]
 ) -> tuple[dict[str, Any], Sequence[Any]]:
     if zero := checkpoint.zero:
-        moments = {name.removeprefix(PREFIX): own for name, own in zero.moments.items()}
+        moments = {name.removeprefix(KEY_PREFIX): own for name, own in zero.moments.items()}
         if others := moments.keys() ^ trained.keys():
             raise _misfit(checkpoint, f"only one of the two runs trains {min(others)}")
         return moments, zero.groups

@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt, ValidationError
 from safetensors import SafetensorError
 
-from dstrain.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from dstrain.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX
 from dstrain.checkpoint.base.files import weights_in
 from dstrain.checkpoint.hf_trainer import adapters
 from dstrain.checkpoint.hf_trainer.pickles import load_pickle
@@ -81,7 +81,7 @@ class TrainerCheckpoint(Checkpoint):
     def _model_in_rank_files(self, zero: ZeroState) -> dict[str, Any]:
         if not self.lora:
             return {"parameters": zero.weights, "buffers": zero.buffers, "aliases": zero.aliases}
-        trained = {name.removeprefix(adapters.PREFIX): zero.weights[name] for name in zero.moments}
+        trained = {name.removeprefix(KEY_PREFIX): zero.weights[name] for name in zero.moments}
         return {"parameters": trained}
 
     def _model_in_own_files(self) -> dict[str, Any]:

@@ -27,7 +27,6 @@ class ZeroState:
     aliases: dict[str, str]
     groups: list[dict[str, Any]]  # the optimizer's
     config: dict[str, Any]  # DeepSpeed's
-    world_size: int
 
 
 def read_zero(folder: Path) -> ZeroState:
@@ -58,7 +57,7 @@ def read_zero(folder: Path) -> ZeroState:
     buffers = {name: Pieced.of(model["module"][name]) for name in model["buffer_names"]}
     groups = _inner(partitions[0])["param_groups"]
     aliases, config = dict(model["shared_params"]), model["ds_config"]
-    return ZeroState(weights, moments, buffers, aliases, groups, config, len(ranks))
+    return ZeroState(weights, moments, buffers, aliases, groups, config)
 
 
 def _gathered(

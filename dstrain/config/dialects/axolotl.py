@@ -139,7 +139,10 @@ _QUANTISATION: Table = {
     **no_effect(KERNELS, "bnb_4bit_quant_storage bnb_4bit_compute_dtype llm_int8_has_fp16_weight"),
 }
 _GRPO: Table = trl.KEYS | no_effect(KERNELS, "*async_* prefetch_* *_workers use_data_producer")
-_HARMLESS_PLUGINS = ("liger", "cut_cross_entropy", "kernels", "swanlab", "expert_parallel")
+_HARMLESS_PLUGINS = {
+    f"axolotl.integrations.{name}"
+    for name in ("liger", "cut_cross_entropy", "kernels", "swanlab", "expert_parallel")
+}
 _LINEAR = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -157,9 +160,7 @@ def _model(file: Translation) -> None:
     file.set(push_to_hub=True if file.get("hub_model_id") else None)
     file.set(hub_private_repo=True if file.get("hub_model_id") else None)
     for plugin in file.words("plugins"):
-        if {f"axolotl.integrations.{one}" for one in _HARMLESS_PLUGINS} & {
-            plugin.rpartition(".")[0]
-        }:
+        if plugin.rpartition(".")[0] in _HARMLESS_PLUGINS:
             file.ignore("plugins")
         else:
             file.refuse("plugins", f"{plugin} is code for Axolotl, which dstrain cannot run")

@@ -6,6 +6,7 @@ from typing import Any
 from dstrain.config.optimizer_kinds import OPTIMIZERS, squash
 from dstrain.config.values import parse_scalar
 
+_OFF = ("none", "false", "no", "off", "0", "0.0", "-1")
 _OF_EVALUATION = (
     *("eval_steps", "eval_strategy", "eval_on_start", "per_device_eval_batch_size"),
     *("metric_for_best_model", "greater_is_better", "load_best_model_at_end"),
@@ -15,15 +16,7 @@ _OF_EVALUATION = (
 
 def unused_options(options: Mapping[str, Any]) -> Iterator[str]:
     def is_on(name: str) -> bool:
-        return str(options.get(name)).lower() not in (
-            "none",
-            "false",
-            "no",
-            "off",
-            "0",
-            "0.0",
-            "-1",
-        )
+        return str(options.get(name)).lower() not in _OFF
 
     def starting(*prefixes: str) -> list[str]:
         return [name for name in options if name.startswith(prefixes)]

@@ -11,8 +11,7 @@ from torch import Tensor
 from dstrain.core.protocols import CollatingTask, Sums
 from dstrain.data.examples import IGNORED, Example
 from dstrain.models.tasks.padding import Padding
-
-TOKEN_ACCURACY = "mean_token_accuracy"  # This is TRL's name for it.
+from dstrain.models.tasks.task_spec import TOKEN_ACCURACY
 
 
 @dataclass(frozen=True)

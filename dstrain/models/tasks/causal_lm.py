@@ -24,10 +24,11 @@ from dstrain.models.rewards import TextScorer
 from dstrain.models.router_loss import router_loss_weight
 from dstrain.models.smoothing import SmoothedTargets
 from dstrain.models.source import ModelSource
-from dstrain.models.tasks.bucketed_lm import TOKEN_ACCURACY, BucketedLM
+from dstrain.models.tasks.bucketed_lm import BucketedLM
 from dstrain.models.tasks.padding import Padding
 from dstrain.models.tasks.task_spec import (
     GENERATION_OPTIONS,
+    TOKEN_ACCURACY,
     TaskContext,
     TaskSpec,
     TraceSample,

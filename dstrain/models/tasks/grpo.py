@@ -30,16 +30,11 @@ from dstrain.models.tasks.preferences import by_answer, with_count
 from dstrain.models.tasks.rollout import Completion, Environment, roll_out
 from dstrain.models.tasks.task_spec import TaskContext, TraceSample, register_task
 from dstrain.models.teacher import Teacher
+from dstrain.models.tokenizer import TOKENIZER_OPTIONS
 
 LOSSES = ("dapo", "grpo", "dr_grpo")
 _FLAT_ROLLOUTS = 10  # After this many in a row without an advantage, the user is told.
-_AS_THE_POLICY = (
-    "added_tokens",
-    "special_tokens",
-    "chat_template_path",
-    "tokenizer_name_or_path",
-    "rope_scaling",
-)
+_AS_THE_POLICY = (*TOKENIZER_OPTIONS, "rope_scaling")
 
 
 @dataclass(frozen=True)

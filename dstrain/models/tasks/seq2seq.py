@@ -19,10 +19,10 @@ from dstrain.models.model_spec import ModelSpec
 from dstrain.models.paths import ForwardPath
 from dstrain.models.plain import PlainModel
 from dstrain.models.source import ModelSource
-from dstrain.models.tasks.bucketed_lm import TOKEN_ACCURACY
 from dstrain.models.tasks.padding import Padding
 from dstrain.models.tasks.task_spec import (
     GENERATION_OPTIONS,
+    TOKEN_ACCURACY,
     TaskContext,
     TaskSpec,
     TraceSample,

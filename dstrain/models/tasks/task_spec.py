@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dstrain.models.tasks.rollout import Environment
     from dstrain.models.teacher import Teacher
 
+TOKEN_ACCURACY = "mean_token_accuracy"  # This is TRL's name for it.
 GENERATION_OPTIONS = tuple(name for name in options_in("Generation") if name != "eval_metrics")
 # A function from a model to the loss of one example, and that example's tokens and targets.
 TraceSample = tuple[Callable[[Any], Tensor], int, int]

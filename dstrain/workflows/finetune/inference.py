@@ -211,9 +211,7 @@ def _reference_of(selection: Selection, spec: ModelSpec) -> dict[str, Any] | Non
     source = spec.source
     runs = (trained_with(selection.model), selection.run.options if selection.run else {})
     trained = next((options for options in runs if options.get("task") == spec.task.name), {})
-    where = (
-        {name: trained.get(name) for name in reference_pass.TOKENIZER_OPTIONS} if trained else {}
-    )
+    where = {name: trained.get(name) for name in reference_pass.AS_THE_POLICY} if trained else {}
     where |= {
         name: trained[name]
         for name in (*options_in("Quantisation"), "rope_scaling")

@@ -19,24 +19,19 @@ from dstrain.data.order import Examples
 from dstrain.models.model_spec import ModelSpec
 from dstrain.models.source import ModelSource
 from dstrain.models.tasks.references import References
+from dstrain.models.tokenizer import TOKENIZER_OPTIONS
 from dstrain.workflows.build import Backend, start_weights
 from dstrain.workflows.finetune.inputs import Inputs
 from dstrain.workflows.finetune.prepared import PreparedModel
 from dstrain.workflows.job import Job
 
 Scorer = Callable[[Sequence[Any]], list[Any]]
-TOKENIZER_OPTIONS = (
-    "added_tokens",
-    "special_tokens",
-    "chat_template_path",
-    "tokenizer_name_or_path",
-    "seed",
-)
+AS_THE_POLICY = (*TOKENIZER_OPTIONS, "seed")
 
 
 def open_reference(where: Mapping[str, Any], policy: ModelSpec) -> ModelSpec:
     """Open the model that the options in `where` name. The other options are the policy's."""
-    shared = ["task", "packing", "trust_remote_code", "rope_scaling", *TOKENIZER_OPTIONS]
+    shared = ["task", "packing", "trust_remote_code", "rope_scaling", *AS_THE_POLICY]
     shared += filter(policy.options.is_changed, options_in("Quantisation"))
     options = RunConfig(**{key: getattr(policy.options, key) for key in shared} | dict(where))
     try:
